@@ -1,0 +1,1 @@
+"""Video and `.latent` files, read and written in pieces."""

@@ -1,0 +1,1 @@
+"""The ComfyUI nodes. No other package imports ComfyUI."""

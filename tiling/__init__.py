@@ -1,0 +1,1 @@
+"""The tiling engine: operations, schedule, planner and executor. It knows no model."""

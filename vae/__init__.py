@@ -1,0 +1,1 @@
+"""Video VAEs: reading their files, turning weights into graphs, and the `VideoVAE` object."""

@@ -1,0 +1,113 @@
+"""A decode job: checking the latent, and mixing in the noise of a timestep-conditioned VAE."""
+
+import numbers
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..tiling.errors import InputError
+from ..tiling.executor import Source
+from ..tiling.plan import Tiling
+from .job import Job, check_size, first_bad_frame
+from .network import Conditioning, Network
+from .noise import latent_noise
+
+if TYPE_CHECKING:
+    from .video_vae import VideoVAE
+
+_RIGHT_VAE = {
+    16: "Use the Wan 2.1 VAE (wan_2.1_vae): the Wan 2.2 14B models use it too, and only the 5B uses the Wan 2.2 VAE.",
+    48: "It comes from the Wan 2.2 5B model: use the Wan 2.2 VAE (wan2.2_vae).",
+    128: "Use the LTX video VAE that was released with the model that made it.",
+}
+
+
+class DecodeJob(Job):
+    verb = "decode"
+    too_long_remedy = "Decode straight to a file with TiledDecodeToVideo (decode_stream in Python), or free memory."
+
+    def __init__(
+        self,
+        vae: "VideoVAE",
+        latent: Tensor,
+        conditioning: Conditioning,
+        *,
+        frames: int | None = None,
+        stream: bool = False,
+        device: torch.device | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        layout = vae.layout
+        self.latent = latent = _checked_latent(vae, latent)
+        self.conditioning = conditioning
+        _check_conditioning(conditioning)
+        batch, channels, length, height, width = latent.shape
+        net = Network((length, height, width), channels, weights=vae.weights, device=vae.device, dtype=vae.dtype)
+        layout.decoder(net, conditioning)
+        super().__init__(vae, net.graph, batch, device or latent.device, dtype or latent.dtype, stream)
+        if frames is not None:
+            if not (isinstance(frames, numbers.Integral) and 0 < frames <= self.frames):
+                raise InputError(f"frames is {frames!r}, but this latent holds 1 to {self.frames}. Ask for no more.")
+            self.frames = frames
+        self.noisy = layout.timestep_conditioned and conditioning.noise_scale > 0 and vae.device.type != "meta"
+        if layout.timestep_conditioned:
+            copies = (length + 2) * (batch if stream else 1)
+            self.input_copy_bytes = self.noisy * copies * channels * height * width * max(4, latent.element_size())
+            self.notes.append(
+                f"Timestep {conditioning.timestep:g}, noise scale {conditioning.noise_scale:g}, seed {conditioning.seed}."
+            )
+
+    def overlap(self, tiling: Tiling) -> tuple[int | None, str | None]:
+        if tiling.temporal_overlap is not None and self.vae.layout.causal:
+            return None, "temporal_overlap is ignored: this VAE never looks at later frames."
+        return tiling.temporal_overlap, None
+
+    def source(self, item: int) -> Source:
+        clip = self.latent[item].movedim(0, 3)
+        if self.noisy:
+            scale, seed = self.conditioning.noise_scale, self.conditioning.seed
+            clip = clip.to("cpu", copy=True, dtype=torch.promote_types(clip.dtype, torch.float32))
+            for number, frame in enumerate(clip):
+                frame.mul_(1 - scale).add_(latent_noise(seed, item, number, *frame.shape), alpha=scale)
+        return clip.__getitem__
+
+
+def placeholder(shape: Sequence[int]) -> Tensor:
+    """Stands for an input that is planned for but never read."""
+    if any(not isinstance(length, numbers.Integral) or length < 1 for length in shape):
+        raise InputError(f"The shape {list(shape)} is not made of whole numbers above 0. Check the clip's size.")
+    return torch.empty((), device="meta").expand(*shape)
+
+
+def _checked_latent(vae: "VideoVAE", latent: Tensor) -> Tensor:
+    layout = vae.layout
+    if not isinstance(latent, Tensor) or latent.ndim not in (4, 5) or not latent.is_floating_point():
+        found = f"{latent.dtype} {list(latent.shape)}" if isinstance(latent, Tensor) else type(latent).__name__
+        raise InputError(f"The latent must be a float tensor [batch, channels, frames, height, width], not {found}.")
+    latent = (latent[:, :, None] if latent.ndim == 4 else latent).detach()
+    _, channels, length, height, width = latent.shape
+    if channels != layout.latent_channels:
+        remedy = _RIGHT_VAE.get(channels, "It is not a Wan or LTX video latent: use the VAE of the model that made it.")
+        raise InputError(
+            f"The latent has {channels} channels, but this VAE ({layout.name}) takes {layout.latent_channels}. {remedy}"
+        )
+    if 0 in latent.shape:
+        raise InputError(f"The latent is empty: its shape is {list(latent.shape)}. Check the node that made it.")
+    check_size(layout.pixel_frames(length), height * layout.space_ratio, width * layout.space_ratio)
+    if (bad := first_bad_frame(latent, 2)) is not None:
+        raise InputError(
+            f"The input latent holds NaN or infinity, first in latent frame {bad} (counting from 0). The VAE is not "
+            "the cause: check the sampler, and the precision and attention mode of the diffusion model."
+        )
+    return latent
+
+
+def _check_conditioning(conditioning: Conditioning) -> None:
+    for name in ("timestep", "noise_scale"):
+        value = getattr(conditioning, name)
+        if not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
+            raise InputError(f"The decode {name} is {value!r}. Give a number from 0 to 1.")
+    if not (isinstance(conditioning.seed, numbers.Integral) and 0 <= conditioning.seed < 2**64):
+        raise InputError(f"The seed is {conditioning.seed!r}. Give a whole number from 0 to 2^64 - 1.")

@@ -1,0 +1,148 @@
+"""An encode job: fitting a clip to the VAE's ratios, and reading it tile by tile."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+from torch import Tensor
+
+from ..tiling.errors import InputError
+from ..tiling.executor import Source
+from ..tiling.span import Box, extent
+from .job import Job, check_size, first_bad_frame
+from .network import Network
+
+if TYPE_CHECKING:
+    from .video_vae import VideoVAE
+
+EXTRA_FRAMES = ("trim", "pad", "error")
+
+
+class FrameReader(Protocol):
+    """A clip that is not held in memory."""
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """Frames, height, width, channels."""
+
+    def frames(self, lo: int, hi: int) -> Tensor:
+        """[hi - lo, H, W, C], as floats in [-1, 1] or as uint8. Calls mostly move forward through the clip."""
+
+
+class EncodeJob(Job):
+    verb = "encode"
+    too_long_remedy = "Encode from a file with the command line, which streams, or free memory."
+
+    def __init__(
+        self,
+        vae: "VideoVAE",
+        clips: Tensor | FrameReader,
+        extra_frames: str = "trim",
+        *,
+        unit_range: bool = False,
+        device: torch.device | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """`clips` is [B, F, H, W, C], in [0, 1] if `unit_range` and else in [-1, 1], or a reader of one clip."""
+        layout, self.clips, self.unit_range = vae.layout, clips, unit_range
+        if not layout.has_encoder:
+            raise InputError(f"This file holds only the decoder of {layout.name}. Encode with the whole VAE.")
+        batch, self.length, height, width, channels = clips.shape if isinstance(clips, Tensor) else (1, *clips.shape)
+        check_size(self.length, height, width)
+        if channels < min(3, layout.input_channels) or channels > 4:
+            raise InputError(f"The clip has {channels} channels, but {layout.name} takes RGB or RGBA. Convert it.")
+        if min(batch, self.length) < 1 or min(height, width) < layout.space_ratio:
+            raise InputError(
+                f"The clip has {self.length} frames of {width} x {height} pixels, but {layout.name} needs at least "
+                f"one of {layout.space_ratio} x {layout.space_ratio}. Use a larger one."
+            )
+        if isinstance(clips, Tensor):
+            _check_pixels(clips, 1, 0)
+            device, dtype = device or clips.device, dtype or clips.dtype
+
+        self.losses: list[str] = []  # what of the clip does not reach the latent
+        self.padded = False
+        latent_frames = self._fit_time(vae, extra_frames)
+        ratio = layout.space_ratio
+        size = (layout.encoder_frames(latent_frames), height - height % ratio, width - width % ratio)
+        self.top, self.left = height % ratio // 2, width % ratio // 2
+        if size[1:] != (height, width):
+            self.losses.append(
+                f"Cropped from {width} x {height} to {size[2]} x {size[1]} pixels, around the centre: "
+                f"sides must be multiples of {ratio}."
+            )
+        net = Network(
+            size, layout.input_channels, (layout.time_ratio, ratio, ratio), vae.weights, vae.device, vae.dtype
+        )
+        layout.encoder(net)
+        streamed = not isinstance(clips, Tensor)
+        super().__init__(vae, net.graph, batch, device or torch.device("cpu"), dtype or torch.float32, streamed)
+        self.notes += self.losses
+        if self.padded:
+            added = layout.pixel_frames(latent_frames) - self.length
+            self.notes.append(f"The last frame was repeated {added} times; decoding gives {self.length} frames back.")
+        if streamed:
+            self.input_frame_bytes = height * width * channels * 4
+
+    def _fit_time(self, vae: "VideoVAE", extra_frames: str) -> int:
+        if extra_frames not in EXTRA_FRAMES:
+            raise InputError(f"extra_frames is {extra_frames!r}. Use one of {', '.join(EXTRA_FRAMES)}.")
+        ratio = vae.layout.time_ratio
+        extra = (self.length - 1) % ratio
+        fitting = self.length - extra
+        if extra and extra_frames == "error":
+            raise InputError(
+                f"The clip has {self.length} frames, but {vae.layout.name} takes {ratio}n + 1. Give it {fitting} or "
+                f"{fitting + ratio}, or set extra_frames to trim or pad."
+            )
+        if extra and extra_frames == "trim":
+            self.losses.append(
+                f"Dropped the last {extra} of {self.length} frames: this VAE takes {ratio}n + 1. "
+                "Set extra_frames to pad to keep them."
+            )
+        self.padded = bool(extra) and extra_frames == "pad"
+        return math.ceil(fitting / ratio) + self.padded
+
+    def source(self, item: int) -> Source:
+        clips, channels = self.clips, self.vae.layout.input_channels
+        frames = (lambda lo, hi: clips[item, lo:hi]) if isinstance(clips, Tensor) else _remembering(clips)
+        wide = torch.promote_types(self.vae.dtype, torch.float32)
+
+        def read(box: Box) -> Tensor:
+            time, rows, columns = box
+            lo = min(time.start, self.length - 1)  # past the end, the last frame repeats
+            pixels = frames(lo, min(time.stop, self.length))
+            pixels = pixels[:, self.top :, self.left :][:, rows, columns, :channels]
+            if self.unit_range or pixels.dtype == torch.uint8:
+                gain = 2 / 255 if pixels.dtype == torch.uint8 else 2
+                pixels = pixels.to(torch.float32 if pixels.is_mps else wide, copy=True).mul_(gain).sub_(1)
+            if len(pixels) < extent(time):
+                pixels = torch.cat([pixels, pixels[-1:].expand(extent(time) - len(pixels), -1, -1, -1)])
+            if pixels.shape[3] < channels:
+                pixels = torch.cat([pixels, torch.ones_like(pixels[..., :1])], dim=3)  # opaque
+            return pixels
+
+        return read
+
+
+def _remembering(reader: FrameReader) -> Callable[[int, int], Tensor]:
+    """All tiles of one time step ask for the same frames."""
+    held: dict[tuple[int, int], Tensor] = {}
+
+    def frames(lo: int, hi: int) -> Tensor:
+        if (lo, hi) not in held:
+            held.clear()
+            held[lo, hi] = _check_pixels(reader.frames(lo, hi), 0, lo)
+        return held[lo, hi]
+
+    return frames
+
+
+def _check_pixels(pixels: Tensor, time_axis: int, first_frame: int) -> Tensor:
+    if (bad := first_bad_frame(pixels, time_axis)) is not None:
+        raise InputError(
+            f"The input pixels hold NaN or infinity, first in frame {first_frame + bad} (counting from 0). "
+            "The VAE is not the cause: check what made them."
+        )
+    return pixels

@@ -1,0 +1,1 @@
+"""One module per architecture: recognise it from shapes, and build its graphs."""

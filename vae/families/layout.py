@@ -1,0 +1,80 @@
+"""What every family answers, and reading widths from tensor shapes."""
+
+import math
+import statistics
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from ...tiling.errors import FileError
+from ..network import Conditioning, Network
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout(ABC):
+    """One architecture at one set of widths. It holds no tensor."""
+
+    name: str
+    latent_channels: int
+    time_ratio: int
+    space_ratio: int
+    input_channels: int = 3
+    output_channels: int = 3
+    output_scale: int = 1  # the decoder's picture is this many times the size of the encoder's
+    has_encoder: bool = True
+    causal: bool = True  # the decoder never looks at later frames
+    timestep_conditioned: bool = False
+    conditioning: Conditioning = Conditioning()  # the config's defaults
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float32)  # that it is known to work in, best first
+    assumptions: tuple[str, ...] = ()  # about what the file cannot tell
+
+    @abstractmethod
+    def decoder(self, net: Network, conditioning: Conditioning) -> None:
+        """Append the layers from a LATENT's values (value 0) to pixels in [-1, 1]."""
+
+    @abstractmethod
+    def encoder(self, net: Network) -> None:
+        """Append the layers from pixels in [-1, 1] to a LATENT's values."""
+
+    def pixel_frames(self, latent_frames: int) -> int:
+        return (latent_frames - 1) * self.time_ratio + 1
+
+    def encoder_frames(self, latent_frames: int) -> int:
+        """How many frames the encoder reads to make that many."""
+        return self.pixel_frames(latent_frames)
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor that the network reads, found by building it."""
+        net = Network((2, 2, 2), self.latent_channels)
+        self.decoder(net, self.conditioning)
+        if not self.has_encoder:
+            return net.expected
+        back = Network((self.encoder_frames(2), 2 * self.space_ratio, 2 * self.space_ratio), self.input_channels)
+        self.encoder(back)
+        return back.expected | net.expected
+
+
+def missing(name: str) -> FileError:
+    return FileError(f"lacks the tensor {name}. Download it again, or use the original release.")
+
+
+def elements(shapes: Shapes, name: str) -> int:
+    """Counts, unlike shapes, survive the converters that merge a kernel's first two axes."""
+    if name not in shapes:
+        raise missing(name)
+    return math.prod(shapes[name])
+
+
+def agreed_width(shapes: Shapes, *names: str) -> int:
+    """The length of vectors that should be equal. The majority wins, so that an error blames the odd one."""
+    return statistics.median_low(elements(shapes, name) for name in names)
+
+
+def count_numbered(shapes: Shapes, prefix: str) -> int:
+    """One more than the highest n among the names that start with `prefix`.n."""
+    numbers = {name[len(prefix) + 1 :].split(".")[0] for name in shapes if name.startswith(prefix + ".")}
+    return max((int(number) + 1 for number in numbers if number.isdigit()), default=0)

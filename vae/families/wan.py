@@ -1,0 +1,165 @@
+"""Wan 2.1 and 2.2, and the VAEs that share their layouts."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ...tiling.errors import FileError
+from ...tiling.ops.activation import NormSiLU
+from ...tiling.ops.attention import FrameAttention
+from ...tiling.ops.conv import Conv
+from ...tiling.ops.pointwise import Add
+from ...tiling.ops.resample import AddUpsampled, DepthToSpace, SpaceToDepth
+from ...tiling.ops.time_resample import TimeDown, TimeUp
+from ...tiling.span import POINT, POINTWISE, Span
+from ..network import Conditioning, Network
+from .layout import Layout, Shapes, agreed_width, elements
+
+_CAUSAL = (Span(kernel=3, before=2), Span(kernel=3, before=1, after=1), Span(kernel=3, before=1, after=1))
+_HALVE = Span(kernel=2, stride=2)
+_PATCH_ORDER = "c dt dx dy"  # the transpose of torch's pixel shuffle
+_STAGES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class WanLayout(Layout):
+    nested: bool  # Wan 2.2: 2x2 patches, and a skip connection around each stage
+    encoder_widths: tuple[int, ...]  # of the first convolution, then of each stage
+    decoder_widths: tuple[int, ...]
+    time_ratio: int = 4
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
+
+    def decoder(self, net: Network, conditioning: Conditioning) -> None:
+        x = net.conv(0, "conv2", self.latent_channels, POINTWISE)
+        x = _middle(net, net.conv(x, "decoder.conv1", self.decoder_widths[0], _CAUSAL), "decoder")
+        for stage, width in enumerate(self.decoder_widths[1:]):
+            entry = x
+            for block in range(3):
+                x = _res_block(net, x, _block_name("decoder", self.nested, stage, block), width)
+            if stage < _STAGES - 1:
+                name, in_time = _block_name("decoder", self.nested, stage, 3), stage < 2
+                if in_time and net.graph.sizes[x][0] > 1:
+                    x = net.add(TimeUp(*net.pair(f"{name}.time_conv", 2 * width, width, 3, 1, 1)), x)
+                after = width if self.nested else width // 2
+                x = net.upsample_conv(x, *net.pair(f"{name}.resample.1", after, width, 3, 3))
+                if self.nested:
+                    x = _add_repeated(net, x, entry, in_time)
+                net.graph.allow_break(x)
+        patch = 2 if self.nested else self.output_scale
+        x = net.conv(x, "decoder.head.2", self.output_channels * patch**2, _CAUSAL, _norm(net, x, "decoder.head.0"))
+        if patch > 1:
+            order = _PATCH_ORDER if self.nested else "c dt dy dx"
+            net.add(DepthToSpace(net.width(x), (POINT, Span(up=patch), Span(up=patch)), order), x)
+
+    def encoder(self, net: Network) -> None:
+        x = net.add(SpaceToDepth(self.input_channels, (POINT, _HALVE, _HALVE), _PATCH_ORDER), 0) if self.nested else 0
+        x = net.conv(x, "encoder.conv1", self.encoder_widths[0], _CAUSAL)
+        for stage, width in enumerate(self.encoder_widths[1:]):
+            entry, last = x, stage == _STAGES - 1
+            for block in range(2):
+                x = _res_block(net, x, _block_name("encoder", self.nested, stage, block), width)
+            if not last:
+                name, down = _block_name("encoder", self.nested, stage, 2), Span(kernel=3, stride=2, after=1)
+                x = net.add(Conv(*net.pair(f"{name}.resample.1", width, width, 3, 3), (POINT, down, down)), x)
+                if stage > 0 and net.graph.sizes[x][0] > 1:
+                    x = net.add(TimeDown(*net.pair(f"{name}.time_conv", width, width, 3, 1, 1)), x)
+            if self.nested:
+                space = POINT if last else _HALVE
+                time = Span(kernel=2, stride=2, before=1) if stage in (1, 2) else POINT
+                skip = net.add(SpaceToDepth(net.width(entry), (time, space, space), "c dt dy dx", width), entry)
+                x = net.add(Add(width), x, skip)
+            if not last:
+                net.graph.allow_break(x)
+        x = _middle(net, x, "encoder")
+        moments = 2 * self.latent_channels  # the mean, then a log-variance that nobody samples from
+        x = net.conv(x, "encoder.head.2", moments, _CAUSAL, _norm(net, x, "encoder.head.0"))
+        net.conv(x, "conv1", moments, POINTWISE, keep=self.latent_channels)
+
+
+def _block_name(half: str, nested: bool, stage: int, block: int) -> str:
+    group, per_stage = ("upsamples", 4) if half == "decoder" else ("downsamples", 3)
+    return f"{half}.{group}.{stage}.{group}.{block}" if nested else f"{half}.{group}.{stage * per_stage + block}"
+
+
+def _eps(width: int) -> float:
+    return 1e-24 / width  # the original divides by max(L2 norm, 1e-12)
+
+
+def _norm(net: Network, x: int, name: str) -> NormSiLU:
+    return NormSiLU(_eps(net.width(x)), net.take(f"{name}.gamma", net.width(x), 1, 1, 1))
+
+
+def _res_block(net: Network, x: int, name: str, width: int) -> int:
+    skip = x if net.width(x) == width else net.conv(x, f"{name}.shortcut", width, POINTWISE)
+    x = net.conv(x, f"{name}.residual.2", width, _CAUSAL, _norm(net, x, f"{name}.residual.0"))
+    x = net.conv(x, f"{name}.residual.6", width, _CAUSAL, _norm(net, x, f"{name}.residual.3"))
+    return net.add(Add(width), x, skip)
+
+
+def _middle(net: Network, x: int, half: str) -> int:
+    width, (_, height, frame_width) = net.width(x), net.graph.sizes[x]
+    x = _res_block(net, x, f"{half}.middle.0", width)
+    attention = FrameAttention(
+        height * frame_width,
+        _eps(width),
+        net.take(f"{half}.middle.1.norm.gamma", width, 1, 1),
+        net.pair(f"{half}.middle.1.to_qkv", 3 * width, width, 1, 1),
+        net.pair(f"{half}.middle.1.proj", width, width, 1, 1),
+    )
+    return _res_block(net, net.add(attention, x), f"{half}.middle.2", width)
+
+
+def _add_repeated(net: Network, x: int, skip: int, in_time: bool) -> int:
+    """Wan 2.2's skip repeats each channel until there are enough for a depth-to-space."""
+    width, places, skip_width = net.width(x), 8 if in_time else 4, net.width(skip)
+
+    def table() -> torch.Tensor:
+        return (torch.arange(width * places) * skip_width // (width * places)).view(width, places).T.flatten()
+
+    spans = (Span(up=2, drop=1) if in_time else POINT, Span(up=2), Span(up=2))
+    return net.add(AddUpsampled(width, spans, net.computed(f"skip {x}", (width * places,), table)), x, skip)
+
+
+def matches(shapes: Shapes) -> bool:
+    return any(name.startswith("decoder.middle.") and ".residual." in name for name in shapes)
+
+
+def recognise(shapes: Shapes) -> WanLayout:
+    nested = any(name.startswith("decoder.upsamples.0.upsamples.") for name in shapes)
+    has_encoder = any(name.startswith("encoder.") for name in shapes)
+
+    def block_width(name: str) -> int:
+        return agreed_width(shapes, *(f"{name}.residual.{part}" for part in ("2.bias", "3.gamma", "6.bias")))
+
+    def stage_widths(half: str) -> list[int]:
+        return [block_width(_block_name(half, nested, stage, 0)) for stage in range(_STAGES)]
+
+    decoder_widths = (block_width("decoder.middle.0"), *stage_widths("decoder"))
+    head = elements(shapes, "decoder.head.2.bias")
+    if elements(shapes, "decoder.head.2.weight") == head * decoder_widths[-1] * 9:
+        raise FileError(
+            "is an image VAE (Qwen-Image 2.1, or a 2-D conversion of Wan's): its kernels have no time axis. "
+            "Use the stock VAE nodes for it, or wan_2.1_vae.safetensors for video."
+        )
+    output_scale = 2 if not nested and head in (12, 16) else 1
+    output_channels = head // (4 if nested else output_scale**2)
+
+    encoder_widths: tuple[int, ...] = ()
+    input_channels = output_channels
+    if has_encoder:
+        encoder_widths = (elements(shapes, "encoder.conv1.bias"), *stage_widths("encoder"))
+        stored_channels = elements(shapes, "encoder.conv1.weight") // (27 * encoder_widths[0] * (4 if nested else 1))
+        input_channels = max(1, stored_channels)
+    traits = {"RGBA": output_channels == 4, "2x upscaling": output_scale == 2}
+    return WanLayout(
+        name=", ".join(["Wan 2.2" if nested else "Wan 2.1", *(trait for trait, has in traits.items() if has)]),
+        nested=nested,
+        latent_channels=elements(shapes, "conv2.bias"),
+        space_ratio=16 if nested else 8,
+        encoder_widths=encoder_widths,
+        decoder_widths=decoder_widths,
+        input_channels=input_channels,
+        output_channels=output_channels,
+        output_scale=output_scale,
+        has_encoder=has_encoder,
+    )

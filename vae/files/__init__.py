@@ -1,0 +1,1 @@
+"""Reading VAE files into named tensors, whatever their container and naming."""

@@ -1,0 +1,95 @@
+"""Telling which VAE a file holds, or what it is instead, and checking every tensor before any is read."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ...tiling.errors import FileError
+from ..families import ltx_shapes, tiny, wan
+from ..families.layout import Layout, Shapes, missing
+from ..families.ltx_config import with_config
+
+KNOWN = "Wan 2.1, Wan 2.2, the convolutional LTX VAEs (0.9.0 to 2.5) and their tiny VAEs (taew, taeltx, lighttae)"
+_VIDEO_FILES = "wan_2.1_vae, wan2.2_vae or an LTX video VAE such as LTX23_video_vae_bf16"
+_UNUSED = re.compile(r"per_channel_statistics\.")  # older LTX files carry more statistics than anything reads
+
+
+def identify(shapes: Shapes, stored: Shapes, config: Mapping[str, Any] | None) -> Layout:
+    """`shapes` are the VAE's tensors under their original names; `stored` is all that the file holds."""
+    if any(
+        name.startswith(("decoder.conv_in_x_t.", "decoder.det_stages.", "decoder.diff_blocks.")) for name in shapes
+    ) or any(name.startswith(("conv_in_x_t.", "det_stages.")) for name in stored):
+        raise FileError(
+            "is the LTX-2.5 VAE with the diffusion decoder, which is not convolutional. "
+            "Use ltx-2.5-video-vae-conv-bf16.safetensors: it decodes the same latents."
+        )
+    layout: Layout
+    if wan.matches(shapes):
+        layout = wan.recognise(shapes)
+        _check_wan_config(layout, config or {})
+    elif ltx_shapes.matches(shapes):
+        layout = ltx_shapes.recognise(shapes)
+        layout = with_config(layout, config) if config else layout
+    elif tiny.matches(shapes):
+        layout = tiny.recognise(shapes)
+    else:
+        raise FileError(_what_else(shapes, stored))
+    _check_tensors(layout, shapes)
+    return layout
+
+
+def _check_wan_config(layout: Layout, config: Mapping[str, Any]) -> None:
+    """Wan's shapes tell everything, so its config can only disagree."""
+    if config.get("z_dim", layout.latent_channels) != layout.latent_channels:
+        raise FileError(
+            f"does not match its config: z_dim is {config['z_dim']!r} in the config but {layout.latent_channels} "
+            "in the tensors. Use the config that was released with these weights."
+        )
+
+
+def _check_tensors(layout: Layout, shapes: Shapes) -> None:
+    expected = layout.tensor_shapes()
+    if absent := [name for name in expected if name not in shapes]:
+        raise missing(absent[0] + (f" and {len(absent) - 1} more" if len(absent) > 1 else ""))
+    for name, shape in expected.items():
+        if not _same_values(shapes[name], shape):
+            raise FileError(
+                f"has a misshapen tensor: {name} is {list(shapes[name])}, where {layout.name} needs {list(shape)}. "
+                "Download it again, or use the original release."
+            )
+    ours = [name for name in shapes if layout.has_encoder or not name.startswith("conv1.")]
+    if extra := [name for name in ours if name not in expected and not _UNUSED.match(name)]:
+        raise FileError(
+            f"looks like {layout.name} but also holds {extra[0]}, so it is another network or a scaled "
+            "quantisation, and would decode wrongly. Use the original release."
+        )
+
+
+def _same_values(stored: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    """GGUF converters drop axes of length 1, and merge the first two axes of a 3-D kernel."""
+
+    def squeezed(shape: tuple[int, ...]) -> list[int]:
+        return [length for length in shape if length != 1]
+
+    merged = (math.prod(expected[:2]), *expected[2:]) if len(expected) == 5 else expected
+    return squeezed(stored) in (squeezed(expected), squeezed(merged))
+
+
+def _what_else(shapes: Shapes, stored: Shapes) -> str:
+    def has(pattern: str) -> bool:
+        return any(re.search(pattern, name) for name in stored)
+
+    ranks = {len(shape) for shape in shapes.values()}
+    # LTX's audio VAE is a 2-D network over spectrograms, with LTX's statistics.
+    audio = has(r"^(audio_vae|vocoder)\.") or (has("per_channel_statistics|^latents_mean") and 5 not in ranks)
+    if has(r"(^|\.)(diffusion_model|transformer_blocks|double_blocks|patch_embedding|patchify_proj|input_blocks)\."):
+        if not shapes:
+            return f"is a diffusion model or a LoRA, with no VAE inside. Use {_VIDEO_FILES}."
+    elif audio or max(ranks, default=0) == 3:
+        return "is an audio VAE. Use the video VAE that was released with it, such as LTX23_video_vae_bf16."
+    if max(ranks, default=0) == 4 or has(r"^taesd_"):
+        return f"is an image VAE. Use the stock VAE nodes for it; for video, use {_VIDEO_FILES}."
+    if shapes and not any(name.startswith("decoder.") for name in shapes):
+        return f"holds an encoder but no decoder. Use a whole VAE: {_VIDEO_FILES}."
+    return f"is not a VAE that this pack knows. It knows {KNOWN}."

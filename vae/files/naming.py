@@ -1,0 +1,100 @@
+"""Tensor names: finding the VAE inside a checkpoint, and turning diffusers names into the original ones."""
+
+import re
+from collections.abc import Collection, Iterable
+
+# Matched at the start of a name only, because LTX-2 checkpoints also hold an `audio_vae.`.
+_PREFIXES = ("vae.", "first_stage_model.", "vae.model.", "model.", "")
+_TOP_LEVEL = re.compile(
+    r"(encoder|decoder|conv1|conv2|quant_conv|post_quant_conv|per_channel_statistics)\.|latents_(mean|std)$"
+)
+
+_WAN_RULES = (
+    (r"^quant_conv\.", "conv1."),
+    (r"^post_quant_conv\.", "conv2."),
+    (r"\.conv_in\.", ".conv1."),
+    (r"\.norm_out\.", ".head.0."),
+    (r"\.conv_out\.", ".head.2."),
+    (r"(?<=\d)\.norm1\.", ".residual.0."),
+    (r"(?<=\d)\.conv1\.", ".residual.2."),
+    (r"(?<=\d)\.norm2\.", ".residual.3."),
+    (r"(?<=\d)\.conv2\.", ".residual.6."),
+    (r"\.conv_shortcut\.", ".shortcut."),
+    (r"mid_block\.resnets\.0", "middle.0"),
+    (r"mid_block\.attentions\.0", "middle.1"),
+    (r"mid_block\.resnets\.1", "middle.2"),
+)
+_WAN22_RULES = (
+    (r"down_blocks\.(\d+)\.resnets", r"downsamples.\1.downsamples"),
+    (r"down_blocks\.(\d+)\.downsampler", r"downsamples.\1.downsamples.2"),
+    (r"up_blocks\.(\d+)\.resnets", r"upsamples.\1.upsamples"),
+    (r"up_blocks\.(\d+)\.upsampler", r"upsamples.\1.upsamples.3"),
+)
+_LTX_RULES = (
+    (r"\.norm3\.", ".norm3.norm."),
+    (r"\.conv_shortcut\.conv\.", ".conv_shortcut."),
+    (r"^decoder\.time_embedder\.", "decoder.last_time_embedder."),
+    (r"^decoder\.scale_shift_table$", "decoder.last_scale_shift_table"),
+    (r"^latents_mean$", "per_channel_statistics.mean-of-means"),
+    (r"^latents_std$", "per_channel_statistics.std-of-means"),
+)
+# Where each part of a diffusers LTX block runs within it. A time embedder belongs to the res blocks.
+_LTX_PART_ORDER = {
+    "decoder": {"conv_in": 0, "upsamplers.0": 1, "resnets": 2, "time_embedder": 2},
+    "encoder": {"resnets": 0, "downsamplers.0": 1, "conv_out": 2},
+}
+_LTX_PART = re.compile(
+    r"(encoder|decoder)\.(?:mid_block|(?:up|down)_blocks\.(\d+))\."
+    r"(resnets|time_embedder|conv_in|conv_out|upsamplers\.0|downsamplers\.0)\.(.+)"
+)
+
+
+def vae_names(stored: Collection[str]) -> dict[str, str]:
+    """Map the original name of each of the VAE's tensors to its name in the file. Empty if it holds no VAE."""
+    for prefix in _PREFIXES:
+        inner = [name[len(prefix) :] for name in stored if name.startswith(prefix)]
+        inner = [name for name in inner if _TOP_LEVEL.match(name)]
+        if any(name.startswith(("decoder.", "encoder.")) for name in inner):
+            return {original: prefix + name for name, original in _originals(inner).items()}
+    return {}
+
+
+def _originals(names: list[str]) -> dict[str, str]:
+    if any(".mid_block.resnets." in name and name.endswith(".gamma") for name in names):
+        nested = any(".upsampler." in name for name in names)
+        return {name: _wan_name(name, nested) for name in names}
+    if any(re.match(r"decoder\.mid_block\.resnets\.\d+\.conv\d\.conv\.", name) for name in names):
+        return _ltx_names(names)
+    return {name: name for name in names}
+
+
+def _rewrite(name: str, rules: Iterable[tuple[str, str]]) -> str:
+    for pattern, replacement in rules:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _wan_name(name: str, nested: bool) -> str:
+    name = _rewrite(name, _WAN_RULES)
+    if nested:
+        return _rewrite(name, _WAN22_RULES)
+    # Wan 2.1 numbers its decoder blocks in one flat list: three res blocks and a resampler per stage.
+    name = name.replace(".upsamplers.0.", ".resnets.3.").replace(".down_blocks.", ".downsamples.")
+    return re.sub(r"up_blocks\.(\d+)\.resnets\.(\d+)", lambda m: f"upsamples.{4 * int(m[1]) + int(m[2])}", name)
+
+
+def _ltx_names(names: list[str]) -> dict[str, str]:
+    """The original names number the groups that exist, in execution order."""
+    parts = {name: match for name in names if (match := _LTX_PART.match(name))}
+
+    def position(match: re.Match[str]) -> tuple[float, int]:
+        middle = -1 if match[1] == "decoder" else float("inf")
+        return int(match[2]) if match[2] else middle, _LTX_PART_ORDER[match[1]].get(match[3], 0)
+
+    order = {half: sorted({position(m) for m in parts.values() if m[1] == half}) for half in _LTX_PART_ORDER}
+    renamed = {name: name for name in names}
+    for name, match in parts.items():
+        blocks = "up_blocks" if match[1] == "decoder" else "down_blocks"
+        inner = {"resnets": "res_blocks.", "time_embedder": "time_embedder."}.get(match[3], "")
+        renamed[name] = f"{match[1]}.{blocks}.{order[match[1]].index(position(match))}.{inner}{match[4]}"
+    return {name: _rewrite(new, _LTX_RULES) for name, new in renamed.items()}

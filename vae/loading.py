@@ -1,0 +1,92 @@
+"""From a file, or from tensors in memory, to a `VideoVAE`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..tiling.errors import FileError, InputError
+from .families.tiny import TinyLayout
+from .files.checkpoint import Checkpoint, open_checkpoint
+from .files.folder import config_beside, weight_file
+from .files.identify import identify
+from .files.naming import vae_names
+from .video_vae import VideoVAE
+from .weights import Weights, own_copy
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    latent_scaling: str = "auto",
+) -> VideoVAE:
+    """Load a Wan, LTX or tiny VAE from a safetensors, GGUF or PyTorch file, or from a diffusers folder.
+
+    `device` defaults to the best one present; "meta" is a dry run. `dtype` defaults to bfloat16 on a GPU that has
+    it, else float32. `latent_scaling` ("auto", "raw" or "normalised") says which latents a tiny Wan VAE takes.
+    """
+    device = usable_device(device)
+    with opened(Path(path)) as (checkpoint, name):
+        return from_checkpoint(checkpoint, name, device, dtype or default_dtype(device)).with_scaling(latent_scaling)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[Checkpoint, str]]:
+    """The checkpoint with any config beside it, and its name. Errors raised inside get that name in front."""
+    name = path.name or str(path)
+    try:
+        file = weight_file(path)
+        name = file.name if file == path else f"{name}/{file.relative_to(path).as_posix()}"
+        with open_checkpoint(file) as checkpoint:
+            yield replace(checkpoint, config=checkpoint.config or config_beside(file, file != path)), name
+    except FileError as error:
+        raise FileError(f"{name} {error}") from error.__cause__
+
+
+def from_checkpoint(checkpoint: Checkpoint, name: str, device: torch.device, dtype: torch.dtype) -> VideoVAE:
+    if dtype not in DTYPES.values():
+        raise InputError(f"The VAE cannot run in {dtype}. Use one of {', '.join(DTYPES)}.")
+    stored_names = vae_names(checkpoint.shapes)
+    shapes = {original: checkpoint.shapes[stored] for original, stored in stored_names.items()}
+    layout = identify(shapes, checkpoint.shapes, checkpoint.config)
+    if isinstance(layout, TinyLayout):
+        layout = layout.scaled_by_name(name)
+
+    def read(original: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = torch.empty(shape, device="meta") if device.type == "meta" else checkpoint.read(stored_names[original])
+        if not tensor.is_floating_point():
+            raise FileError(f"stores {original} as {tensor.dtype}, not as floats. Use the original release.")
+        return own_copy(tensor.reshape(shape), device, dtype)
+
+    weights = Weights({original: read(original, shape) for original, shape in layout.tensor_shapes().items()})
+    return VideoVAE(layout, weights, device, dtype)
+
+
+def usable_device(device: torch.device | str | None) -> torch.device:
+    if device is None:
+        present = [name for name in ("cuda", "xpu", "mps") if hasattr(torch, name) and _available(name)]
+        device = present[0] if present else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0][:200]
+        raise InputError(
+            f"The device {str(device)!r} cannot be used ({reason}). Choose another, such as 'cpu'."
+        ) from error
+
+
+def _available(backend: str) -> bool:
+    return bool((torch.backends.mps if backend == "mps" else getattr(torch, backend)).is_available())
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
+    return torch.bfloat16 if device.type == "xpu" else torch.float32

@@ -1,0 +1,25 @@
+"""Noise that depends on the seed and the position alone.
+
+It is drawn on the host in whole frames, with NumPy: torch's CPU generator would keep only 32 bits of the seed.
+"""
+
+import zlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def _normal(seed: int, stream: tuple[int, ...], *shape: int) -> Tensor:
+    generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=stream))
+    return torch.from_numpy(generator.standard_normal(shape, dtype=np.float32))
+
+
+def latent_noise(seed: int, item: int, frame: int, height: int, width: int, channels: int) -> Tensor:
+    """[H, W, C], for one latent frame of one batch item."""
+    return _normal(seed, (0, item, frame), height, width, channels)
+
+
+def block_noise(seed: int, scale_name: str, height: int, width: int) -> Tensor:
+    """[H, W]: the plane that LTX-Video 0.9.1 adds, times the tensor `scale_name`, to all frames."""
+    return _normal(seed, (1, zlib.crc32(scale_name.encode())), height, width)

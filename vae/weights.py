@@ -1,0 +1,48 @@
+"""The loaded tensors of one VAE."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ..tiling.ops.conv import channels_last
+
+
+class Weights(nn.Module):
+    """A tree of modules under the original tensor names, so that a host can move it, measure it and save it."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.prepared: dict[str, Tensor] = {}  # made from these by the fast paths, on the compute device
+        self._owners: dict[str, tuple[nn.Module, str]] = {}
+        for name, tensor in tensors.items():
+            *path, leaf = name.split(".")
+            owner: nn.Module = self
+            for part in path:
+                if part not in owner._modules:
+                    owner.add_module(part, nn.Module())
+                owner = owner.get_submodule(part)
+            owner.register_parameter(leaf, nn.Parameter(tensor, requires_grad=False))
+            self._owners[name] = owner, leaf
+
+    def tensor(self, name: str) -> Tensor:
+        owner, leaf = self._owners[name]
+        return getattr(owner, leaf).data
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(self.tensor(name).shape) for name in self._owners}
+
+    def plain_tensors(self) -> dict[str, Tensor]:
+        """In the memory order that files use."""
+        return {name: self.tensor(name).contiguous() for name in self._owners}
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.parameters())
+
+
+def own_copy(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A copy that shares nothing with the file or the host's model, with kernels channels-last."""
+    like = torch.empty(tensor.shape, device="meta")
+    strides = (channels_last(like) if like.ndim >= 4 else like).stride()
+    return torch.empty_strided(tensor.shape, strides, device=device, dtype=dtype).copy_(tensor.detach())
