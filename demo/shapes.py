@@ -27,3 +27,8 @@ def moving_shapes(frames: int, height: int, width: int, seed: int) -> torch.Tens
         cover = ((uniform(7, 18) - distance) / 2 + 0.5).clamp(0, 1)
         clip = torch.lerp(clip, uniform(-0.9, 0.9, 3, 1, 1, 1), cover)
     return clip
+
+
+def psnr_db(error: torch.Tensor) -> float:
+    """Of a difference between two clips in [-1, 1]."""
+    return float(10 * torch.log10(4 / error.detach().square().mean()))

@@ -13,7 +13,7 @@ from diffusers import AutoencoderKLWan
 from safetensors.torch import save_file
 
 from tiled_video_vae.demo import DEMO_VAE
-from tiled_video_vae.demo.shapes import moving_shapes
+from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
 from tiled_video_vae.vae.files.naming import vae_names
 
 HELD_OUT_SEEDS = range(8)  # training clips start after these
@@ -63,12 +63,8 @@ def train(model: AutoencoderKLWan, seconds: float) -> None:
         for optimiser, peak_rate in zip(optimisers, (0.008, 0.003), strict=True):
             optimiser.param_groups[0]["lr"] = peak_rate * min((step + 1) / 30, remaining)
             optimiser.step()
-        if step % 25 == 0:
+        if step % 100 == 0:
             print(f"step {step}: {psnr_db(error):.1f} dB", flush=True)
-
-
-def psnr_db(error: torch.Tensor) -> float:
-    return float(10 * torch.log10(4 / error.detach().square().mean()))
 
 
 def main() -> None:

@@ -45,7 +45,7 @@ class Extents(NamedTuple):
 
     most: np.ndarray
     total: np.ndarray
-    count: np.ndarray
+    used: np.ndarray
 
 
 class AxisFigures:
@@ -82,7 +82,18 @@ class TailCost:
 
 
 class StageCost:
-    def __init__(self, graph: Graph, values: range, axes: list[AxisFigures], machine: Machine, itemsize: int) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        values: range,
+        axes: list[AxisFigures],
+        machine: Machine,
+        itemsize: int,
+        before: "StageCost | None",
+    ) -> None:
+        # In one segment, a stage takes over the last block of the stage before, whose storage may exceed its box.
+        self.entry_elements: np.ndarray = before.exit_elements if before else np.array(0)
+        self.exit_elements: np.ndarray = np.array(0)
         self.graph, self.values, self.axes, self.machine, self.itemsize = graph, values, axes, machine, itemsize
         self.edges = slice(graph.inputs[values[0]][0], graph.inputs[values[-1]][-1] + 1)
         self.by_frame = graph.ops[values[0]].whole_frames
@@ -110,11 +121,12 @@ class StageCost:
         def box_cells(value: int) -> np.ndarray:
             return t.box.most[value] * h.box.most[value] * w.box.most[value]
 
-        alive = {entry: box_cells(entry) * graph.channels[entry]}
+        alive = {entry: np.maximum(self.entry_elements, box_cells(entry) * graph.channels[entry])}
         peak = alive[entry] * (1 if entry else 1 + 4 * max(1, 4 // self.itemsize))  # input is converted in float32
         for value in self.values:
-            op, buffers, largest, launches = graph.ops[value], [], np.array(0), graph.ops[value].launches
-            touched = math.prod(graph.sizes[value]) * op.channels
+            op, buffers = graph.ops[value], list[np.ndarray]()
+            largest, launches = np.array(0), np.array(op.launches)
+            touched = np.array(math.prod(graph.sizes[value]) * op.channels)
             for number in graph.inputs[value]:
                 edge = graph.edges[number]
                 cells = t.buffer.most[number] * h.buffer.most[number] * w.buffer.most[number]
@@ -141,7 +153,7 @@ class StageCost:
             alive[value] = buffers[0] if op.in_place else result
             largest = np.maximum(largest, result)
 
-            calls = t.box.count[value] * h.box.count[value] * w.box.count[value]
+            calls = t.box.used[value] * h.box.used[value] * w.box.used[value]
             flops = t.paid[value] * h.paid[value] * w.paid[value] * op.flops_per_cell
             if not machine.separate_memory:
                 touched = touched * np.where(largest * self.itemsize > _MMAP_BYTES, 4, 1)
@@ -150,6 +162,7 @@ class StageCost:
             self.seconds += flops / machine.flops_per_second + read_bytes / machine.memory_bytes_per_second
             self.seconds += calls * launches * machine.seconds_per_launch
             self.seconds += np.where(largest > MAX_TENSOR_ELEMENTS, np.inf, 0)
+        self.exit_elements = alive[self.values[-1]]
         self.peak_bytes += peak * self.itemsize + 64  # and a few scalars
 
     def tails(self, order: Size) -> list[TailCost]:
@@ -164,10 +177,10 @@ class StageCost:
             for inner in order[depth + 1 :]:
                 box = self.axes[inner].box
                 length = np.array([self.graph.sizes[source][inner] for source in sources]).reshape(-1, 1, 1, 1)
-                most, total, count = most * length, total * box.total[sources], count * box.count[sources]
+                most, total, count = most * length, total * box.total[sources], count * box.used[sources]
             for outer in order[:depth]:
                 inside = self.axes[outer].inside
                 most, total = most * inside.most[self.edges], total * inside.total[self.edges]
-                count = count * inside.count[self.edges]
+                count = count * inside.used[self.edges]
             costs.append(TailCost(*(figure.sum(0) * (not self.by_frame) for figure in (most, total, count))))
         return costs

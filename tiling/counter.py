@@ -92,7 +92,7 @@ def _replay(result: Tensor, inputs: list[Tensor]) -> Callable[[list[Tensor]], Te
     shape, stride, dtype = result.shape, result.stride(), result.dtype
     for place, tensor in enumerate(inputs):
         if tensor is result:
-            return lambda inputs: inputs[place]  # noqa: B023
+            return lambda inputs: inputs[place]
         if tensor.untyped_storage() is result.untyped_storage():
-            return lambda inputs: inputs[place].as_strided(shape, stride)  # noqa: B023
+            return lambda inputs: inputs[place].as_strided(shape, stride)
     return lambda _: torch.empty_strided(shape, stride, dtype=dtype, device="meta")

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ def run(
     allocate: Callable[[int, int], Tensor],
     progress: Progress | None = None,
     start: int = 0,
-) -> Iterator[tuple[int, Tensor]]:
+) -> Generator[tuple[int, Tensor], None, None]:
     """Yield (first frame, [T, H, W, C] slab) for the output from frame `start` on.
 
     `allocate(lo, hi)` gives the tensor that output frames [lo, hi) are written to.

@@ -1,6 +1,7 @@
 """A network as a list of operations in execution order, for one clip size."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from .errors import InputError
@@ -57,12 +58,15 @@ class Graph:
         """The runs of values between breaks. An operation on whole frames is a stage of its own."""
         forced = {end for value, op in self.ops.items() if op.whole_frames for end in (value - 1, value)}
         ends = sorted(self.breaks | forced | {0, self.last})
-        return [range(start + 1, end + 1) for start, end in zip(ends, ends[1:], strict=False)]
+        return [range(start + 1, end + 1) for start, end in pairwise(ends)]
 
     def last_uses(self) -> dict[int, int]:
         """For each value, the number of the last edge that reads it."""
         return {edge.source: number for number, edge in enumerate(self.edges)}
 
     def weights(self) -> list[Weight]:
-        owners = [*self.ops.values(), *(edge.activation for edge in self.edges if edge.activation)]
+        owners: list[Op | Activation] = [
+            *self.ops.values(),
+            *(edge.activation for edge in self.edges if edge.activation),
+        ]
         return list({weight.name: weight for owner in owners for weight in owner.weights}.values())

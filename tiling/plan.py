@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 import torch
 
@@ -42,6 +42,20 @@ class Tiling:
                 "Lower it, raise tile_frames, or turn the overlap off for the exact result."
             )
 
+    @staticmethod
+    def from_inputs(
+        memory_gib: float = 0, tile_frames: int = 0, tile_size: int = 0, temporal_overlap: int = -1
+    ) -> "Tiling":
+        """From widgets or flags, where 0 is automatic and an overlap of -1 is off."""
+        overlap = None if temporal_overlap == -1 else temporal_overlap
+        return Tiling(memory_gib or None, tile_frames or None, tile_size or None, overlap)
+
+    def over(self, base: "Tiling") -> "Tiling":
+        """These settings, with `base`'s where these are automatic."""
+        return Tiling(
+            *(theirs if ours is None else ours for ours, theirs in zip(astuple(self), astuple(base), strict=True))
+        )
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -69,7 +83,7 @@ class Plan:
     parked_bytes: int
     prepared_bytes: int  # weights rearranged for a faster kernel, kept beside the loaded ones
     flops: float
-    tiles: int
+    tiles: int  # of the segment that has most
     seconds: float  # on a nominal machine: good for comparing plans, not for telling the time
     notes: tuple[str, ...] = ()
 
@@ -91,7 +105,9 @@ class Plan:
     def __str__(self) -> str:
         result = "Exact" if self.exact else f"Approximate (temporal_overlap {self.overlap})"
         precision = str(self.dtype).removeprefix("torch.")
-        lines = [f"{result}: {self.tiles} tiles, {_flops_text(self.flops)}, {precision} on {self.device}"]
+        lines = [
+            f"{result}: {self.tiles} tile{'s' * (self.tiles != 1)}, {_flops_text(self.flops)}, {precision} on {self.device}"
+        ]
         memory = f"Working memory {gib_text(self.working_bytes)}, host memory {gib_text(self.host_bytes)}"
         if self.parked_bytes:
             memory += f" ({gib_text(self.parked_bytes)} parked)"

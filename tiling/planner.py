@@ -74,7 +74,10 @@ class Planner:
         if task.overlap is not None:
             schedules[0] = [overlap_schedule(graph, tile, task.overlap) for tile in self.tiles[0]]
         self.axes = [AxisFigures(graph, axis, schedules[axis]) for axis in range(3)]
-        self.stages = [StageCost(graph, run, self.axes, self.machine, task.dtype.itemsize) for run in graph.stages()]
+        self.stages: list[StageCost] = []
+        for values in graph.stages():
+            before = self.stages[-1] if self.stages else None
+            self.stages.append(StageCost(graph, values, self.axes, self.machine, task.dtype.itemsize, before))
         self.tails = [{order: stage.tails(order) for order in ORDERS} for stage in self.stages]
         self._priced: dict[tuple[range, bool, bool], list[_Option]] = {}
 
@@ -138,7 +141,8 @@ class Planner:
     def _price_segment(self, numbers: range, chained: bool, park_time: bool) -> list[_Option]:
         graph, machine, itemsize = self.task.graph, self.machine, self.task.dtype.itemsize
         stages = [self.stages[number] for number in numbers]
-        seconds, peak = sum(stage.seconds for stage in stages), np.max([stage.peak_bytes for stage in stages], axis=0)
+        seconds = np.sum([stage.seconds for stage in stages], axis=0)
+        peak = np.max([stage.peak_bytes for stage in stages], axis=0)
         slabs = np.zeros_like(peak)
         for value in (stages[0].values[0] - 1, stages[-1].values[-1]):
             frames, height, width = graph.sizes[value]
@@ -155,7 +159,7 @@ class Planner:
             if chained and order[0] != 0:
                 continue
             tails = [[self.tails[number][order][depth] for number in numbers] for depth in range(3)]
-            held = [sum(cost.held_bytes for cost in costs) for costs in tails]
+            held = [np.sum([cost.held_bytes for cost in costs], axis=0) for costs in tails]
             moved = [2 * sum(cost.moved_bytes for cost in costs) for costs in tails]
             copies = [2 * sum(cost.count for cost in costs) for costs in tails]
             held[0] = held[0] * (not chained)
@@ -207,9 +211,8 @@ class Planner:
                 h, w = (units(task.graph, axis) for axis in (1, 2))
             else:
                 edges = slice(stages[0].edges.start, stages[-1].edges.stop)
-                tiles += math.prod(
-                    axis.busy_steps(index, edges) for axis, index in zip(self.axes, pick.tile, strict=True)
-                )
+                steps = [axis.busy_steps(index, edges) for axis, index in zip(self.axes, pick.tile, strict=True)]
+                tiles = max(tiles, math.prod(steps))
             segments.append(Segment(values, (t, h, w), pick.option.order, pick.option.parked_axes))
             flops += sum(stage.flops[pick.tile] for stage in stages)
         device += max(pick.option.device_bytes[pick.tile] for pick in route) + machine.staging_bytes

@@ -1,5 +1,6 @@
 """A decode job: checking the latent, and mixing in the noise of a timestep-conditioned VAE."""
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ from .noise import latent_noise
 if TYPE_CHECKING:
     from .video_vae import VideoVAE
 
+IGNORED_CONDITIONING = "This VAE is not timestep-conditioned, so the timestep, noise scale and seed were ignored."
 _RIGHT_VAE = {
     16: "Use the Wan 2.1 VAE (wan_2.1_vae): the Wan 2.2 14B models use it too, and only the 5B uses the Wan 2.2 VAE.",
     48: "It comes from the Wan 2.2 5B model: use the Wan 2.2 VAE (wan2.2_vae).",
@@ -36,6 +38,7 @@ class DecodeJob(Job):
         *,
         frames: int | None = None,
         stream: bool = False,
+        lockstep: bool = True,
         device: torch.device | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -47,17 +50,16 @@ class DecodeJob(Job):
         net = Network((length, height, width), channels, weights=vae.weights, device=vae.device, dtype=vae.dtype)
         layout.decoder(net, conditioning)
         super().__init__(vae, net.graph, batch, device or latent.device, dtype or latent.dtype, stream)
+        self.lockstep &= lockstep
         if frames is not None:
             if not (isinstance(frames, numbers.Integral) and 0 < frames <= self.frames):
                 raise InputError(f"frames is {frames!r}, but this latent holds 1 to {self.frames}. Ask for no more.")
             self.frames = frames
         self.noisy = layout.timestep_conditioned and conditioning.noise_scale > 0 and vae.device.type != "meta"
         if layout.timestep_conditioned:
-            copies = (length + 2) * (batch if stream else 1)
+            copies = (length + 2) * (batch if self.lockstep else 1)
             self.input_copy_bytes = self.noisy * copies * channels * height * width * max(4, latent.element_size())
-            self.notes.append(
-                f"Timestep {conditioning.timestep:g}, noise scale {conditioning.noise_scale:g}, seed {conditioning.seed}."
-            )
+            self.notes.append(str(conditioning))
 
     def overlap(self, tiling: Tiling) -> tuple[int | None, str | None]:
         if tiling.temporal_overlap is not None and self.vae.layout.causal:
@@ -78,6 +80,8 @@ def placeholder(shape: Sequence[int]) -> Tensor:
     """Stands for an input that is planned for but never read."""
     if any(not isinstance(length, numbers.Integral) or length < 1 for length in shape):
         raise InputError(f"The shape {list(shape)} is not made of whole numbers above 0. Check the clip's size.")
+    if math.prod(map(int, shape)) >= 2**62:
+        raise InputError(f"The shape {list(shape)} is too large for any tensor. Check the clip's size.")
     return torch.empty((), device="meta").expand(*shape)
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 MAX_FRAMES = 100_000
 MAX_SIDE_PIXELS = 16_384
+ONE_TILE = Tiling(tile_frames=MAX_FRAMES, tile_size=MAX_SIDE_PIXELS)  # the untiled run, where it fits
 _STREAM_SLAB_FRAMES = 64  # pixel frames
 _RETRY_SHARE = 0.6  # of the working memory that turned out not to fit
 
@@ -57,6 +58,7 @@ class Job(ABC):
     ) -> None:
         self.vae, self.batch, self.device, self.dtype, self.streamed = vae, batch, device, dtype, stream
         self.graph = with_still_convs(graph)
+        self.lockstep = stream  # a stream carries all batch items at once, or else one after another
         self.frames = graph.sizes[-1][0]  # that the caller gets
         self.notes = list(vae.layout.assumptions)
         self.input_copy_bytes = self.input_frame_bytes = 0  # host memory that the source holds: see `Task`
@@ -86,14 +88,13 @@ class Job(ABC):
         self._tiling, vae = tiling, self.vae
         host_bytes = math.inf if vae.device.type == "meta" else free_host_bytes()
         room = free_bytes(vae.device) if device_bytes is None else device_bytes
-        if self.device.type == vae.device.type and not self.streamed:
-            room -= self.output_bytes
+        room -= self._output_device_bytes()
         asked = (tiling.memory_gib or math.inf) * GIB
 
         # Winograd's weights may take half of the free memory. If no plan fits beside them, do without.
         for weight_room in (min(room, host_bytes) / 2, -1):
             graph = with_winograd(self.graph, vae.device, vae.dtype, weight_room)
-            pending = sum(weight.elements for weight in graph.weights() if weight.pending) * vae.dtype.itemsize
+            pending = self._pending_bytes(graph)
             for limits in sorted({at_most, True}):
                 planner = self._planner(graph, tiling, limits)
                 if plan := self._choose(planner, min(asked, room - pending), host_bytes):
@@ -102,6 +103,16 @@ class Job(ABC):
                         notes.append("The tiles asked for do not fit in memory, so smaller ones are used.")
                     return replace(plan, notes=tuple(filter(None, notes)))
         raise self._refusal(planner, asked, room - pending, host_bytes)
+
+    def device_bytes(self, plan: Plan) -> int:
+        """All that running `plan` will allocate on the compute device."""
+        return plan.working_bytes + self._pending_bytes(plan.graph) + self._output_device_bytes()
+
+    def _pending_bytes(self, graph: Graph) -> int:
+        return sum(weight.elements for weight in graph.weights() if weight.pending) * self.vae.dtype.itemsize
+
+    def _output_device_bytes(self) -> int:
+        return self.output_bytes if self.device.type == self.vae.device.type and not self.streamed else 0
 
     def _planner(self, graph: Graph, tiling: Tiling, at_most: bool) -> Planner:
         layout, (overlap, _) = self.vae.layout, self.overlap(tiling)
@@ -120,7 +131,7 @@ class Job(ABC):
                 at_most=at_most,
                 overlap=overlap,
                 slab_frames=_STREAM_SLAB_FRAMES // layout.time_ratio if self.streamed else None,
-                streams=self.batch if self.streamed else 1,
+                streams=self.batch if self.lockstep else 1,
                 output_bytes=self.output_bytes if self.device.type == "cpu" else 0,
                 input_copy_bytes=self.input_copy_bytes,
                 input_frame_bytes=self.input_frame_bytes,
@@ -172,23 +183,25 @@ class Job(ABC):
         finally:
             output = None  # type: ignore[assignment]  # or a traceback would hold it
 
-    def stream(self, plan: Plan, progress: Progress | None = None) -> Iterator[Tensor]:
+    def stream(self, plan: Plan, progress: Progress | None = None) -> Generator[Tensor, None, None]:
         def allocate(_: int, lo: int, hi: int) -> Tensor:
             return torch.empty(hi - lo, *self.output_shape[2:], dtype=self.dtype, device=self.device)
 
-        with closing(self._slabs(plan, range(self.batch), allocate, progress)) as slabs:
-            for lo, items in slabs:
-                if lo < self.frames:
-                    yield (torch.stack(items) if self.batch > 1 else items[0][None])[:, : self.frames - lo]
-                del items
+        together = self.batch if self.lockstep else 1
+        for first in range(0, self.batch, together):
+            with closing(self._slabs(plan, range(first, first + together), allocate, progress)) as slabs:
+                for lo, items in slabs:
+                    if lo < self.frames:
+                        yield (torch.stack(items) if together > 1 else items[0][None])[:, : self.frames - lo]
+            plan = self.plan_used or plan
 
     def _slabs(
         self, plan: Plan, items: range, allocate: Callable[[int, int, int], Tensor], progress: Progress | None
-    ) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
+    ) -> Generator[tuple[int, tuple[Tensor, ...]], None, None]:
         """Run `items` in lockstep. If memory runs out, go on from the last finished frame with smaller tiles."""
         start = 0
 
-        def one(item: int) -> Iterator[tuple[int, Tensor]]:
+        def one(item: int) -> Generator[tuple[int, Tensor], None, None]:
             def report(done: int, total: int) -> None:
                 if progress and item == items[0]:
                     progress(items[0] * total + done * len(items), self.batch * total)
@@ -199,7 +212,7 @@ class Job(ABC):
             self.plan_used = plan
             try:
                 with ExitStack() as stack:
-                    runs = [stack.enter_context(closing(one(item))) for item in items]  # type: ignore[type-var]
+                    runs = [stack.enter_context(closing(one(item))) for item in items]
                     for results in zip(*runs, strict=True):
                         lo, slabs = results[0][0], tuple(slab for _, slab in results)
                         self._check_finite(lo, slabs)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..tiling.errors import FileError, InputError
+from .families.layout import Layout
 from .families.tiny import TinyLayout
 from .files.checkpoint import Checkpoint, open_checkpoint
 from .files.folder import config_beside, weight_file
@@ -33,8 +34,13 @@ def load(
     it, else float32. `latent_scaling` ("auto", "raw" or "normalised") says which latents a tiny Wan VAE takes.
     """
     device = usable_device(device)
+    dtype = dtype or default_dtype(device)
+    if dtype not in DTYPES.values():
+        raise InputError(f"The VAE cannot run in {dtype!r}. Use one of torch's {', '.join(DTYPES)}.")
     with opened(Path(path)) as (checkpoint, name):
-        return from_checkpoint(checkpoint, name, device, dtype or default_dtype(device)).with_scaling(latent_scaling)
+        layout = recognise(checkpoint, name)
+        weights = read_weights(checkpoint, layout, device, dtype)
+    return VideoVAE(layout, weights, device, dtype).with_scaling(latent_scaling)
 
 
 @contextmanager
@@ -50,14 +56,15 @@ def opened(path: Path) -> Iterator[tuple[Checkpoint, str]]:
         raise FileError(f"{name} {error}") from error.__cause__
 
 
-def from_checkpoint(checkpoint: Checkpoint, name: str, device: torch.device, dtype: torch.dtype) -> VideoVAE:
-    if dtype not in DTYPES.values():
-        raise InputError(f"The VAE cannot run in {dtype}. Use one of {', '.join(DTYPES)}.")
-    stored_names = vae_names(checkpoint.shapes)
-    shapes = {original: checkpoint.shapes[stored] for original, stored in stored_names.items()}
+def recognise(checkpoint: Checkpoint, name: str) -> Layout:
+    """What the checkpoint holds, with every tensor's shape checked. No tensor is read."""
+    shapes = {original: checkpoint.shapes[stored] for original, stored in vae_names(checkpoint.shapes).items()}
     layout = identify(shapes, checkpoint.shapes, checkpoint.config)
-    if isinstance(layout, TinyLayout):
-        layout = layout.scaled_by_name(name)
+    return layout.scaled_by_name(name) if isinstance(layout, TinyLayout) else layout
+
+
+def read_weights(checkpoint: Checkpoint, layout: Layout, device: torch.device, dtype: torch.dtype) -> Weights:
+    stored_names = vae_names(checkpoint.shapes)
 
     def read(original: str, shape: tuple[int, ...]) -> Tensor:
         tensor = torch.empty(shape, device="meta") if device.type == "meta" else checkpoint.read(stored_names[original])
@@ -65,8 +72,7 @@ def from_checkpoint(checkpoint: Checkpoint, name: str, device: torch.device, dty
             raise FileError(f"stores {original} as {tensor.dtype}, not as floats. Use the original release.")
         return own_copy(tensor.reshape(shape), device, dtype)
 
-    weights = Weights({original: read(original, shape) for original, shape in layout.tensor_shapes().items()})
-    return VideoVAE(layout, weights, device, dtype)
+    return Weights({original: read(original, shape) for original, shape in layout.tensor_shapes().items()})
 
 
 def usable_device(device: torch.device | str | None) -> torch.device:

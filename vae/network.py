@@ -22,6 +22,9 @@ class Conditioning:
     noise_scale: float = 0.025
     seed: int = 0
 
+    def __str__(self) -> str:
+        return f"Timestep {self.timestep:g}, noise scale {self.noise_scale:g}, seed {self.seed}."
+
 
 class Network:
     """Without `weights` it can be built and planned but not run, which is how a family lists what it expects."""
@@ -38,7 +41,7 @@ class Network:
         self.graph = Graph([size], [channels], cell)
         self.weights, self.device, self.dtype = weights, device, dtype
         self.expected: dict[str, tuple[int, ...]] = {}
-        self._prepared = weights.prepared if weights else {}
+        self._prepared = weights.prepared.setdefault(f"{device} {dtype}", {}) if weights else {}
         self._for_this_call: dict[str, Tensor] = {}
 
     def width(self, value: int) -> int:

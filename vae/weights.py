@@ -13,7 +13,7 @@ class Weights(nn.Module):
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.prepared: dict[str, Tensor] = {}  # made from these by the fast paths, on the compute device
+        self.prepared: dict[str, dict[str, Tensor]] = {}  # made from these by the fast paths, by device and dtype
         self._owners: dict[str, tuple[nn.Module, str]] = {}
         for name, tensor in tensors.items():
             *path, leaf = name.split(".")
@@ -29,16 +29,13 @@ class Weights(nn.Module):
         owner, leaf = self._owners[name]
         return getattr(owner, leaf).data
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(self.tensor(name).shape) for name in self._owners}
+    def forget_prepared(self) -> None:
+        for cache in self.prepared.values():
+            cache.clear()
 
     def plain_tensors(self) -> dict[str, Tensor]:
         """In the memory order that files use."""
         return {name: self.tensor(name).contiguous() for name in self._owners}
-
-    @property
-    def size_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.parameters())
 
 
 def own_copy(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -31,15 +31,15 @@ class FrameAttention(Op):
         width = self.channels
         result = torch.mul(frame, inverse_rms(frame, self.eps), out=frame.new_empty(frame.shape)).mul_(gain.view(-1))
         tokens = result.view(-1, width)
-        keys, values = functional.linear(tokens, qkv[width:].flatten(1), qkv_bias[width:]).chunk(2, dim=1)
+        keys, values = functional.linear(tokens, qkv[width:].flatten(1), qkv_bias[width:])[None, None].chunk(2, dim=3)
         fused = _has_fused_attention(frame)
         # Unfused, the scores of `width` queries are as large as the frame.
         for chunk in tokens.split(_FUSED_QUERIES if fused else width):
             queries = functional.linear(chunk, qkv[:width].flatten(1), qkv_bias[:width])
             if fused:
-                mixed = functional.scaled_dot_product_attention(*(x[None, None] for x in (queries, keys, values)))[0, 0]
+                mixed = functional.scaled_dot_product_attention(queries[None, None], keys, values)[0, 0]
             else:
-                mixed = (queries.mul_(width**-0.5) @ keys.T).softmax(dim=1) @ values
+                mixed = (queries.mul_(width**-0.5) @ keys[0, 0].T).softmax(dim=1) @ values[0, 0]
             torch.addmm(project_bias, mixed, project.flatten(1).T, out=chunk)
             del queries, mixed
         return result.add_(frame)

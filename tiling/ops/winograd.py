@@ -10,7 +10,6 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..span import Box, extent
 from .base import Op
@@ -54,6 +53,7 @@ class WinogradConv(Op):
         transforms = self.points * (self.points * self.in_channels + PATCH**2 * self.channels)
         self.flops_per_cell = 2 * (self.weight.elements + transforms) / PATCH**2
         self.rows = max(_MIN_ROWS, _BUFFER_ELEMENTS // (self.points * max(self.channels, self.in_channels)))
+        self.input_rows = self.rows * 3 // 2 if self.time_taps > 1 else self.rows  # with the time halo
 
     @staticmethod
     def suits(conv: Conv) -> bool:
@@ -71,8 +71,9 @@ class WinogradConv(Op):
 
         # A chunk is as many frames as possible, because each chunk transforms its time halo again.
         step_t = _even_step(frames, _MAX_FRAMES)
-        step_x = _even_step(math.ceil(width / PATCH), self.rows // step_t)
-        step_y = _even_step(math.ceil(height / PATCH), self.rows // (step_t * step_x))
+        patches = min(self.rows // step_t, self.input_rows // (step_t + self.time_taps - 1))
+        step_x = _even_step(math.ceil(width / PATCH), patches)
+        step_y = _even_step(math.ceil(height / PATCH), patches // step_x)
         planes = max((step_t + self.time_taps - 1) * self.in_channels, step_t * self.channels)
         buffers = window.new_empty(2, self.points * step_y * step_x * planes)
 
@@ -91,7 +92,10 @@ class WinogradConv(Op):
         frames, height, width, _ = target.shape
         spare_y, spare_x = -height % PATCH, -width % PATCH
         if spare_y or spare_x:
-            source = functional.pad(source, (0, 0, 0, spare_x, 0, spare_y))
+            length, rows_in, columns_in, channels = source.shape
+            padded = _front(two, length, rows_in + spare_y, columns_in + spare_x, channels).zero_()
+            padded[:, :rows_in, :columns_in] = source
+            source = padded
         patches = source.unfold(1, self.side, PATCH).unfold(2, self.side, PATCH).permute(4, 5, 0, 1, 2, 3)
         down, across = patches.shape[3:5]
         count = down * across
@@ -116,12 +120,9 @@ class WinogradConv(Op):
             target.copy_(whole[:, :height, :width])
 
     def scratch_elements(self, window_cells: np.ndarray, box_cells: np.ndarray) -> np.ndarray | int:
-        """Two buffers, and a padded copy of a ragged chunk."""
-        # Rows of a chunk: a patch of the smallest box, one cell, has a window of kernel^2 cells.
-        out_rows = np.minimum(self.rows, box_cells)
-        in_rows = np.minimum(self.rows * window_cells / np.maximum(box_cells, 1), window_cells / self.kernel**2)
-        inputs = self.points * self.in_channels * np.minimum(in_rows, self.rows * self.time_taps)
-        return 2 * np.maximum(inputs, self.points * self.channels * out_rows) + inputs
+        rows = window_cells / self.kernel**2  # no patch has a smaller window than this
+        inputs = self.in_channels * np.minimum(rows, self.input_rows)
+        return 2 * self.points * np.maximum(inputs, self.channels * np.minimum(rows, self.rows))
 
 
 def _even_step(total: int, most: int) -> int:

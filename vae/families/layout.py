@@ -4,7 +4,7 @@ import math
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -28,7 +28,7 @@ class Layout(ABC):
     has_encoder: bool = True
     causal: bool = True  # the decoder never looks at later frames
     timestep_conditioned: bool = False
-    conditioning: Conditioning = Conditioning()  # the config's defaults
+    conditioning: Conditioning = field(default_factory=Conditioning)  # the config's defaults
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float32)  # that it is known to work in, best first
     assumptions: tuple[str, ...] = ()  # about what the file cannot tell
 

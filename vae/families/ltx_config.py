@@ -24,7 +24,9 @@ _RESAMPLERS = {"compress_all": (2, 2, 2), "compress_space": (1, 2, 2), "compress
 def with_config(layout: LTXLayout, config: Mapping[str, Any]) -> LTXLayout:
     try:
         return _apply(layout, config)
-    except (TypeError, KeyError, AttributeError, IndexError) as error:
+    except FileError:
+        raise
+    except (TypeError, ValueError, KeyError, AttributeError, IndexError) as error:
         raise FileError(f"has a config that cannot be understood ({error!r}). Use the original release.") from error
 
 
@@ -108,7 +110,7 @@ def _padding(mode: str) -> str:
 def _number(config: Mapping[str, Any], key: str, default: float) -> float:
     value = default if config.get(key) is None else config[key]
     if not math.isfinite(value):
-        raise TypeError(f"{key} is {value}")
+        raise ValueError(f"{key} is {value}")
     return float(value)
 
 

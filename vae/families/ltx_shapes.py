@@ -1,11 +1,12 @@
 """Reading an LTX layout from tensor shapes, with the released models' values for what shapes cannot tell."""
 
 import math
+import statistics
 from dataclasses import replace
 
 from ...tiling.errors import FileError
 from .layout import Shapes, agreed_width, count_numbered, elements, missing
-from .ltx import MEAN, MULTIPLIER, Block, LTXLayout
+from .ltx import DEVIATION, MEAN, MULTIPLIER, Block, LTXLayout
 
 FACTORS = {2: (2, 1, 1), 4: (1, 2, 2), 8: (2, 2, 2)}  # by the number of places that a resampler gathers or spreads
 _TAPS = 27
@@ -33,7 +34,9 @@ def recognise(shapes: Shapes) -> LTXLayout:
     skips = "with" if skip else "without"
     return LTXLayout(
         name=name,
-        latent_channels=elements(shapes, MEAN),
+        latent_channels=statistics.median_low(
+            [elements(shapes, MEAN), elements(shapes, DEVIATION), _inputs(shapes, "decoder.conv_in.conv")]
+        ),
         has_encoder=has_encoder,
         encoder_stem=elements(shapes, "encoder.conv_in.conv.bias") if has_encoder else 0,
         encoder_blocks=_blocks(shapes, "encoder") if has_encoder else (),
@@ -44,7 +47,7 @@ def recognise(shapes: Shapes) -> LTXLayout:
         time_ratio=math.prod(block.factors[0] for block in ups),
         space_ratio=4 * math.prod(block.factors[1] for block in ups),
         timestep_conditioned=conditioned,
-        stores_multiplier=MULTIPLIER in shapes,
+        stores_multiplier=MULTIPLIER in shapes or not conditioned,
         assumptions=(f"No config: assumed {padding} padding and upsamplers {skips} skip connections, as released.",),
     )
 
@@ -87,5 +90,9 @@ def _input_width(shapes: Shapes, name: str) -> int:
         return _block(shapes, name, "").width
     for conv in ("conv1.conv", "conv.conv", "conv", "conv_out.conv"):
         if f"{name}.{conv}.weight" in shapes or f"{name}.{conv}.bias" in shapes:
-            return elements(shapes, f"{name}.{conv}.weight") // (_TAPS * elements(shapes, f"{name}.{conv}.bias")) or 1
+            return _inputs(shapes, f"{name}.{conv}")
     raise missing(f"{name}.*")
+
+
+def _inputs(shapes: Shapes, conv: str) -> int:
+    return max(1, elements(shapes, f"{conv}.weight") // (_TAPS * elements(shapes, f"{conv}.bias")))

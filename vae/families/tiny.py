@@ -51,7 +51,7 @@ class TinyLayout(Layout):
             first, width = 3 + 6 * stage, net.width(x)
             for number in range(first, first + 3):
                 x = _memory_block(net, x, f"decoder.{number}")
-            # The original upsamples first. A 1x1 convolution gives the same values before it, for a quarter of the work.
+            # The original upsamples first. A 1x1 convolution before that is the same, at a quarter of the work.
             growth = 2 if stage > 0 or self.time_ratio == 8 else 1
             grow = net.take(f"decoder.{first + 4}.conv.weight", growth * width, width, 1, 1)
             x = net.add(Conv(grow, None, POINTWISE), x)

@@ -147,7 +147,8 @@ def recognise(shapes: Shapes) -> WanLayout:
     encoder_widths: tuple[int, ...] = ()
     input_channels = output_channels
     if has_encoder:
-        encoder_widths = (elements(shapes, "encoder.conv1.bias"), *stage_widths("encoder"))
+        first_norm = _block_name("encoder", nested, 0, 0) + ".residual.0.gamma"
+        encoder_widths = (agreed_width(shapes, "encoder.conv1.bias", first_norm), *stage_widths("encoder"))
         stored_channels = elements(shapes, "encoder.conv1.weight") // (27 * encoder_widths[0] * (4 if nested else 1))
         input_channels = max(1, stored_channels)
     traits = {"RGBA": output_channels == 4, "2x upscaling": output_scale == 2}

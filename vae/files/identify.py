@@ -12,14 +12,14 @@ from ..families.ltx_config import with_config
 
 KNOWN = "Wan 2.1, Wan 2.2, the convolutional LTX VAEs (0.9.0 to 2.5) and their tiny VAEs (taew, taeltx, lighttae)"
 _VIDEO_FILES = "wan_2.1_vae, wan2.2_vae or an LTX video VAE such as LTX23_video_vae_bf16"
+_DIFFUSION_DECODER = re.compile(r"(decoder\.)?(conv_in_x_t|det_stages|diff_blocks)\.")
 _UNUSED = re.compile(r"per_channel_statistics\.")  # older LTX files carry more statistics than anything reads
 
 
 def identify(shapes: Shapes, stored: Shapes, config: Mapping[str, Any] | None) -> Layout:
     """`shapes` are the VAE's tensors under their original names; `stored` is all that the file holds."""
-    if any(
-        name.startswith(("decoder.conv_in_x_t.", "decoder.det_stages.", "decoder.diff_blocks.")) for name in shapes
-    ) or any(name.startswith(("conv_in_x_t.", "det_stages.")) for name in stored):
+    named = (config or {}).get("_class_name") == "CausalDiffusionVAE"
+    if named or any(_DIFFUSION_DECODER.match(name) for name in (*shapes, *stored)):
         raise FileError(
             "is the LTX-2.5 VAE with the diffusion decoder, which is not convolutional. "
             "Use ltx-2.5-video-vae-conv-bf16.safetensors: it decodes the same latents."

@@ -1,0 +1,100 @@
+"""Encode and decode a clip in one tile and in many, and show that the results are the same."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..demo import DEMO_VAE
+from ..demo.shapes import moving_shapes, psnr_db
+from ..media.video_reader import VideoReader
+from ..media.video_writer import write_video
+from ..tiling.devices import GIB
+from ..tiling.errors import BudgetError, InputError
+from ..tiling.measure import measure, timed
+from ..tiling.plan import Tiling
+from ..vae.decoding import DecodeJob
+from ..vae.encoding import EncodeJob
+from ..vae.job import MAX_FRAMES, ONE_TILE, Job
+from ..vae.video_vae import VideoVAE
+from . import options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--vae", type=Path, default=DEMO_VAE, help=f"{options.VAE_HELP} (default: the small demo VAE)")
+    parser.add_argument("--video", type=Path, help="default: generated moving shapes")
+    parser.add_argument("--frames", type=int, default=33, help="how many to use (default 33)")
+    parser.add_argument("-o", "--output", type=Path, help="default: demo.mp4")
+    options.add_tiling(parser)
+    options.add_device(parser)
+    options.add_scaling(parser)
+
+
+def run(args: Namespace) -> None:
+    many = options.tiling_from(args)
+    output = options.output_path(args.output, Path("demo.mp4"), args.video, args.vae)
+    if not 0 < args.frames <= MAX_FRAMES:
+        raise InputError(f"--frames is {args.frames}. Give 1 to {MAX_FRAMES:,}.")
+    vae = options.vae_from(args)
+    clip, frame_rate = _clip(args.video, args.frames)
+    encode = EncodeJob(vae, clip)
+    print(
+        f"{vae.name} on {vae.device}: {clip.shape[1]} frames of {clip.shape[3]} x {clip.shape[2]}",
+        *encode.notes,
+        sep="\n",
+    )
+    if many == Tiling():
+        many = _many_tiles(vae, encode)
+
+    print(f"{'':18}{'tiles':>6}{'working memory':>18}{'time':>10}")
+    one_latent, one_result = _round_trip(vae, encode, ONE_TILE, "one tile")
+    many_latent, many_result = _round_trip(vae, encode, many, "many tiles")
+    print(
+        f"Largest difference between the two: {(one_latent - many_latent).abs().max():.1e} in the latent, "
+        f"{(one_result - many_result).abs().max():.1e} in the picture (one 8-bit step is {2 / 255:.1e})"
+    )
+
+    frames, height, width, _ = one_result.shape
+    scale = vae.layout.output_scale
+    source = clip[0, :frames, encode.top :, encode.left :][:, : height // scale, : width // scale]
+    source = source.repeat_interleave(scale, 1).repeat_interleave(scale, 2)
+    print(f"The VAE's own PSNR against the source: {psnr_db(one_result[..., :3].clamp(-1, 1) - source):.1f} dB")
+    write_video(output, [torch.cat([source, one_result[..., :3], many_result[..., :3]], dim=2)], frame_rate)
+    print(f"Wrote {output}: the source, one tile and many tiles, from left to right")
+
+
+def _clip(video: Path | None, frames: int) -> tuple[Tensor, float]:
+    """[1, F, H, W, 3], and its frame rate."""
+    if video is None:
+        return moving_shapes(frames, 192, 256, seed=0).movedim(0, 3)[None], 16
+    with VideoReader(video, frames) as reader:
+        return reader.frames(0, reader.shape[0])[None], float(reader.frame_rate or 16)
+
+
+def _many_tiles(vae: VideoVAE, encode: EncodeJob) -> Tiling:
+    """An eighth of the memory that one tile takes, or small tiles where no plan fits in that."""
+    batch, *size, channels = encode.output_shape
+    tiling = Tiling(memory_gib=vae.plan_decode([batch, channels, *size], ONE_TILE).working_bytes / 8 / GIB)
+    try:
+        encode.plan(tiling)
+        vae.plan_decode([batch, channels, *size], tiling)
+    except BudgetError:
+        return Tiling(tile_frames=3, tile_size=8 * vae.space_ratio)
+    return tiling
+
+
+def _round_trip(vae: VideoVAE, encode: EncodeJob, tiling: Tiling, label: str) -> tuple[Tensor, Tensor]:
+    latent = _report(encode, tiling, label).movedim(4, 1)
+    return latent, _report(DecodeJob(vae, latent, vae.conditioning()), tiling, label)[0]
+
+
+def _report(job: Job, tiling: Tiling, label: str) -> Tensor:
+    """Runs twice, because counting memory slows the run down."""
+    plan = job.plan(tiling)
+    plan.prepare()
+    with options.progress_bar(f"{job.verb}, {label}") as progress:
+        working_bytes = measure(lambda: job.run(plan, progress), job.vae.device).working_bytes
+        result, seconds = timed(lambda: job.run(plan, progress), job.vae.device)
+    print(f"{job.verb + ', ' + label:18}{plan.tiles:6}{working_bytes / GIB * 1024:14.1f} MiB{seconds:8.2f} s")
+    return result

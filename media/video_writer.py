@@ -1,0 +1,109 @@
+"""Writing frames, as they arrive, to an H.264 MP4 with optional sound."""
+
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+import torch
+from av.video.reformatter import ColorRange, Colorspace
+from torch import Tensor
+
+from ..tiling.errors import FileError, InputError
+from .atomic import replacing
+
+QUALITIES = {"best": 10, "high": 17, "medium": 23, "low": 28}  # x264's constant rate factor
+_BT709 = 1  # FFmpeg's number for its matrix, its primaries and its transfer curve alike
+_LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 8: "7.1"}
+_AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 64000, 88200, 96000)
+
+
+class Sound(NamedTuple):
+    waveform: Tensor  # [channels, samples]
+    sample_rate: int
+
+
+def write_video(
+    path: Path, slabs: Iterable[Tensor], frame_rate: float | Fraction, quality: str = "high", sound: Sound | None = None
+) -> None:
+    """`slabs` are [F, H, W, 3 or 4] in [-1, 1], with even sides. Alpha is dropped; sound is cut to the picture.
+
+    The settings are checked, and the file is opened, before the first slab is asked for.
+    """
+    if not (math.isfinite(frame_rate) and 0.01 <= frame_rate <= 1000):
+        raise InputError(f"The frame rate is {frame_rate}. Give 0.01 to 1000 frames per second.")
+    if quality not in QUALITIES:
+        raise InputError(f"The quality is {quality!r}. Use one of {', '.join(QUALITIES)}.")
+    if sound and (len(sound.waveform) not in _LAYOUTS or sound.sample_rate < 1 or not sound.waveform.isfinite().all()):
+        raise InputError("The audio must have 1 to 6 or 8 channels, and no NaN or infinity. Fix it or leave it out.")
+    with replacing(path) as partial:
+        container = av.open(str(partial), "w", format="mp4", options={"movflags": "+faststart"})
+        try:
+            _encode(container, slabs, Fraction(frame_rate).limit_denominator(1001), QUALITIES[quality], sound)
+            container.close()
+        except av.FFmpegError as error:
+            raise FileError(
+                f"{path} cannot be written ({error.strerror}). Check the free disk space and the picture's size."
+            ) from error
+        finally:
+            with suppress(av.FFmpegError):  # the first error is the one to report
+                container.close()
+
+
+def _encode(
+    container: av.container.OutputContainer, slabs: Iterable[Tensor], rate: Fraction, crf: int, sound: Sound | None
+) -> None:
+    video = container.add_stream("h264", rate=rate, options={"crf": str(crf)})
+    video.pix_fmt = "yuv420p"
+    codec = video.codec_context
+    codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+    codec.color_range = ColorRange.MPEG
+    track = _Track(container, sound) if sound and sound.waveform.numel() else None
+    count = 0
+    for slab in slabs:
+        if not count:
+            video.height, video.width = slab.shape[1:3]
+        for picture in slab:
+            frame = _yuv(picture)
+            frame.pts, frame.time_base = count, 1 / rate
+            container.mux(video.encode(frame))
+            count += 1
+        if track:
+            track.advance(count / rate)
+    container.mux(video.encode(None))
+    if track:
+        container.mux(track.stream.encode(None))
+
+
+def _yuv(picture: Tensor) -> av.VideoFrame:
+    rgb = (picture[..., :3].float() * 127.5).add_(127.5).round_().clamp_(0, 255).to("cpu", torch.uint8)
+    return av.VideoFrame.from_ndarray(rgb.contiguous().numpy(), format="rgb24").reformat(
+        format="yuv420p",
+        dst_colorspace=Colorspace.ITU709,
+        src_color_range=ColorRange.JPEG,
+        dst_color_range=ColorRange.MPEG,
+    )
+
+
+class _Track:
+    """Feeds the sound in step with the picture, so that the muxer never has to hold either."""
+
+    def __init__(self, container: av.container.OutputContainer, sound: Sound) -> None:
+        self.container, self.sound, self.position = container, sound, 0
+        self.layout = _LAYOUTS[len(sound.waveform)]
+        rate = sound.sample_rate if sound.sample_rate in _AAC_RATES else 48000
+        self.stream = container.add_stream("aac", rate=rate, layout=self.layout)
+        self.stream.bit_rate = min(96_000, 4 * rate) * len(sound.waveform)
+
+    def advance(self, seconds: Fraction) -> None:
+        samples = self.sound.waveform[:, self.position : round(seconds * self.sound.sample_rate)]
+        if samples.numel():
+            values = samples.detach().to("cpu", torch.float32).contiguous().numpy()
+            frame = av.AudioFrame.from_ndarray(values, format="fltp", layout=self.layout)
+            frame.sample_rate, frame.time_base = self.sound.sample_rate, Fraction(1, self.sound.sample_rate)
+            frame.pts = self.position
+            self.container.mux(self.stream.encode(frame))
+            self.position += samples.shape[1]

@@ -1,0 +1,77 @@
+"""Getting a `BoundedVAE` from a file, or from whatever arrives on a VAE socket."""
+
+import weakref
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management as management
+import torch
+
+from ..tiling.errors import FileError, InputError
+from ..vae.families.layout import Layout
+from ..vae.families.tiny import TinyLayout
+from ..vae.files.checkpoint import Checkpoint
+from ..vae.files.identify import KNOWN
+from ..vae.loading import opened, read_weights, recognise
+from ..vae.video_vae import VideoVAE
+from . import host
+from .bounded_vae import BoundedVAE
+from .host_model import HostModel
+
+# Our copy of each stock model's weights, for as long as that model lives. The stock tensors cannot be borrowed:
+# with dynamic VRAM they are read-only mappings whose GPU copies exist only while a stock layer runs.
+_copies: weakref.WeakKeyDictionary[torch.nn.Module, BoundedVAE] = weakref.WeakKeyDictionary()
+
+
+def from_file(path: Path, device: torch.device, dtype: torch.dtype | None) -> BoundedVAE:
+    with opened(path) as (checkpoint, name):
+        layout = recognise(checkpoint, name)
+        result = _build(checkpoint, layout, device, dtype or management.vae_dtype(device, list(layout.dtypes)))
+    result.file_config = checkpoint.config
+    return result
+
+
+def bounded(vae: Any) -> BoundedVAE:
+    """`vae` itself if it is ours, else a new object around our copy of its weights. The original is untouched."""
+    if isinstance(vae, BoundedVAE):
+        return vae
+    model = getattr(vae, "first_stage_model", None)
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"This is an audio VAE, or an empty one. Connect a video VAE: this pack knows {KNOWN}.")
+    if model not in _copies:
+        checkpoint = stock_checkpoint(vae)
+        try:
+            _copies[model] = _build(checkpoint, stock_layout(checkpoint, model), vae.device, vae.vae_dtype, model)
+        except FileError as error:
+            known = "" if KNOWN in str(error) else f" This pack knows {KNOWN}."
+            raise InputError(f"The connected VAE {error}{known}") from error
+    result = _copies[model].clone()
+    result.stock, result.output_device, result.seed = vae, vae.output_device, getattr(vae, "seed", 0)
+    return result
+
+
+def stock_checkpoint(vae: Any) -> Checkpoint:
+    tensors = {name.replace("_orig_mod.", ""): tensor for name, tensor in vae.get_sd().items()}  # from torch.compile
+    return Checkpoint.of_tensors("stock", tensors, host.ltx_config(vae.first_stage_model))
+
+
+def stock_layout(checkpoint: Checkpoint, model: torch.nn.Module) -> Layout:
+    layout = recognise(checkpoint, "")
+    if not isinstance(layout, TinyLayout):
+        return layout
+    # The stock loader takes an fp16 file of 16 channels for HunyuanVideo's. For Wan, that is taew2_1.
+    scaling = "raw" if getattr(model, "latent_format", None) is None else "normalised"
+    return layout.with_scaling(
+        scaling, "assumed, as the stock loader hides the file's name; VideoVAETiling overrides it"
+    )
+
+
+def _build(
+    checkpoint: Checkpoint,
+    layout: Layout,
+    device: torch.device,
+    dtype: torch.dtype,
+    stock: torch.nn.Module | None = None,
+) -> BoundedVAE:
+    weights = read_weights(checkpoint, layout, management.vae_offload_device(), dtype)
+    return BoundedVAE(HostModel(VideoVAE(layout, weights, device, dtype), stock))

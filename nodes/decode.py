@@ -1,0 +1,200 @@
+"""The nodes that decode: to images, with a timestep, and straight to a file."""
+
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+import torch
+from comfy_api.latest import InputImpl, io
+from torch import Tensor
+
+from ..media.video_writer import QUALITIES, Sound, write_video
+from ..tiling.plan import Tiling
+from ..vae.decoding import IGNORED_CONDITIONING
+from ..vae.network import Conditioning
+from . import host, inputs
+from .adoption import bounded
+from .bounded_vae import to_unit_range
+from .latents import rescuing, source_frames, video_part
+
+
+def _to_images(
+    samples: dict[str, Any], vae: Any, tiling: dict[str, Any], node_id: str, conditioning: Conditioning | None = None
+) -> io.NodeOutput:
+    started = time.perf_counter()
+    with rescuing(samples):
+        settings, vae = Tiling.from_inputs(**tiling), bounded(vae)
+        job = vae.decode_job(video_part(samples["samples"]), conditioning, frames=source_frames(samples))
+        if conditioning and not job.vae.timestep_conditioned:
+            job.notes.append(IGNORED_CONDITIONING)
+        images = to_unit_range(job.run(vae.plan(job, settings), host.progress())).flatten(0, 1)
+    return io.NodeOutput(images, inputs.report(job, started, node_id))
+
+
+class TiledTemporalDecode(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="TiledTemporalDecode",
+            display_name="Tiled Temporal Decode",
+            category=inputs.CATEGORY,
+            description="Decodes a video latent in tiles of time, height and width, with the untiled result.",
+            inputs=[inputs.samples_input(), inputs.vae_input(), *inputs.tiling_inputs(), inputs.overlap_input()],
+            outputs=[io.Image.Output(tooltip="The frames."), inputs.plan_output()],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def validate_inputs(cls, tile_frames: int | None = 0, temporal_overlap: int | None = -1) -> bool | str:
+        return inputs.check_overlap(tile_frames, temporal_overlap)
+
+    @classmethod
+    def execute(cls, samples: dict[str, Any], vae: Any, **tiling: Any) -> io.NodeOutput:
+        return _to_images(samples, vae, tiling, cls.hidden.unique_id)
+
+
+class TimestepConditionedDecode(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="TimestepConditionedDecode",
+            display_name="Timestep Conditioned Decode",
+            category=inputs.CATEGORY,
+            description="The exact tiled decode, with the timestep and seeded noise of LTX-Video 0.9.1 to 0.9.8.",
+            inputs=[
+                inputs.samples_input(),
+                inputs.vae_input(),
+                io.Float.Input(
+                    "decode_timestep",
+                    default=0.05,
+                    min=0,
+                    max=1,
+                    step=0.005,
+                    round=0.0001,
+                    optional=True,
+                    tooltip="From 0 to 1: how noisy the decoder is told that the latent is.",
+                ),
+                io.Float.Input(
+                    "decode_noise_scale",
+                    default=0.025,
+                    min=0,
+                    max=1,
+                    step=0.005,
+                    round=0.0001,
+                    optional=True,
+                    tooltip="From 0 to 1: the share of noise that is mixed into the latent.",
+                ),
+                io.Int.Input(
+                    "seed",
+                    default=0,
+                    min=0,
+                    max=2**64 - 1,
+                    control_after_generate=host.fixed_seed(),
+                    optional=True,
+                    tooltip="64 bits. The same seed gives the same noise, at any tiling and on any device.",
+                ),
+                *inputs.tiling_inputs(),
+                inputs.overlap_input(),
+            ],
+            outputs=[io.Image.Output(tooltip="The frames."), inputs.plan_output()],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def validate_inputs(cls, tile_frames: int | None = 0, temporal_overlap: int | None = -1) -> bool | str:
+        return inputs.check_overlap(tile_frames, temporal_overlap)
+
+    @classmethod
+    def execute(
+        cls,
+        samples: dict[str, Any],
+        vae: Any,
+        decode_timestep: float = 0.05,
+        decode_noise_scale: float = 0.025,
+        seed: int = 0,
+        **tiling: Any,
+    ) -> io.NodeOutput:
+        conditioning = Conditioning(decode_timestep, decode_noise_scale, seed)
+        return _to_images(samples, vae, tiling, cls.hidden.unique_id, conditioning)
+
+
+class TiledDecodeToVideo(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="TiledDecodeToVideo",
+            display_name="Tiled Decode to Video",
+            category=inputs.CATEGORY,
+            description="Decodes straight to an MP4, so that memory does not grow with the length of the clip.",
+            inputs=[
+                inputs.samples_input(),
+                inputs.vae_input(),
+                io.Audio.Input("audio", optional=True, tooltip="Starts with the first frame, and is cut at the last."),
+                io.Float.Input(
+                    "frame_rate",
+                    default=24,
+                    min=0.01,
+                    max=1000,
+                    step=1,
+                    round=0.001,
+                    optional=True,
+                    tooltip="Frames per second: 16 for Wan 2.1 and Wan 2.2 14B, 24 for Wan 2.2 5B, 24 or 25 for LTX.",
+                ),
+                io.Combo.Input(
+                    "quality",
+                    options=list(QUALITIES),
+                    default="high",
+                    optional=True,
+                    tooltip="H.264 rate factor: " + ", ".join(f"{name} {crf}" for name, crf in QUALITIES.items()) + ".",
+                ),
+                *inputs.tiling_inputs(),
+                inputs.overlap_input(),
+            ],
+            outputs=[
+                io.Video.Output(tooltip="A temporary file: keep it with SaveVideo."),
+                io.Image.Output("last_frame", display_name="last_frame", tooltip="Uncompressed, to extend the clip."),
+                inputs.plan_output(),
+            ],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def validate_inputs(cls, tile_frames: int | None = 0, temporal_overlap: int | None = -1) -> bool | str:
+        return inputs.check_overlap(tile_frames, temporal_overlap)
+
+    @classmethod
+    def execute(
+        cls,
+        samples: dict[str, Any],
+        vae: Any,
+        audio: dict[str, Any] | None = None,
+        frame_rate: float = 24,
+        quality: str = "high",
+        **tiling: Any,
+    ) -> io.NodeOutput:
+        started, last_frame = time.perf_counter(), torch.empty(0)
+        path = Path(folder_paths.get_temp_directory(), f"tiled_video_vae_{uuid.uuid4().hex}.mp4")
+
+        def slabs(stream: Iterator[Tensor]) -> Iterator[Tensor]:
+            nonlocal last_frame
+            for (slab,) in stream:
+                last_frame = slab[-1:].clone()
+                yield slab
+
+        with rescuing(samples):
+            settings, vae = Tiling.from_inputs(**tiling), bounded(vae)
+            sound = Sound(audio["waveform"][0], audio["sample_rate"]) if audio else None
+            options = {"stream": True, "lockstep": False, "device": torch.device("cpu"), "dtype": torch.float32}
+            job = vae.decode_job(video_part(samples["samples"]), frames=source_frames(samples), **options)
+            if job.vae.layout.output_channels > 3:
+                job.notes.append("The alpha channel is left out: H.264 has none.")
+            with closing(job.stream(vae.plan(job, settings), host.progress())) as stream:
+                write_video(path, slabs(stream), frame_rate, quality, sound)
+        image = to_unit_range(last_frame).to(vae.output_device, host.output_dtype())
+        return io.NodeOutput(
+            InputImpl.VideoFromFile(str(path)), image, inputs.report(job, started, cls.hidden.unique_id)
+        )

@@ -1,0 +1,27 @@
+"""The node that gives the demo workflow a clip with nothing to download."""
+
+from comfy_api.latest import io
+
+from ..demo.shapes import moving_shapes
+from . import inputs
+
+
+class VideoVAEDemoClip(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="VideoVAEDemoClip",
+            display_name="Video VAE Demo Clip",
+            category=inputs.CATEGORY,
+            description="Generated moving shapes, of the kind that the demo VAE was trained on.",
+            inputs=[
+                io.Int.Input("frames", default=33, min=1, max=241, step=4, tooltip="Length in frames."),
+                io.Int.Input("width", default=256, min=8, max=512, step=8, tooltip="Width in pixels."),
+                io.Int.Input("height", default=192, min=8, max=512, step=8, tooltip="Height in pixels."),
+            ],
+            outputs=[io.Image.Output(tooltip="The frames.")],
+        )
+
+    @classmethod
+    def execute(cls, frames: int, width: int, height: int) -> io.NodeOutput:
+        return io.NodeOutput(moving_shapes(frames, height, width, seed=0).movedim(0, 3).add(1).div(2))

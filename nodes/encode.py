@@ -1,0 +1,47 @@
+"""The node that encodes."""
+
+import time
+from typing import Any
+
+from comfy_api.latest import io
+from torch import Tensor
+
+from ..tiling.plan import Tiling
+from ..vae.encoding import EXTRA_FRAMES
+from . import host, inputs
+from .adoption import bounded
+from .latents import padded
+
+
+class TiledSpatialEncode(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="TiledSpatialEncode",
+            display_name="Tiled Spatial Encode",
+            category=inputs.CATEGORY,
+            description="Encodes a clip in tiles of time, height and width, with the untiled result.",
+            inputs=[
+                io.Image.Input("pixels", tooltip="The frames of one clip."),
+                inputs.vae_input(),
+                *inputs.tiling_inputs(),
+                io.Combo.Input(
+                    "extra_frames",
+                    options=list(EXTRA_FRAMES),
+                    default="trim",
+                    optional=True,
+                    tooltip="Frames past 4n + 1 (Wan) or 8n + 1 (LTX). trim: drop them, and say so. pad: repeat the "
+                    "last frame; this pack's decode nodes give the original count back. error: stop.",
+                ),
+            ],
+            outputs=[io.Latent.Output(tooltip="The video latent."), inputs.plan_output()],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def execute(cls, pixels: Tensor, vae: Any, extra_frames: str = "trim", **tiling: Any) -> io.NodeOutput:
+        started, settings, vae = time.perf_counter(), Tiling.from_inputs(**tiling), bounded(vae)
+        job = vae.encode_job(pixels, extra_frames)
+        samples = job.run(vae.plan(job, settings), host.progress()).movedim(4, 1).contiguous()
+        latent = padded(samples, job.length) if job.padded else {"samples": samples}
+        return io.NodeOutput(latent, inputs.report(job, started, cls.hidden.unique_id))

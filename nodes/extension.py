@@ -1,0 +1,23 @@
+"""The list of nodes."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .compare import CompareVideoVAEDecode
+from .decode import TiledDecodeToVideo, TiledTemporalDecode, TimestepConditionedDecode
+from .demo_clip import VideoVAEDemoClip
+from .encode import TiledSpatialEncode
+from .loaders import TiledVideoVAELoader, VideoVAETiling
+
+
+class TiledVideoVAEExtension(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [
+            TiledVideoVAELoader,
+            VideoVAETiling,
+            TiledTemporalDecode,
+            TiledSpatialEncode,
+            TimestepConditionedDecode,
+            TiledDecodeToVideo,
+            CompareVideoVAEDecode,
+            VideoVAEDemoClip,
+        ]

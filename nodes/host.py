@@ -1,0 +1,61 @@
+"""All that differs between ComfyUI versions, and talking to the running server."""
+
+from typing import Any
+
+import comfy.model_management as management
+import comfy.utils
+import torch
+from comfy_api.latest import io
+from server import PromptServer
+
+from ..tiling.executor import Progress
+
+
+def free_bytes(patcher: Any, device: torch.device) -> float:
+    """Newer hosts keep idle models resident until they are pushed out, and only the patcher counts those as free."""
+    return float(getattr(patcher, "get_free_memory", management.get_free_memory)(device))
+
+
+def output_dtype() -> torch.dtype:
+    return management.intermediate_dtype() if hasattr(management, "intermediate_dtype") else torch.float32
+
+
+def fixed_seed() -> Any:
+    """A seed that changed by itself would decode again on every run. Older hosts cannot be told so."""
+    return io.ControlAfterGenerate.fixed if hasattr(io, "ControlAfterGenerate") else True
+
+
+def ltx_config(model: Any) -> dict[str, Any] | None:
+    """Of a stock LTX model. Older hosts do not keep it, but the model still shows what it was built from."""
+    if isinstance(getattr(model, "config", None), dict):
+        return dict(model.config)
+    if not hasattr(getattr(model, "decoder", None), "blocks_desc"):
+        return None
+    return {
+        "encoder_blocks": model.encoder.blocks_desc,
+        "decoder_blocks": model.decoder.blocks_desc,
+        "encoder_spatial_padding_mode": model.encoder.conv_in.conv.padding_mode,
+        "decoder_spatial_padding_mode": model.decoder.conv_in.conv.padding_mode,
+        "causal_decoder": model.decoder.causal,
+    }
+
+
+def is_cancel(error: BaseException) -> bool:
+    return isinstance(error, management.InterruptProcessingException)
+
+
+def progress() -> Progress:
+    """Moves the running node's bar, and raises on Cancel."""
+    bar = comfy.utils.ProgressBar(1)
+
+    def update(done: int, total: int) -> None:
+        management.throw_exception_if_processing_interrupted()  # the bar checks too, but not at every update
+        bar.update_absolute(done, total)
+
+    return update
+
+
+def show_text(text: str, node_id: str | None) -> None:
+    server = getattr(PromptServer, "instance", None)
+    if server and node_id is not None:
+        server.send_progress_text(text, node_id, server.client_id)

@@ -1,0 +1,111 @@
+"""The nodes that give a bounded VAE."""
+
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management as management
+import folder_paths
+import torch
+from comfy_api.latest import io
+
+from ..demo import DEMO_VAE
+from ..tiling.errors import FileError, InputError
+from ..tiling.plan import Tiling
+from ..vae.loading import DTYPES
+from . import host, inputs
+from .adoption import bounded, from_file
+from .bounded_vae import BoundedVAE
+
+_PRECISIONS = ["auto", "bfloat16", "float16", "float32"]
+_DEVICES = {"auto": management.vae_device, "gpu": management.get_torch_device, "cpu": lambda: torch.device("cpu")}
+
+
+def _files() -> dict[str, Path]:
+    """By the name shown, which has forward slashes on every system so that workflows travel.
+
+    The folders are searched here because their set of extensions is shared with every stock loader.
+    """
+    suffixes, found = {*folder_paths.supported_pt_extensions, ".gguf"}, dict[str, Path]()
+    for folder in (*folder_paths.get_folder_paths("vae"), *folder_paths.get_folder_paths("vae_approx")):
+        names, _ = folder_paths.recursive_search(folder, excluded_dir_names=[".git"])
+        for name in map(Path, names):
+            if name.suffix.lower() in suffixes:
+                found.setdefault(name.as_posix(), folder / name)
+    return dict(sorted(found.items())) | {DEMO_VAE.name: found.get(DEMO_VAE.name, DEMO_VAE)}
+
+
+def _announce(vae: BoundedVAE, node_id: str | None) -> io.NodeOutput:
+    engine = vae.engine
+    heading = f"{engine.name}, {str(engine.dtype).removeprefix('torch.')} on {engine.device}"
+    host.show_text("\n".join([heading, *engine.layout.assumptions]), node_id)
+    return io.NodeOutput(vae)
+
+
+class TiledVideoVAELoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="TiledVideoVAELoader",
+            display_name="Load Tiled Video VAE",
+            category=inputs.CATEGORY,
+            description="Loads a Wan, LTX or tiny video VAE. Every node that takes it then tiles exactly, by itself.",
+            inputs=[
+                io.Combo.Input(
+                    "vae_name",
+                    options=list(_files()),
+                    tooltip="A safetensors, GGUF or .pth file in models/vae or models/vae_approx.",
+                ),
+                io.Combo.Input(
+                    "precision",
+                    options=_PRECISIONS,
+                    default="auto",
+                    optional=True,
+                    tooltip="auto: as ComfyUI would choose. float16 can overflow in the LTX VAEs.",
+                ),
+                io.Combo.Input(
+                    "device",
+                    options=list(_DEVICES),
+                    default="auto",
+                    optional=True,
+                    tooltip="Where tiles run. auto: ComfyUI's VAE device, which follows --cpu-vae.",
+                ),
+                inputs.scaling_input(),
+            ],
+            outputs=[io.Vae.Output(tooltip="A VAE that stock nodes accept.")],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def execute(
+        cls, vae_name: str, precision: str = "auto", device: str = "auto", latent_scaling: str = "auto"
+    ) -> io.NodeOutput:
+        path = _files().get(vae_name.replace("\\", "/"))
+        if path is None:
+            raise FileError(f"{vae_name} is not in models/vae or models/vae_approx. Put it there, or choose another.")
+        if precision not in _PRECISIONS or device not in _DEVICES:  # the host does not check linked values
+            raise InputError(f"precision must be one of {_PRECISIONS} and device one of {list(_DEVICES)}.")
+        vae = from_file(path, _DEVICES[device](), DTYPES.get(precision))
+        vae.latent_scaling = latent_scaling
+        return _announce(vae, cls.hidden.unique_id)
+
+
+class VideoVAETiling(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="VideoVAETiling",
+            display_name="Video VAE Tiling",
+            category=inputs.CATEGORY,
+            description="Gives any Wan or LTX VAE exact tiling within a memory budget, in every node that takes it.",
+            inputs=[inputs.vae_input(), *inputs.tiling_inputs(), inputs.scaling_input()],
+            outputs=[io.Vae.Output(tooltip="The same VAE, bounded. The original is left as it was.")],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def execute(cls, vae: Any, latent_scaling: str = "auto", **tiling: Any) -> io.NodeOutput:
+        result = bounded(vae).clone()
+        result.tiling = Tiling.from_inputs(**tiling).over(result.tiling)
+        if latent_scaling != "auto":
+            result.latent_scaling = latent_scaling
+        return _announce(result, cls.hidden.unique_id)

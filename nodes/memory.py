@@ -1,0 +1,41 @@
+"""Agreeing with ComfyUI on how much of the device a job gets."""
+
+from contextlib import suppress
+from typing import Any
+
+import comfy.model_management as management
+
+from ..tiling.errors import BudgetError
+from ..tiling.plan import Plan, Tiling
+from ..vae.job import Job
+from . import host
+
+_WORTH_EVICTING = 1.1  # how much slower a plan in the memory that is free now must be, before models are evicted
+_WEIGHT_ALLOWANCE = 1.1  # the host frees this multiple of the weights it loads
+
+
+def load_and_plan(job: Job, tiling: Tiling, patcher: Any, at_most: bool = False) -> Plan:
+    """Ask the host for what the preferred plan needs, load the weights, measure again, then plan."""
+    device = job.vae.device
+
+    def within(free_bytes: float) -> Plan:
+        with suppress(BudgetError):
+            return job.plan(tiling, free_bytes - management.extra_reserved_memory(), at_most)
+        return job.plan(tiling, free_bytes, at_most)  # rather use the host's reserve than refuse
+
+    wanted = within(management.get_total_memory(device) - patcher.model_size())
+    unloaded_bytes = _WEIGHT_ALLOWANCE * (patcher.model_size() - patcher.loaded_size())
+    with suppress(BudgetError):
+        free_now = host.free_bytes(patcher, device) - unloaded_bytes - management.extra_reserved_memory()
+        modest = job.plan(tiling, free_now, at_most)
+        if modest.seconds <= _WORTH_EVICTING * wanted.seconds:
+            wanted = modest
+    management.load_models_gpu([patcher], memory_required=job.device_bytes(wanted), force_full_load=True)
+    return within(host.free_bytes(patcher, device))
+
+
+def unload(patcher: Any) -> None:
+    """Move one model off its device, and no other."""
+    others = [loaded for loaded in management.current_loaded_models if loaded.model is not patcher]
+    if len(others) < len(management.current_loaded_models) and patcher.load_device != patcher.offload_device:
+        management.free_memory(1e30, patcher.load_device, keep_loaded=others)

@@ -1,0 +1,11 @@
+"""Makes the checkout importable as `tiled_video_vae`, whatever its folder is called and whether or not it is installed."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+spec = importlib.util.spec_from_file_location("tiled_video_vae", ROOT / "__init__.py")
+sys.modules["tiled_video_vae"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["tiled_video_vae"])

@@ -1,0 +1,95 @@
+"""Writing weight files and videos in the forms that people have."""
+
+import json
+from fractions import Fraction
+
+import av
+import gguf
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from support import CONFIGS
+
+METADATA = {
+    "ltx0.9.0": "ltxv-0.9.0",
+    "ltx0.9.1": "ltxv-0.9.1",
+    "ltx0.9.5": "ltxv-0.9.5",
+    "ltx2": "ltx-2.0",
+    "ltx2.3": "ltx-2.3",
+}
+
+
+def released_config(family):
+    return json.loads((CONFIGS / f"{METADATA[family]}.metadata.json").read_text())["vae"]
+
+
+def save(path, tensors, config=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    metadata = {"config": json.dumps({"vae": config, "transformer": {}})} if config else None
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, path, metadata)
+    return path
+
+
+def save_gguf(path, tensors, kind="F32", merge=False, note_shapes=False):
+    """Returns the values that the file holds. `merge` stores 5-D kernels as 4-D, as stable-diffusion.cpp does."""
+    writer, held = gguf.GGUFWriter(path, "pig"), {}
+    for name, tensor in tensors.items():
+        values = tensor.float().contiguous().numpy()
+        if note_shapes and values.ndim > 1:
+            writer.add_array(f"comfy.gguf.orig_shape.{name}", list(values.shape))
+            values = values.reshape(1, -1)
+        elif merge:
+            values = values.reshape(-1, *values.shape[2:]) if values.ndim == 5 else np.atleast_1d(values)
+        stored_kind = gguf.GGMLQuantizationType[kind]
+        if values.ndim == 0 or values.shape[-1] % gguf.GGML_QUANT_SIZES[stored_kind][0]:
+            stored_kind = gguf.GGMLQuantizationType.F32
+        stored = gguf.quantize(values, stored_kind)
+        writer.add_tensor(name, stored, raw_dtype=stored_kind)
+        held[name] = torch.tensor(gguf.dequantize(stored, stored_kind)).reshape(tensor.shape)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return held
+
+
+def read_video(path):
+    """float [F, H, W, 3] in [0, 255], as PyAV converts it by the file's own tags."""
+    with av.open(str(path)) as container:
+        return torch.tensor(np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])).float()
+
+
+def save_yuv(path, rgb, bits=8, full_range=False, matrix="bt709", tagged=True, rotation=0, codec="ffv1", rate=25):
+    """`rgb` is [F, H, W, 3] in [0, 1]. The conversion is done here by the standards' formulas, not by FFmpeg."""
+    red, blue, tag = {"bt709": (0.2126, 0.0722, 1), "bt601": (0.299, 0.114, 6), "bt2020": (0.2627, 0.0593, 9)}[matrix]
+    luma = rgb @ torch.tensor([red, 1 - red - blue, blue])
+    chroma = (rgb[..., 2] - luma) / (2 - 2 * blue), (rgb[..., 0] - luma) / (2 - 2 * red)
+    top, step = 2**bits - 1, 2 ** (bits - 8)
+    planes = [luma * top if full_range else (16 + 219 * luma) * step]
+    planes += [128 * step + plane * (top if full_range else 224 * step) for plane in chroma]
+    frames = torch.stack(planes, dim=1).round().clamp(0, top).numpy().astype(np.uint8 if bits == 8 else "<u2")
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=Fraction(rate), options={"qp": "0"} if codec == "h264" else {})
+        stream.height, stream.width = rgb.shape[1:3]
+        stream.pix_fmt = "yuv444p" if bits == 8 else f"yuv444p{bits}le"
+        if tagged:
+            stream.codec_context.colorspace, stream.codec_context.color_range = tag, 2 if full_range else 1
+        for values in frames:
+            frame = av.VideoFrame(stream.width, stream.height, stream.pix_fmt)
+            for plane, data in zip(frame.planes, values, strict=True):
+                plane.update(np.pad(data, ((0, 0), (0, plane.line_size // data.itemsize - stream.width))))
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    if rotation:
+        _turn_clockwise(path, rotation)
+    return path
+
+
+def _turn_clockwise(path, degrees):
+    """Sets the matrix in an MP4's track header, as phones do."""
+    data = bytearray(path.read_bytes())
+    cos, sin = round(np.cos(np.radians(degrees))) << 16, round(np.sin(np.radians(degrees))) << 16
+    start = data.rindex(b"tkhd") + 44
+    data[start : start + 36] = np.array([cos, sin, 0, -sin, cos, 0, 0, 0, 1 << 30], ">i4").tobytes()
+    path.write_bytes(data)

@@ -1,0 +1,117 @@
+"""The command line, as a user runs it."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import tiled_video_vae as tvv
+from support.files import read_video, save, save_yuv
+from support.models import distance, latent, small_vae
+from tiled_video_vae.cli import main
+from tiled_video_vae.demo import DEMO_VAE
+from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
+from tiled_video_vae.media.latent_file import write_latent
+from tiled_video_vae.tiling.ops import conv
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def command(line, status=0):
+        assert main([str(DEMO_VAE) if word == "DEMO" else word for word in line.split()]) == status
+        output = capsys.readouterr()
+        return output.out + output.err
+
+    return command
+
+
+def shapes_video(frames, height, width):
+    source = moving_shapes(frames, height, width, seed=1)
+    save_yuv(Path("clip.mkv"), (source.movedim(0, 3) + 1) / 2, bits=10)
+    return source
+
+
+def test_demo(run):
+    text = run("demo --frames 9 --device cpu")
+    assert all(float(figure) < 5e-4 for figure in re.search(r"two: (\S+) in the latent, (\S+) in", text).groups())
+    one, many = (float(figure) for figure in re.findall(r"decode, .* ([\d.]+) MiB", text))
+    assert many < one / 3
+    source, *results = (read_video("demo.mp4") / 127.5).chunk(3, dim=2)
+    assert source.shape == (9, 192, 256, 3) and all(psnr_db(result - source) > 25 for result in results)
+    assert DEMO_VAE.stat().st_size < 4e6
+
+
+def test_demo_on_the_users_own_files(run):
+    shapes_video(12, 70, 99)
+    save(Path("ltx.safetensors"), small_vae("ltx2.3", torch.float32).weights.plain_tensors())
+    assert "Dropped the last 3" in run("demo --vae ltx.safetensors --video clip.mkv -o out/own.mp4")
+    assert read_video("out/own.mp4").shape == (9, 64, 3 * 96, 3)
+
+
+def test_a_video_to_a_latent_and_back(run):
+    source = shapes_video(14, 51, 67)
+    text = run("encode clip.mkv --vae DEMO --extra-frames pad --tile-frames 2 --tile-size 32 --device cpu")
+    assert "Cropped from 67 x 51 to 64 x 48" in text
+    source = source[None, :, :, 1:49, 1:65]
+    expected = tvv.load(DEMO_VAE, "cpu").encode(source, extra_frames="pad")
+    assert distance(load_file("clip.latent")["latent_tensor"], expected) < 0.02 * expected.abs().max()
+    assert "14 frames at 25 per second" in run("decode clip.latent --vae DEMO --tile-frames 2")
+    assert psnr_db(read_video("clip.decoded.mp4") / 127.5 - 1 - source[0].movedim(0, 3)) > 24
+
+
+def test_decode_takes_conditioning_overlap_and_batches(run):
+    vae = small_vae("ltx0.9.5", torch.float32)
+    save(Path("ltx.safetensors"), vae.weights.plain_tensors())
+    z = latent(vae, 5, 2, 2, batch=2)
+    write_latent(Path("z.latent"), z.shape, [z])
+    text = run("decode z.latent --vae ltx.safetensors --timestep 0.1 --noise-scale 0.2 --seed 7 --temporal-overlap 1")
+    assert "Approximate" in text and "Timestep 0.1, noise scale 0.2, seed 7" in text
+    assert len(read_video("z.decoded.mp4")) == 66
+    assert "Timestep conditioned: yes" in run("inspect ltx.safetensors")
+
+
+def test_plan_and_inspect(run):
+    text = run("plan --family wan2.1 --frames 81 --height 720 --width 1280 --memory-gib 0.5 --device meta")
+    assert "[1, 16, 21, 90, 160]" in text and float(re.search(r"Working memory (\S+)", text)[1]) <= 0.5
+    assert "Dropped the last 3" in run("plan --vae DEMO --encode --frames 120 --height 64 --width 64")
+    assert "VAE: Wan 2.1" in run("inspect DEMO")
+    save(Path("taew2_1.safetensors"), small_vae("taew2_1", torch.float32).weights.plain_tensors())
+    assert "normalised (assumed" in run("inspect taew2_1.safetensors")
+    assert "raw (as set" in run("inspect taew2_1.safetensors --latent-scaling raw")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("decode z.latent --vae DEMO -o kept.mp4", "48 channels"),
+        ("decode kept.mp4 --vae DEMO -o new.mp4", "not a latent file"),
+        ("decode DEMO --vae DEMO -o kept.mp4", "holds no latent_tensor"),
+        ("decode z.latent --vae DEMO -o z.latent", "also an input"),
+        ("decode z.latent --vae DEMO -o z.webm", "End it in .mp4"),
+        ("decode z.latent --vae DEMO --tile-frames 2 --temporal-overlap 2", "must be smaller"),
+        ("decode z.latent --vae DEMO --device abacus", "cannot be used"),
+        ("encode clip.mkv --vae DEMO -o kept.mp4 --memory-gib 0.000001", "smallest that works"),
+        ("encode clip.mkv --vae DEMO -o kept.mp4 --extra-frames error", "4n \\+ 1"),
+        ("encode clip.mkv --vae DEMO -o kept.mp4/inside", "cannot be written"),
+        ("encode clip.mkv --vae missing.gguf", "missing.gguf cannot be read"),
+        ("plan --family ltx2 --frames 200001 --height 64 --width 64", "past the limits"),
+    ],
+)
+def test_a_failed_command_says_why_and_damages_nothing(run, line, message):
+    shapes_video(2, 16, 16)
+    write_latent(Path("z.latent"), (1, 48, 1, 2, 2), [torch.zeros(1, 48, 1, 2, 2)])
+    Path("kept.mp4").write_bytes(b"earlier")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert re.search(f"error: .*{message}", run(line, status=1))
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_check_passes_here_and_fails_on_a_faulty_backend(run, monkeypatch):
+    assert "All checks passed" in run("check --family taew2_1 --family ltx2.3 --device cpu")
+    good = conv._conv3d
+    monkeypatch.setattr(conv, "_conv3d", lambda x, *rest: good(x.flip(2) if x.dtype == torch.float64 else x, *rest))
+    assert "FAILED: wrong values" in run("check --family taew2_1 --device cpu --precision float64", status=1)

@@ -1,0 +1,101 @@
+"""Every full VAE against diffusers. The tiny ones, which diffusers lacks, meet ComfyUI's in the host tests."""
+
+import copy
+import json
+
+import pytest
+import torch
+
+from support import CONFIGS
+from support.models import clip, distance, latent
+from support.references import REFERENCES, diffusers_model, from_tensors, reference
+from tiled_video_vae import Tiling
+from tiled_video_vae.tiling.ops.winograd import WinogradConv
+from tiled_video_vae.vae.families import wan_statistics
+from tiled_video_vae.vae.job import ONE_TILE
+from tiled_video_vae.vae.synthetic import RELEASED
+
+EXACT = 5e-4
+
+
+def tilings(vae):
+    return [None, Tiling(tile_frames=1), Tiling(tile_frames=2, tile_size=2 * vae.space_ratio)]
+
+
+def decoded(vae, *args, **kwargs):
+    pixels = vae.decode(*args, **kwargs)
+    return pixels.clamp(-1, 1) if vae.name.startswith("Wan") else pixels
+
+
+@pytest.mark.parametrize("frames", [1, 4])
+@pytest.mark.parametrize("family", REFERENCES)
+def test_decode_and_encode(family, frames):
+    theirs = reference(family)
+    vae = theirs.ours()
+    z, x = latent(vae, frames, 2, 3), clip(vae, frames, 3, 2)
+    pixels, encoded = theirs.decode(z, 0.08, 0.1, seed=7), theirs.encode(x)
+    assert min(pixels.std(), encoded.std()) > 0.1
+    for tiling in tilings(vae):
+        assert distance(decoded(vae, z, tiling, timestep=0.08, noise_scale=0.1, seed=7), pixels) < EXACT
+        assert distance(vae.encode(x, tiling), encoded) < EXACT
+
+
+@pytest.mark.parametrize(("family", "divisor", "size"), [("wan2.1", 3, (3, 5, 6)), ("ltx2.3", 4, (2, 2, 3))])
+def test_wide_enough_for_winograd(family, divisor, size):
+    theirs = reference(family, divisor)
+    vae = theirs.ours()
+    z, x = latent(vae, *size), clip(vae, *size)
+    assert any(isinstance(op, WinogradConv) for op in vae.plan_decode(z.shape).graph.ops.values())
+    for tiling in (ONE_TILE, Tiling(tile_frames=2, tile_size=2 * vae.space_ratio)):
+        assert distance(decoded(vae, z, tiling), theirs.decode(z)) < EXACT
+        assert distance(vae.encode(x, tiling), theirs.encode(x)) < EXACT
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3"])
+def test_half_precision_is_no_worse(family, dtype):
+    full = reference(family)
+    half, vae = copy.deepcopy(full), full.ours(dtype)
+    half.model.to(dtype)
+    z, x = latent(vae, 2, 2, 2, dtype=torch.float32), clip(vae, 3, 2, 3, dtype=torch.float32)
+    tiling = Tiling(tile_frames=1)
+    for ours, theirs, truth in (
+        (decoded(vae, z, tiling), half.decode(z.to(dtype)), full.decode(z)),
+        (vae.encode(x, tiling), half.encode(x.to(dtype)), full.encode(x)),
+    ):
+        assert (ours - truth).norm() <= 1.25 * (theirs - truth).norm()
+
+
+@pytest.mark.parametrize("tile_frames", [16, 4, 1])
+def test_wan_does_not_blink_at_joins(tile_frames):
+    theirs = reference("wan2.1")
+    z = latent(theirs.ours(), 21, 3, 3)
+    assert distance(decoded(theirs.ours(), z, Tiling(tile_frames=tile_frames)), theirs.decode(z)) < EXACT
+
+
+def test_ltx_does_not_stutter_with_tiles_of_one_frame():
+    theirs = reference("ltx2")
+    z = latent(theirs.ours(), 17, 2, 2)
+    assert distance(theirs.ours().decode(z, Tiling(tile_frames=1)), theirs.decode(z)) < EXACT
+
+
+def test_a_causal_ltx_decoder():
+    theirs = copy.deepcopy(reference("ltx2"))
+    theirs.model.decoder.is_causal = theirs.config["decoder_causal"] = True
+    z = latent(theirs.ours(), 3, 2, 2)
+    assert distance(theirs.ours().decode(z, Tiling(tile_frames=1)), theirs.decode(z)) < EXACT
+
+
+@pytest.mark.parametrize("family", [family for family in REFERENCES if family in RELEASED])
+def test_the_released_layouts_are_recognised_from_shapes_alone(family):
+    with torch.device("meta"):
+        tensors = diffusers_model(family).state_dict()
+    layout = from_tensors(tensors, device="meta").layout
+    assert {**vars(layout), "assumptions": ()} == vars(RELEASED[family])
+
+
+@pytest.mark.parametrize(("channels", "config"), [(16, "wan-2.1"), (48, "wan-2.2")])
+def test_wan_statistics_are_the_published_ones(channels, config):
+    published = json.loads((CONFIGS / f"{config}.diffusers.json").read_text())
+    assert list(wan_statistics.MEANS[channels]) == published["latents_mean"]
+    assert list(wan_statistics.DEVIATIONS[channels]) == published["latents_std"]
