@@ -87,10 +87,8 @@ def _rgb(frame: av.VideoFrame, width: int, height: int) -> Tensor:
     same = ColorRange.JPEG if full else ColorRange.MPEG
     form = "yuv444p" if bits == 8 else f"yuv444p{bits}le"
     planes = frame.reformat(width, height, form, src_color_range=same, dst_color_range=same).planes
-    y, u, v = (
-        torch.from_numpy(np.frombuffer(plane, "u1" if bits == 8 else "<u2").reshape(height, -1)[:, :width].astype("f4"))
-        for plane in planes
-    )
+    rows = (np.frombuffer(bytes(plane), "u1" if bits == 8 else "<u2").reshape(height, -1) for plane in planes)
+    y, u, v = (torch.from_numpy(values[:, :width].astype(np.float32)) for values in rows)
     step, top = 2 ** (bits - 8), 2**bits - 1
     y = y / top if full else (y - 16 * step) / (219 * step)
     u, v = ((chroma - 128 * step) / (top if full else 224 * step) for chroma in (u, v))

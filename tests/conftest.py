@@ -1,4 +1,4 @@
-"""Makes the checkout importable as `tiled_video_vae`, whatever its folder is called and whether or not it is installed."""
+"""Makes the checkout importable as `tiled_video_vae`, whatever its folder is called, installed or not."""
 
 import importlib.util
 import sys

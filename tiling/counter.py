@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SAME_FLOPS = {aten.baddbmm_: aten.baddbmm, aten.addmm_: aten.addmm}
 _NO_KERNEL = {aten.empty, aten.new_empty, aten.empty_like, aten.empty_strided, aten._unsafe_view}
 
@@ -30,9 +31,10 @@ class Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
-            with self:  # under inference mode, these arrive whole
-                return func.decompose(*args, **kwargs)
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
+            # Under inference mode these arrive whole. `decompose` would prefer Python versions that eager never runs.
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
         if func.is_view:
             return func(*args, **kwargs)
 

@@ -105,9 +105,8 @@ class Plan:
     def __str__(self) -> str:
         result = "Exact" if self.exact else f"Approximate (temporal_overlap {self.overlap})"
         precision = str(self.dtype).removeprefix("torch.")
-        lines = [
-            f"{result}: {self.tiles} tile{'s' * (self.tiles != 1)}, {_flops_text(self.flops)}, {precision} on {self.device}"
-        ]
+        tiles = "1 tile" if self.tiles == 1 else f"{self.tiles} tiles"
+        lines = [f"{result}: {tiles}, {_flops_text(self.flops)}, {precision} on {self.device}"]
         memory = f"Working memory {gib_text(self.working_bytes)}, host memory {gib_text(self.host_bytes)}"
         if self.parked_bytes:
             memory += f" ({gib_text(self.parked_bytes)} parked)"

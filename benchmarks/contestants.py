@@ -1,0 +1,86 @@
+"""The decoders and encoders that the speed benchmark runs. Each call gives [F, H, W, 3] in [0, 1], or a latent."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+import common
+from support.references import diffusers_model
+from tiled_video_vae.vae.files.naming import vae_names
+
+PLAIN, OURS, THIRD = "ComfyUI plain", "Ours", "Ours, in a third of the memory"
+
+
+class Models(NamedTuple):
+    ours: Any
+    stock: Any
+    diffusers: Any  # None where it has no class for the layout
+
+
+def build(vae, family, config):
+    """All three hold the same values."""
+    model = None
+    if family:
+        with torch.device("meta"):
+            model = diffusers_model(family)
+        tensors = vae.weights.plain_tensors()
+        model.load_state_dict(
+            {stored: tensors[name] for name, stored in vae_names(model.state_dict()).items()}, assign=True
+        )
+    return Models(vae, common.stock_vae(vae, config), model)
+
+
+def ours(vae, kind, data, tiling=None):
+    if kind == "decode":
+        return vae.decode(data, tiling, noise_scale=0)[0].movedim(0, 3).add_(1).div_(2).clamp_(0, 1)
+    return vae.encode(data, tiling)
+
+
+def others(models, kind, data, size):
+    """At these sizes the default tiles cover the clip, so the other tiled runs take half of its longer side."""
+    import nodes
+
+    stock, tile = models.stock, max(64, max(size[1:]) // 64 * 32)
+    stock.first_stage_model.decode_noise_scale = 0
+    if kind == "decode":
+        plain = functools.partial(nodes.VAEDecode().decode, stock, {"samples": data})
+        tiled = functools.partial(nodes.VAEDecodeTiled().decode, stock, {"samples": data})
+    else:
+        pixels = (data[0].movedim(0, 3) + 1) / 2
+        plain = functools.partial(nodes.VAEEncode().encode, stock, pixels)
+        tiled = functools.partial(nodes.VAEEncodeTiled().encode, stock, pixels)
+
+    def unpacked(node, *args):
+        (result,) = node(*args)
+        return result if kind == "decode" else result["samples"]
+
+    calls = {
+        PLAIN: lambda: unpacked(plain),
+        "ComfyUI tiled, defaults": lambda: unpacked(tiled, 512, 64, 64, 8),
+        "ComfyUI tiled, space only": lambda: unpacked(tiled, tile, tile // 96 * 32 or 16, 4096, 8),
+    }
+    if models.diffusers:
+        calls["diffusers plain"] = lambda: _diffusers(models, kind, data, None)
+        calls["diffusers tiled"] = lambda: _diffusers(models, kind, data, tile)
+    return calls
+
+
+def _diffusers(models, kind, data, tile):
+    model, vae = models.diffusers, models.ours
+    model.disable_tiling()
+    if tile:
+        stride = tile * 3 // 4 // vae.space_ratio * vae.space_ratio
+        sizes = {"min": tile, "stride": stride}
+        model.enable_tiling(
+            **{f"tile_sample_{key}_{side}": sizes[key] for key in sizes for side in ("height", "width")}
+        )
+    mean, deviation = 0, 1
+    if hasattr(model, "latents_mean") and isinstance(model.latents_mean, torch.Tensor):
+        mean, deviation = (vector.view(1, -1, 1, 1, 1) for vector in (model.latents_mean, model.latents_std))
+    data = data.to(vae.device, vae.dtype)
+    if kind == "encode":
+        return ((model.encode(data).latent_dist.mode() - mean) / deviation).to("cpu", torch.float32)
+    timestep = [torch.full((1,), 0.05, device=vae.device)] if vae.timestep_conditioned else []
+    pixels = model.decode(data * deviation + mean, *timestep).sample.to("cpu", torch.float32)
+    return pixels[0].movedim(0, 3).add_(1).div_(2).clamp_(0, 1)

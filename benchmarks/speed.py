@@ -1,0 +1,188 @@
+"""Our speed and memory beside ComfyUI's and diffusers', interleaved in one run, at the released widths.
+
+python benchmarks/speed.py [--device cuda --precision bfloat16] [--vae FILE --size 81 720 1280]
+
+Run it with ComfyUI's Python, with diffusers and matplotlib installed there.
+"""
+
+import argparse
+import functools
+import gc
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import common
+import contestants
+from common import GIB, MIB
+from contestants import OURS, PLAIN, THIRD
+from support.comfyui import MISSING
+from support.files import METADATA, released_config
+from support.models import clip, latent
+from tiled_video_vae import Tiling, load
+from tiled_video_vae.tiling.counter import Counter
+from tiled_video_vae.tiling.measure import measure, timed
+from tiled_video_vae.vae.loading import DTYPES, opened, usable_device
+from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+
+SIZES = {"wan2.1": (17, 128, 192), "wan2.2": (17, 96, 128), "ltx2.3": (25, 256, 384)}
+
+
+class Result(NamedTuple):
+    seconds: float
+    working_bytes: int
+    flops: int
+    error: float  # the largest distance from ComfyUI's plain result
+
+
+def matmul_rate(device, dtype):
+    a = torch.randn(*[2048 if device.type == "cpu" else 8192] * 2).to(device, dtype)
+    return 2 * len(a) ** 3 / min(timed(lambda: a @ a, device)[1] for _ in range(6))
+
+
+def input_for(vae, kind, size):
+    cells = (size[0] - 1) // vae.time_ratio + 1, size[1] // vae.space_ratio, size[2] // vae.space_ratio
+    return (latent if kind == "decode" else clip)(vae, *cells, dtype=torch.float32)
+
+
+def race(models, kind, size, args):
+    """Everyone runs once to be counted, which also warms up; then all are timed in turn, and the best time counts."""
+    vae, data = models.ours, input_for(models.ours, kind, size)
+    ours = functools.partial(contestants.ours, vae, kind, data)
+    calls = contestants.others(models, kind, data, size)
+    calls = {PLAIN: calls[PLAIN]} if args.quick else calls
+    plan = (vae.plan_decode if kind == "decode" else vae.plan_encode)(data.shape)
+    preparing = timed(plan.prepare, vae.device)[1]
+
+    def counted(call):
+        with Counter(vae.device) as counter:
+            result, _, working_bytes = measure(call, vae.device)
+        return result, working_bytes, counter.flops
+
+    if vae.device.type != "cpu":
+        calls[PLAIN]()  # loads ComfyUI's weights, which are not working memory
+    counts = {PLAIN: counted(calls[PLAIN])}
+    calls |= {OURS: ours, THIRD: lambda: ours(Tiling(counts[PLAIN][1] / 3 / GIB))}
+    counts |= {name: counted(call) for name, call in calls.items() if name != PLAIN}
+    rounds = [{name: timed(call, vae.device)[1] for name, call in calls.items()} for _ in range(args.rounds)]
+    results = {
+        name: Result(
+            min(times[name] for times in rounds), working_bytes, flops, float((result - counts[PLAIN][0]).abs().max())
+        )
+        for name, (result, working_bytes, flops) in counts.items()
+    }
+    share = preparing / results[PLAIN].seconds
+    return results, f"Prepared weights: {plan.prepared_bytes / GIB:.2f} GiB, made once, in {share:.2f} of a plain run."
+
+
+def report(title, results, note, rate):
+    common.print_header(title, "Speed", "Working MiB", "TFLOP", "Share of matmul rate", "Largest error")
+    for name, result in results.items():
+        speed, share = results[PLAIN].seconds / result.seconds, result.flops / result.seconds / rate
+        figures = (
+            f"{result.working_bytes / MIB:.0f}",
+            f"{result.flops / 1e12:.2f}",
+            f"{share:.0%}",
+            f"{result.error:.1e}",
+        )
+        common.print_row(name, f"{speed:.2f}x", *figures)
+    print(f"\n{note} ComfyUI plain took {results[PLAIN].seconds:.1f} s.")
+
+
+def report_scaling(vae, size, seconds):
+    frames, height, width = size
+    large = frames, *(math.ceil(side * 10**0.5 / vae.space_ratio) * vae.space_ratio for side in (height, width))
+    data, pixels = input_for(vae, "decode", large), math.prod(large) / math.prod(size)
+    vae.plan_decode(data.shape).prepare()
+    ratio = timed(lambda: vae.decode(data), vae.device)[1] / seconds / pixels
+    print(f"\nAt {' x '.join(map(str, large))} ({pixels:.1f} times the pixels), our time per pixel is {ratio:.2f}x.")
+
+
+def draw(decodes, caption, path):
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(1, len(decodes), figsize=(3.6 * len(decodes), 4.2), squeeze=False, layout="constrained")
+    colours = {"Ours": "tab:green", "ComfyUI": "tab:blue", "diffusers": "tab:orange"}
+    for axis, (title, results) in zip(axes[0], decodes.items(), strict=True):
+        for (name, result), marker in zip(results.items(), "os^os*P", strict=False):
+            colour, point = (
+                colours[name.split()[0].rstrip(",")],
+                (result.working_bytes / MIB, result.seconds / results[PLAIN].seconds),
+            )
+            axis.plot(*point, marker, color=colour, markersize=10, alpha=0.8, label=name, clip_on=False)
+        axis.set(
+            title=title,
+            xlabel="working memory, MiB",
+            xlim=(0, 1.08 * axis.get_xlim()[1]),
+            ylim=(0, 1.08 * axis.get_ylim()[1]),
+        )
+        axis.title.set_fontsize(10)
+        axis.grid(alpha=0.3)
+    axes[0][0].set_ylabel("time / ComfyUI plain")
+    figure.legend(*axes[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.suptitle(caption, fontsize=10)
+    figure.savefig(path, dpi=110)
+
+
+def entrants(args, device, dtype):
+    """(our VAE, the family whose diffusers class fits it, its config, the clip size)"""
+    if args.vae:
+        with opened(args.vae) as (checkpoint, _):
+            config = checkpoint.config
+        vae = load(args.vae, device, dtype)
+        family = next(
+            (name for name, layout in RELEASED.items() if layout.tensor_shapes() == vae.layout.tensor_shapes()), None
+        )
+        yield (
+            vae,
+            None if family and family.startswith("tae") else family,
+            config,
+            args.size or SIZES.get(family, SIZES["ltx2.3"]),
+        )
+        return
+    for family in args.family or SIZES:
+        config = released_config(family) if family in METADATA else None
+        yield random_vae(RELEASED[family], device, dtype), family, config, args.size or SIZES[family]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device")
+    parser.add_argument("--precision", choices=DTYPES, default="float32")
+    parser.add_argument("--vae", type=Path, help="a real checkpoint, in place of random weights")
+    parser.add_argument("--family", choices=SIZES, action="append")
+    parser.add_argument("--size", type=int, nargs=3, metavar=("FRAMES", "HEIGHT", "WIDTH"))
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--quick", action="store_true", help="only ours and ComfyUI plain, and no larger size")
+    parser.add_argument("--chart", type=Path, default=Path("speed.png"))
+    args = parser.parse_args()
+
+    device, dtype = usable_device(args.device), DTYPES[args.precision]
+    version = common.import_comfyui(device)
+    if version is None:
+        raise SystemExit(f"Run this with ComfyUI's Python. Or {MISSING}.")
+    rate, decodes = matmul_rate(device, dtype), {}
+    weights = args.vae.name if args.vae else "Random weights"
+    caption = f"{weights}, {args.precision}; {common.machine(device)}; ComfyUI {version}"
+    print(f"{caption}. Matrix multiply: {rate / 1e9:,.0f} GFLOP/s.")
+    for vae, family, config, size in entrants(args, device, dtype):
+        models = contestants.build(vae, None if args.quick else family, config)
+        for kind in "decode", "encode":
+            title = f"{vae.name} {kind}, {' x '.join(map(str, size))}"
+            with torch.inference_mode():
+                results, note = race(models, kind, size, args)
+                report(title, results, note, rate)
+                if kind == "decode":
+                    if not (decodes or args.quick):
+                        report_scaling(vae, size, results[OURS].seconds)
+                    decodes[title] = results
+            vae.weights.forget_prepared()
+        del models, vae
+        gc.collect()
+    draw(decodes, caption, args.chart)
+
+
+if __name__ == "__main__":
+    main()
