@@ -9,7 +9,7 @@ import common
 from support.references import diffusers_model
 from tiled_video_vae.vae.files.naming import vae_names
 
-PLAIN, OURS, THIRD = "ComfyUI plain", "Ours", "Ours, in a third of the memory"
+PLAIN, OURS = "ComfyUI plain", "Ours"
 
 
 class Models(NamedTuple):

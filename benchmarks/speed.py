@@ -9,6 +9,8 @@ import argparse
 import functools
 import gc
 import math
+import re
+import statistics
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,11 +19,11 @@ import torch
 import common
 import contestants
 from common import GIB, MIB
-from contestants import OURS, PLAIN, THIRD
+from contestants import OURS, PLAIN
 from support.comfyui import MISSING
 from support.files import METADATA, released_config
-from support.models import clip, latent
-from tiled_video_vae import Tiling, load
+from support.models import clip, distance, latent
+from tiled_video_vae import BudgetError, Tiling, load
 from tiled_video_vae.tiling.counter import Counter
 from tiled_video_vae.tiling.measure import measure, timed
 from tiled_video_vae.vae.loading import DTYPES, opened, usable_device
@@ -48,33 +50,49 @@ def input_for(vae, kind, size):
 
 
 def race(models, kind, size, args):
-    """Everyone runs once to be counted, which also warms up; then all are timed in turn, and the best time counts."""
+    """Everyone runs once to be counted, which also warms up. Then all are timed in turn, and the mean counts."""
     vae, data = models.ours, input_for(models.ours, kind, size)
-    ours = functools.partial(contestants.ours, vae, kind, data)
-    calls = contestants.others(models, kind, data, size)
-    calls = {PLAIN: calls[PLAIN]} if args.quick else calls
-    plan = (vae.plan_decode if kind == "decode" else vae.plan_encode)(data.shape)
+    ours, planning = functools.partial(contestants.ours, vae, kind, data), getattr(vae, f"plan_{kind}")
+    others = contestants.others(models, kind, data, size)
+    plan = planning(data.shape)
     preparing = timed(plan.prepare, vae.device)[1]
 
     def counted(call):
         with Counter(vae.device) as counter:
-            result, _, working_bytes = measure(call, vae.device)
-        return result, working_bytes, counter.flops
+            measured = measure(call, vae.device)
+        return measured, counter.flops
 
     if vae.device.type != "cpu":
-        calls[PLAIN]()  # loads ComfyUI's weights, which are not working memory
-    counts = {PLAIN: counted(calls[PLAIN])}
-    calls |= {OURS: ours, THIRD: lambda: ours(Tiling(counts[PLAIN][1] / 3 / GIB))}
+        others[PLAIN]()  # loads ComfyUI's weights, which are not working memory
+    counts, note = {PLAIN: counted(others[PLAIN])}, ""
+    main_calls = {PLAIN: others.pop(PLAIN), OURS: ours}
+    for label, share in ("a third", 1 / 3), ("two thirds", 2 / 3):
+        tiling = Tiling(counts[PLAIN][0].working_bytes * share / GIB)
+        try:
+            planning(data.shape, tiling).prepare()
+        except BudgetError as error:
+            note += f" In {label} of the memory: {error}"
+        else:
+            main_calls[f"Ours, in {label} of the memory"] = functools.partial(ours, tiling)
+            break
+    calls = main_calls if args.quick else main_calls | others
     counts |= {name: counted(call) for name, call in calls.items() if name != PLAIN}
-    rounds = [{name: timed(call, vae.device)[1] for name, call in calls.items()} for _ in range(args.rounds)]
+    # On a CPU the rest take too long to run twice, and counting their few, large operations adds little.
+    raced = main_calls if vae.device.type == "cpu" else calls
+    rounds = [{name: timed(call, vae.device)[1] for name, call in raced.items()} for _ in range(args.rounds)]
+    times = {name: [each.get(name, counts[name][0].seconds) for each in rounds] for name in calls}
+
     results = {
         name: Result(
-            min(times[name] for times in rounds), working_bytes, flops, float((result - counts[PLAIN][0]).abs().max())
+            statistics.mean(times[name]), run.working_bytes, flops, distance(run.result, counts[PLAIN][0].result)
         )
-        for name, (result, working_bytes, flops) in counts.items()
+        for name, (run, flops) in counts.items()
     }
-    share = preparing / results[PLAIN].seconds
-    return results, f"Prepared weights: {plan.prepared_bytes / GIB:.2f} GiB, made once, in {share:.2f} of a plain run."
+    ratios = ", ".join(f"{plain / own:.2f}" for plain, own in zip(times[PLAIN], times[OURS], strict=True))
+    prepared = (
+        f"{plan.prepared_bytes / GIB:.2f} GiB, made once in {preparing / results[PLAIN].seconds:.2f} of a plain run"
+    )
+    return results, f"Our speed by round: {ratios}. Prepared weights: {prepared}.{note}"
 
 
 def report(title, results, note, rate):
@@ -106,12 +124,20 @@ def draw(decodes, caption, path):
     figure, axes = plt.subplots(1, len(decodes), figsize=(3.6 * len(decodes), 4.2), squeeze=False, layout="constrained")
     colours = {"Ours": "tab:green", "ComfyUI": "tab:blue", "diffusers": "tab:orange"}
     for axis, (title, results) in zip(axes[0], decodes.items(), strict=True):
-        for (name, result), marker in zip(results.items(), "os^os*P", strict=False):
+        for (name, result), marker in zip(results.items(), "o*Ps^os", strict=False):
             colour, point = (
                 colours[name.split()[0].rstrip(",")],
                 (result.working_bytes / MIB, result.seconds / results[PLAIN].seconds),
             )
-            axis.plot(*point, marker, color=colour, markersize=10, alpha=0.8, label=name, clip_on=False)
+            axis.plot(
+                *point,
+                marker,
+                color=colour,
+                markersize=10,
+                alpha=0.8,
+                label=re.sub("in .* of the memory", "in less memory", name),
+                clip_on=False,
+            )
         axis.set(
             title=title,
             xlabel="working memory, MiB",
@@ -154,7 +180,7 @@ def main():
     parser.add_argument("--vae", type=Path, help="a real checkpoint, in place of random weights")
     parser.add_argument("--family", choices=SIZES, action="append")
     parser.add_argument("--size", type=int, nargs=3, metavar=("FRAMES", "HEIGHT", "WIDTH"))
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--quick", action="store_true", help="only ours and ComfyUI plain, and no larger size")
     parser.add_argument("--chart", type=Path, default=Path("speed.png"))
     args = parser.parse_args()

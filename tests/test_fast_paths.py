@@ -14,8 +14,9 @@ from support import ROOT
 from support.models import distance, latent, small_vae
 from tiled_video_vae.tiling import courier
 from tiled_video_vae.tiling.counter import Counter
-from tiled_video_vae.tiling.fast_paths import with_winograd
+from tiled_video_vae.tiling.fast_paths import with_cpu_convs
 from tiled_video_vae.tiling.ops import activation, attention, conv
+from tiled_video_vae.tiling.ops.matmul_conv import MatmulConv
 from tiled_video_vae.tiling.ops.winograd import WinogradConv
 from tiled_video_vae.tiling.span import POINT, Span
 from tiled_video_vae.tiling.weight import Weight
@@ -33,7 +34,7 @@ def box_of(*size):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_winograd(seed):
+def test_winograd_and_matmul_convolutions(seed):
     rng = random.Random(seed)
     taps, side, size = (
         rng.randint(1, 3),
@@ -46,10 +47,9 @@ def test_winograd(seed):
     fast = WinogradConv(plain)
     fast.rows, fast.input_rows = rng.choice([(fast.rows, fast.input_rows), (40, 60)])  # one chunk, or many
     window = weight(size[0] + taps - 1, size[1] + side - 1, size[2] + side - 1, 7).get()
-    start = rng.randint(0, 3)
-    window[: max(0, taps - 1 - start)] = 0  # the padding, which it skips
-    box = (slice(start, start + size[0]), *box_of(*size[1:]))
-    assert distance(fast.run(box, window), plain.run(box, window)) < 1e-11
+    expected = plain.run(box_of(*size), window)
+    assert distance(fast.run(box_of(*size), window), expected) < 1e-11
+    assert distance(MatmulConv(plain).run(box_of(*size), window), expected) < 1e-11
 
 
 def test_winograd_is_declined_without_room_and_in_half_precision():
@@ -59,7 +59,7 @@ def test_winograd_is_declined_without_room_and_in_half_precision():
     plain = small_vae("wan2.2", torch.float32, "meta", divisor=8).plan_decode((1, 48, 3, 8, 8))
 
     def count(*args):
-        return sum(isinstance(op, WinogradConv) for op in with_winograd(plain.graph, *args).ops.values())
+        return sum(isinstance(op, WinogradConv) for op in with_cpu_convs(plain.graph, *args, 1e12).ops.values())
 
     assert count(CPU, torch.float32, 1e12) > count(CPU, torch.float32, 2e6) > count(CPU, torch.float32, 0) == 0
     assert count(CPU, torch.bfloat16, 1e12) == 0

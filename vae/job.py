@@ -15,7 +15,7 @@ from ..tiling import executor
 from ..tiling.devices import GIB, free_bytes, free_host_bytes, gib_text, is_out_of_memory, release_cache
 from ..tiling.errors import BudgetError, InputError, PrecisionError
 from ..tiling.executor import Progress, Source
-from ..tiling.fast_paths import with_still_convs, with_winograd
+from ..tiling.fast_paths import with_cpu_convs, with_still_convs
 from ..tiling.graph import Graph
 from ..tiling.plan import OVERLAP_TILE_FRAMES, Plan, Tiling
 from ..tiling.planner import Planner, Task
@@ -93,7 +93,7 @@ class Job(ABC):
 
         # Winograd's weights may take half of the free memory. If no plan fits beside them, do without.
         for weight_room in (min(room, host_bytes) / 2, -1):
-            graph = with_winograd(self.graph, vae.device, vae.dtype, weight_room)
+            graph = with_cpu_convs(self.graph, vae.device, vae.dtype, weight_room, min(asked, room / 2))
             pending = self._pending_bytes(graph)
             for limits in sorted({at_most, True}):
                 planner = self._planner(graph, tiling, limits)
@@ -119,7 +119,7 @@ class Job(ABC):
         frames = tiling.tile_frames or (None if overlap is None else OVERLAP_TILE_FRAMES)
         side = tiling.tile_size and max(1, tiling.tile_size // layout.space_ratio)
         at_most = at_most and bool(frames or side)
-        key = (tuple(map(type, graph.ops.values())), frames, side, overlap, at_most)
+        key = (tuple((type(op), getattr(op, "rows", 0)) for op in graph.ops.values()), frames, side, overlap, at_most)
         if key not in self._planners:
             task = Task(
                 graph,

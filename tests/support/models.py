@@ -3,10 +3,12 @@
 import functools
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
 from tiled_video_vae.vae.families.ltx import LTXLayout
+from tiled_video_vae.vae.noise import block_noise, latent_noise
 from tiled_video_vae.vae.synthetic import RELEASED, narrowed, random_vae
 
 FAMILIES = list(RELEASED)
@@ -40,3 +42,16 @@ def clip(vae, frames, height, width, batch=1, seed=0, dtype=None):
 def distance(a, b):
     assert a.shape == b.shape
     return float((a - b).abs().max())
+
+
+def with_latent_noise(z, scale, seed):
+    batch, channels, frames, height, width = z.shape
+    noise = [[latent_noise(seed, b, t, height, width, channels) for t in range(frames)] for b in range(batch)]
+    return (1 - scale) * z + scale * torch.stack(list(map(torch.stack, noise))).movedim(4, 1).to(z.dtype)
+
+
+def our_block_noise(original_names, seed):
+    """Answers a reference's calls to torch.randn, which come in execution order, with our planes."""
+    scales = [name for name in original_names if "per_channel_scale" in name]
+    names = iter(sorted(scales, key=lambda name: ([int(part) for part in name.split(".") if part.isdigit()], name)))
+    return mock.patch("torch.randn", lambda shape, dtype, **_: block_noise(seed, next(names), *shape).to(dtype))

@@ -2,17 +2,16 @@
 
 import functools
 import json
-from unittest import mock
 
 import torch
 from diffusers import AutoencoderKLLTX2Video, AutoencoderKLLTXVideo, AutoencoderKLWan
 from diffusers.models.autoencoders.autoencoder_kl_ltx2 import LTX2VideoResnetBlock3d
 
 from support import CONFIGS
+from support.models import our_block_noise, with_latent_noise
 from tiled_video_vae.vae.files.checkpoint import Checkpoint
 from tiled_video_vae.vae.files.naming import vae_names
 from tiled_video_vae.vae.loading import read_weights, recognise
-from tiled_video_vae.vae.noise import block_noise, latent_noise
 from tiled_video_vae.vae.synthetic import random_tensor
 from tiled_video_vae.vae.video_vae import VideoVAE
 
@@ -115,19 +114,6 @@ class Reference:
         with our_block_noise(self.original_tensors, seed):
             timesteps = torch.full((len(z),), timestep) if conditioned else None
             return self.model.decode(z * deviation + mean, timesteps).sample
-
-
-def with_latent_noise(z, scale, seed):
-    batch, channels, frames, height, width = z.shape
-    noise = [[latent_noise(seed, b, t, height, width, channels) for t in range(frames)] for b in range(batch)]
-    return (1 - scale) * z + scale * torch.stack(list(map(torch.stack, noise))).movedim(4, 1).to(z.dtype)
-
-
-def our_block_noise(original_names, seed):
-    """Answers a reference's calls to torch.randn, which come in execution order, with our planes."""
-    scales = [name for name in original_names if "per_channel_scale" in name]
-    names = iter(sorted(scales, key=lambda name: ([int(part) for part in name.split(".") if part.isdigit()], name)))
-    return mock.patch("torch.randn", lambda shape, dtype, **_: block_noise(seed, next(names), *shape).to(dtype))
 
 
 @functools.cache

@@ -17,8 +17,7 @@ from .conv import Conv
 
 PATCH = 4  # outputs along each side of a patch
 _POINTS = (0, 1, -1, 0.5, -2)  # small and of mixed size, which rounds better than 0, 1, -1, 2, -2
-_BUFFER_ELEMENTS = 2**20  # of one scratch buffer, so that a chunk stays in cache
-_MIN_ROWS = 96  # of one matrix product: with fewer, it waits for the weights to arrive
+_MIN_ROWS, _MAX_ROWS = 48, 256  # of one matrix product: few wait for the weights to arrive, many leave the cache
 _MAX_FRAMES = 32
 
 
@@ -42,7 +41,8 @@ class WinogradConv(Op):
     quantum = (1, PATCH, PATCH)
     launches = 20
 
-    def __init__(self, conv: Conv) -> None:
+    def __init__(self, conv: Conv, scratch_elements: float = math.inf) -> None:
+        """It works in chunks that take about `scratch_elements`, if that leaves them of a useful size."""
         self.spans, self.channels, self.in_channels, self.bias = conv.spans, conv.channels, conv.in_channels, conv.bias
         self.time_taps, self.kernel = conv.kernel[:2]
         self.side = PATCH + self.kernel - 1
@@ -52,7 +52,8 @@ class WinogradConv(Op):
         self.weights = (self.weight, self.bias) if self.bias else (self.weight,)
         transforms = self.points * (self.points * self.in_channels + PATCH**2 * self.channels)
         self.flops_per_cell = 2 * (self.weight.elements + transforms) / PATCH**2
-        self.rows = max(_MIN_ROWS, _BUFFER_ELEMENTS // (self.points * max(self.channels, self.in_channels)))
+        row_elements = 3 * self.points * max(self.channels, self.in_channels)
+        self.rows = int(min(_MAX_ROWS, max(_MIN_ROWS, scratch_elements / row_elements)))
         self.input_rows = self.rows * 3 // 2 if self.time_taps > 1 else self.rows  # with the time halo
 
     @staticmethod
@@ -77,17 +78,14 @@ class WinogradConv(Op):
         planes = max((step_t + self.time_taps - 1) * self.in_channels, step_t * self.channels)
         buffers = window.new_empty(2, self.points * step_y * step_x * planes)
 
-        time = self.spans[0][0]
-        blank_frames = time.before - box[0].start if time.mode == "zeros" else 0
         dy, dx, halo = step_y * PATCH, step_x * PATCH, self.kernel - 1
         for t, y, x in itertools.product(range(0, frames, step_t), range(0, height, dy), range(0, width, dx)):
-            blank = max(0, blank_frames - t)
-            source = window[t + blank : t + step_t + self.time_taps - 1, y : y + dy + halo, x : x + dx + halo]
-            self._chunk(source, result[t : t + step_t, y : y + dy, x : x + dx], blank, *buffers)
+            source = window[t : t + step_t + self.time_taps - 1, y : y + dy + halo, x : x + dx + halo]
+            self._chunk(source, result[t : t + step_t, y : y + dy, x : x + dx], *buffers)
         return result
 
-    def _chunk(self, source: Tensor, target: Tensor, blank: int, one: Tensor, two: Tensor) -> None:
-        """`source` lacks its first `blank` frames, which are zero padding. `one` and `two` are scratch."""
+    def _chunk(self, source: Tensor, target: Tensor, one: Tensor, two: Tensor) -> None:
+        """`one` and `two` are scratch. Every product is a batch of small ones, which BLAS runs fastest."""
         to_points, _, from_points = _transforms(self.kernel, source.dtype)
         frames, height, width, _ = target.shape
         spare_y, spare_x = -height % PATCH, -width % PATCH
@@ -96,24 +94,20 @@ class WinogradConv(Op):
             padded = _front(two, length, rows_in + spare_y, columns_in + spare_x, channels).zero_()
             padded[:, :rows_in, :columns_in] = source
             source = padded
-        patches = source.unfold(1, self.side, PATCH).unfold(2, self.side, PATCH).permute(4, 5, 0, 1, 2, 3)
-        down, across = patches.shape[3:5]
-        count = down * across
+        patches = source.unfold(1, self.side, PATCH).unfold(2, self.side, PATCH).movedim(3, 5)  # [t, y, x, 6, 6, C]
+        down, across = patches.shape[1:3]
+        per_frame, rows = down * across, frames * down * across
 
-        gathered = _front(one, *patches.shape).copy_(patches).view(self.points, -1)
-        inputs = torch.mm(to_points, gathered, out=_front(two, *gathered.shape)).view(self.points, -1, self.in_channels)
-        products, weight = _front(one, self.points, frames * count, self.channels), self.weight.get()
-        for tap in reversed(range(self.time_taps)):
-            skip = max(0, blank - tap)  # output frames for which this tap meets only padding
-            rows = inputs[:, (skip + tap - blank) * count : (frames + tap - blank) * count]
-            if tap == self.time_taps - 1:
-                torch.bmm(rows, weight[tap], out=products)
-            elif skip < frames:
-                products[:, skip * count :].baddbmm_(rows, weight[tap])
+        gathered = _front(one, *patches.shape).copy_(patches).view(-1, self.points, self.in_channels)
+        inputs = torch.bmm(to_points.expand(len(gathered), -1, -1), gathered, out=_front(two, *gathered.shape))
+        products, weight = _front(one, self.points, rows, self.channels), self.weight.get()
+        for tap in range(self.time_taps):
+            later = inputs[tap * per_frame : tap * per_frame + rows].transpose(0, 1)
+            products.baddbmm_(later, weight[tap], beta=1 if tap else 0)
+        outputs = _front(two, rows, PATCH**2, self.channels)
+        torch.bmm(from_points.expand(rows, -1, -1), products.transpose(0, 1), out=outputs)
 
-        flat = products.view(self.points, -1)
-        outputs = torch.mm(from_points, flat, out=_front(two, PATCH**2, flat.shape[1]))
-        outputs = outputs.view(PATCH, PATCH, frames, down, across, -1).permute(2, 3, 0, 4, 1, 5)
+        outputs = outputs.view(frames, down, across, PATCH, PATCH, -1).transpose(2, 3)
         whole = _front(one, frames, down * PATCH, across * PATCH, self.channels) if spare_y or spare_x else target
         torch.add(outputs, self.bias.get() if self.bias else 0, out=whole.view(outputs.shape))
         if whole is not target:

@@ -1,0 +1,73 @@
+"""One running ComfyUI for each installation found, with small VAE files in its models folder."""
+
+import pytest
+import torch
+
+from support.comfyui import MISSING, installations
+from support.files import METADATA, released_config, save, save_gguf
+from support.models import FAMILIES, small_vae
+from support.server import running
+from tiled_video_vae.vae.families.ltx import Block, LTXLayout
+from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+
+
+def slim_ltx():
+    """LTX-Video 0.9.5's kinds of block at a constant width of 128, the least that ComfyUI 0.3.64 can build."""
+    res, every = Block("res", 128), (2, 2, 2)
+    downs = [Block("down", 128, factors=factors) for factors in ((1, 2, 2), (2, 1, 1), every, every)]
+    layout = LTXLayout(
+        name="",
+        encoder_stem=128,
+        encoder_blocks=(res, *downs),
+        encoder_head=129,
+        decoder_stem=128,
+        decoder_blocks=(res, *[Block("up", 128, factors=every, skip=True)] * 3),
+        timestep_conditioned=True,
+    )
+    config = released_config("ltx0.9.5") | {
+        "encoder_blocks": [
+            ["res_x", 1],
+            *([f"compress_{axes}_res", {"multiplier": 1}] for axes in ("space", "time", "all", "all")),
+        ],
+        "decoder_blocks": [*[["compress_all", {"residual": True}]] * 3, ["res_x", 1]],
+        "spatial_padding_mode": "zeros",
+    }
+    return random_vae(layout, "cpu", torch.float32).weights.plain_tensors(), config
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for family in FAMILIES:
+        config = (
+            released_config(family) | {"encoder_base_channels": 8, "decoder_base_channels": 8}
+            if family in METADATA
+            else None
+        )
+        vae = small_vae(family, torch.float32, divisor=1 if family.startswith("tae") else 16, shallow=False)
+        save(folder / "vae" / f"{family}.safetensors", vae.weights.plain_tensors(), config)
+    for family in "wan2.1", "wan2.2":  # the stock loader fixes these widths, Wan 2.1's in older versions only
+        tensors = random_vae(RELEASED[family], "cpu", torch.bfloat16).weights.plain_tensors()
+        save(folder / "vae" / f"{family}-wide.safetensors", tensors)
+    tensors, config = slim_ltx()
+    save(folder / "vae" / "ltx-slim.safetensors", tensors, config)
+    quiet = {name: tensor for name, tensor in tensors.items() if "time" not in name and "scale_shift" not in name}
+    save(folder / "vae" / "ltx-quiet.safetensors", quiet, config | {"timestep_conditioning": False})
+    save(
+        folder / "vae_approx" / "Tiny é" / "lighttaew2_1.safetensors",
+        small_vae("taew2_1", torch.float32).weights.plain_tensors(),
+    )
+    save_gguf(folder / "vae" / "wan2.1.GGUF", small_vae("wan2.1", torch.float32, divisor=16).weights.plain_tensors())
+    yield folder
+    for path in folder.glob("vae/*-wide.safetensors"):
+        path.unlink()
+
+
+@pytest.fixture(scope="session", params=installations() or [None], ids=lambda folder: folder.name if folder else "none")
+def server(request, tmp_path_factory):
+    if request.param is None:
+        pytest.skip(MISSING)
+    base = tmp_path_factory.mktemp("comfy")
+    (base / "models").symlink_to(request.getfixturevalue("models"))
+    with running(request.param, base) as started:
+        yield started

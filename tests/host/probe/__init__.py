@@ -1,0 +1,53 @@
+"""Nodes for the tests alone: they carry values into and out of a running ComfyUI, and run checks inside it."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import folder_paths
+import torch
+
+TESTS = Path(__file__).resolve().parents[2]
+
+
+class Anything(str):
+    def __ne__(self, other):
+        return False
+
+
+def probe(**inputs):
+    def decorate(function):
+        members = {
+            "INPUT_TYPES": classmethod(lambda _: {"required": {name: (kind,) for name, kind in inputs.items()}}),
+            "RETURN_TYPES": (Anything("*"),),
+            "FUNCTION": "run",
+            "OUTPUT_NODE": function.__name__ != "ProbeLoad",
+            "run": lambda _, **values: (function(**values),),
+        }
+        NODE_CLASS_MAPPINGS[function.__name__] = type(function.__name__, (), members)
+
+    return decorate
+
+
+NODE_CLASS_MAPPINGS = {}
+
+
+@probe(name="STRING")
+def ProbeLoad(name):
+    return torch.load(Path(folder_paths.base_path, f"{name}.pt"))
+
+
+@probe(value=Anything("*"), name="STRING")
+def ProbeSave(value, name):
+    torch.save(value, Path(folder_paths.base_path, f"{name}.pt"))
+
+
+@probe(name="STRING", args="STRING")
+def ProbeCheck(name, args):
+    if "tiled_video_vae" not in sys.modules:
+        runpy.run_path(str(TESTS / "conftest.py"))
+        sys.path.append(str(TESTS))
+    from . import checks
+
+    getattr(checks, name)(*json.loads(args))

@@ -1,0 +1,284 @@
+"""Checks that need the host's own objects. They run inside ComfyUI, under inference mode, as nodes do."""
+
+import copy
+import gc
+import weakref
+from pathlib import Path
+from unittest import TestCase, mock
+
+import comfy.model_management as management
+import comfy.sd
+import comfy.utils
+import folder_paths
+import nodes
+import torch
+from comfy.ldm.lightricks.vae import causal_video_autoencoder as ltx
+from comfy.ldm.wan import vae as wan21
+from comfy.ldm.wan import vae2_2 as wan22
+
+from support.models import clip, distance, latent, our_block_noise, small_vae, with_latent_noise
+from tiled_video_vae import InputError, Tiling, load
+from tiled_video_vae.nodes import adoption
+from tiled_video_vae.nodes.bounded_vae import BoundedVAE
+from tiled_video_vae.nodes.decode import _to_images
+from tiled_video_vae.nodes.host_model import HostModel
+from tiled_video_vae.tiling.counter import Counter
+from tiled_video_vae.tiling.devices import GIB
+from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+
+CPU = torch.device("cpu")
+raises = TestCase().assertRaisesRegex
+
+
+def path_of(name):
+    return Path(folder_paths.get_full_path_or_raise("vae", name))
+
+
+def ours(name):
+    return adoption.from_file(path_of(name), CPU, None)
+
+
+def stock(name):
+    return nodes.VAELoader().load_vae(name)[0]
+
+
+def assert_exact(vae, decode, encode):
+    for frames in 1, 3:
+        z, x = latent(vae, frames, 2, 3), clip(vae, frames, 3, 2)
+        pixels, encoded = decode(z), encode(x)
+        assert min(pixels.std(), encoded.std()) > 0.02
+        for tiling in None, Tiling(tile_frames=1), Tiling(tile_frames=2, tile_size=2 * vae.space_ratio):
+            assert distance(vae.decode(z, tiling), pixels) < 5e-4
+            assert distance(vae.encode(x, tiling), encoded) < 5e-4
+
+
+def exact_wan(family):
+    vae = small_vae(family, torch.float32, divisor=16)
+    shared = {
+        "dim": vae.layout.encoder_widths[0],
+        "z_dim": vae.latent_channels,
+        "temperal_downsample": [False, True, True],
+    }
+    model = wan22.WanVAE(dec_dim=16, **shared) if family == "wan2.2" else wan21.WanVAE(**shared)
+    model.load_state_dict(vae.weights.plain_tensors())
+    assert_exact(vae, model.decode, model.encode)
+
+
+def exact_ltx(name):
+    vae, model = load(path_of(name), CPU), stock(name.replace("-pruned", "")).first_stage_model
+    if "pruned" in name:  # ComfyUI has no config for these widths, so put its decoder together from its blocks
+        width, blocks = vae.layout.decoder_stem, []
+        for block in vae.layout.decoder_blocks:
+            if block.kind == "up":
+                blocks.append(ltx.DepthToSpaceUpsample(3, width, block.factors, False, width // block.width))
+            elif block.kind == "widen":
+                blocks.append(ltx.ResnetBlock3D(3, width, block.width, norm_layer="pixel_norm"))
+            else:
+                blocks.append(ltx.UNetMidBlock3D(3, width, num_layers=block.depth, norm_layer="pixel_norm"))
+            width = block.width
+        model.decoder.up_blocks = torch.nn.ModuleList(blocks)
+        model.decoder.conv_out = ltx.make_conv_nd(3, width, 48, 3, padding=1, causal=True)
+        model.load_state_dict(vae.weights.plain_tensors())
+    names = {tensor.data_ptr(): key for key, tensor in model.state_dict().items()}
+    feed = ltx.ResnetBlock3D._feed_spatial_noise
+
+    def feed_our_noise(block, frames, scale):
+        with our_block_noise([names[scale.data_ptr()]], seed=0):
+            return feed(block, frames, scale)
+
+    def decode(z):
+        with (
+            mock.patch("torch.randn_like", lambda like: with_latent_noise(like, 1, seed=0)),
+            mock.patch.object(ltx.ResnetBlock3D, "_feed_spatial_noise", feed_our_noise),
+        ):
+            return model.decode(z)
+
+    assert_exact(vae, decode, model.encode)
+
+
+def exact_tiny(family):
+    """The stock wrapper leaves out the Wan statistics, so they are applied here, by the host's latent formats."""
+    import comfy.latent_formats as formats
+    from comfy.taesd.taehv import TAEHV
+
+    vae = load(path_of(f"{family}.safetensors"), CPU)
+    model = TAEHV(vae.latent_channels)
+    model.load_state_dict(vae.weights.plain_tensors())
+    space = {"taew2_1": formats.Wan21, "taew2_2": formats.Wan22, "taeltx": formats.LTXV}[family]()
+    assert_exact(
+        vae, lambda z: model.decode(space.process_in(z)) * 2 - 1, lambda x: space.process_out(model.encode((x + 1) / 2))
+    )
+
+
+def contract(name):
+    mine, theirs = ours(name), stock(name)
+    for member in (
+        "latent_channels",
+        "latent_dim",
+        "output_channels",
+        "downscale_index_formula",
+        "upscale_index_formula",
+    ):
+        assert getattr(mine, member) == getattr(theirs, member), member
+    for member in (
+        "spacial_compression_encode",
+        "spacial_compression_decode",
+        "temporal_compression_decode",
+        "model_size",
+    ):
+        assert abs(getattr(mine, member)() / getattr(theirs, member)() - 1) < 1e-3, member
+    for frames in range(20):
+        assert mine.downscale_ratio[0](frames) == theirs.downscale_ratio[0](frames)
+        assert mine.upscale_ratio[0](frames) == theirs.upscale_ratio[0](frames)
+    z = latent(mine.engine, 2, 2, 2)
+    mine.first_stage_model.decode_noise_scale = 0
+    pixels = mine.decode(z.half().float())
+    assert (
+        pixels.shape[1:] == (mine.upscale_ratio[0](2), *[2 * mine.upscale_ratio[1]] * 2, 3) and pixels.is_contiguous()
+    )
+    # As packs that reimplement decode do it.
+    assert mine.memory_used_decode(z.shape, mine.vae_dtype) > 0 and mine.memory_used_encode((1, 3, 9, 64, 64), None) > 0
+    management.load_models_gpu([mine.patcher])
+    assert distance(mine.process_output(mine.first_stage_model.decode(z.half().float())).movedim(1, -1), pixels) < 1e-5
+    assert mine.decode(z[:, :, 0]).shape[1] == 1
+    assert distance(mine.encode(pixels.repeat(2, 1, 1, 1, 1))[1:], mine.encode(pixels[0])) < 1e-5
+    assert type(mine.clone()) is BoundedVAE and mine.first_stage_model.encoder and mine.first_stage_model.decoder
+    assert set(mine.get_sd()) == set(mine.first_stage_model.state_dict()) <= set(theirs.get_sd())
+
+
+def statistics(name, tiny):
+    mine, theirs = (vae.first_stage_model.per_channel_statistics for vae in (ours(name), stock(name)))
+    z = torch.randn(1, 128, 2, 2, 2, dtype=torch.bfloat16)
+    assert torch.equal(mine.normalize(z), theirs.normalize(z)) and torch.equal(
+        mine.un_normalize(z), theirs.un_normalize(z)
+    )
+    with raises(InputError, "upsampler needs the full LTX VAE's statistics"):
+        ours(tiny).first_stage_model.per_channel_statistics.un_normalize(z)
+
+
+def settings_of_other_packs(name):
+    """As the Set VAE Decoder Noise node makes them: two on the shared model, and the seed on a shallow copy."""
+    engine = load(path_of(name), CPU)
+    z = latent(engine, 2, 2, 2)
+    expected = (engine.decode(z, timestep=0.3, noise_scale=0.2, seed=9)[0].movedim(0, 3) / 2 + 0.5).clamp(0, 1)
+    for vae in ours(name), stock(name):
+        adoption.bounded(vae)  # the copy exists before the settings do
+        changed = copy.copy(vae)
+        changed.first_stage_model.decode_timestep, changed.first_stage_model.decode_noise_scale, changed.seed = (
+            0.3,
+            0.2,
+            9,
+        )
+        assert distance(_to_images({"samples": z}, changed, {}, None).args[0], expected) < 1e-5
+
+
+def nested_latent(name):
+    from comfy.nested_tensor import NestedTensor
+
+    vae = ours(name)
+    video, audio = latent(vae.engine, 2, 2, 2), torch.ones(1, 8, 5, 16)
+    samples = {"samples": NestedTensor([video.clone(), audio])}
+    assert torch.equal(_to_images(samples, vae, {}, None).args[0], vae.decode(video)[0])
+    assert torch.equal(vae.decode_tiled(samples["samples"]), vae.decode(video))
+    assert samples["samples"].is_nested and torch.equal(samples["samples"].unbind()[0], video)
+    with raises(InputError, r"saved as \S+\.latent and \S+_audio1\.latent"):
+        _to_images(samples, vae, {"memory_gib": 1e-9}, None)
+
+
+def stock_nodes_stay_within_the_budget(name):
+    from comfy_extras.nodes_wan import WanImageToVideo
+
+    vae, text, peaks = ours(name), [[torch.zeros(1, 1, 8), {}]], []
+    for budget_gib in None, 0.008:
+        vae.tiling = Tiling(budget_gib, *[None if budget_gib else 9999] * 2)
+        encode = vae.encode
+
+        def counted(pixels, encode=encode):
+            encode(pixels)  # prepares weights
+            with Counter("cpu") as counter:
+                result = encode(pixels)
+            peaks.append(counter.peak_bytes - result.nbytes)
+            return result
+
+        with mock.patch.object(vae, "encode", counted):
+            WanImageToVideo.execute(text, text, vae, 192, 128, 17, 1, torch.rand(1, 128, 192, 3))
+    assert peaks[1] <= 0.008 * GIB < peaks[0] / 4
+
+
+def memory_requests():
+    """On a simulated card of 24 GiB, most of which a diffusion model holds."""
+    vae = BoundedVAE(HostModel(random_vae(RELEASED["wan2.1"], "meta", torch.bfloat16)))
+
+    def decode_with(free_gib, tiling, evictable=True):
+        card = {"free": free_gib * GIB}
+
+        def load_models(patchers, memory_required, force_full_load):
+            card["asked"], needed = memory_required, memory_required + management.extra_reserved_memory()
+            card["evicted"] = needed > card["free"] - vae.model_size()
+            card["free"] = max(card["free"] - vae.model_size(), needed if evictable else 0)
+
+        with (
+            mock.patch.object(management, "load_models_gpu", load_models),
+            mock.patch.object(management, "get_total_memory", lambda _: 24 * GIB),
+            mock.patch.object(management, "get_free_memory", lambda _: card["free"]),
+        ):
+            plan = vae.plan(vae.decode_job(torch.zeros(1, 16, 21, 90, 160)), tiling)
+        assert plan.working_bytes <= card["free"]
+        return card["asked"] / GIB, card["evicted"], plan
+
+    preferred, _, _ = decode_with(23, Tiling())
+    assert preferred < 3  # the stock estimate for this clip is 7.5 GiB or more
+    asked, evicted, _ = decode_with(0.7 * preferred + 0.7, Tiling())
+    assert asked < preferred and not evicted  # a little slower, and the diffusion model stays
+    assert decode_with(0.3, Tiling())[:2] == (preferred, True)  # nothing fits now, but it would on an empty card
+    asked, _, plan = decode_with(23, Tiling(0.5))
+    assert plan.working_bytes <= asked * GIB <= 0.5 * GIB + plan.prepared_bytes
+    assert decode_with(0.8, Tiling(), evictable=False)[2].working_bytes < 0.6 * GIB  # another program holds the rest
+
+
+def the_stock_model_is_copied_once_unloaded_and_let_go(name):
+    theirs = stock(name)
+    before = {key: (tensor.data_ptr(), tensor.clone()) for key, tensor in theirs.get_sd().items()}
+    mine = adoption.bounded(theirs)
+    assert adoption.bounded(theirs).first_stage_model is mine.first_stage_model
+    management.load_models_gpu([theirs.patcher])
+    theirs.patcher.offload_device = torch.device("cpu", 0)  # as if it were on a GPU now
+    mine.decode(latent(mine.engine, 1, 2, 2))
+    assert mine.patcher in management.loaded_models() and theirs.patcher not in management.loaded_models()
+    assert all(before[k][0] == t.data_ptr() and torch.equal(before[k][1], t) for k, t in theirs.get_sd().items())
+
+    assert any(mine.engine.weights.prepared.values())
+    mine.first_stage_model.to("meta")  # as the host takes it off its device
+    assert not any(mine.engine.weights.prepared.values())
+    copied = weakref.ref(mine.first_stage_model)
+    del mine, theirs
+    gc.collect()
+    gc.collect()
+    assert copied() is None
+
+
+def unknown_vaes():
+    for vae in comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)}), comfy.sd.VAE(sd={}), object():
+        with raises(InputError, "knows Wan 2.1, Wan 2.2, the convolutional LTX"):
+            adoption.bounded(vae)
+
+
+def cancel(name):
+    vae, updates = ours(name), []
+    samples, tiling = {"samples": latent(vae.engine, 4, 6, 6)}, {"tile_frames": 1, "tile_size": 32}
+    expected = vae.decode(samples["samples"])[0]
+    saved = set(Path(folder_paths.get_output_directory()).rglob("*"))
+
+    def press_cancel(bar, done, total):
+        updates.append(done)
+        management.interrupt_current_processing(len(updates) == 20)
+
+    with Counter("cpu") as counter, mock.patch.object(comfy.utils.ProgressBar, "update_absolute", press_cancel):
+        try:
+            _to_images(samples, vae, tiling, None)
+        except management.InterruptProcessingException:
+            assert len(updates) == 20 and counter.live_bytes == 0
+        else:
+            raise AssertionError("it went on")
+    assert set(Path(folder_paths.get_output_directory()).rglob("*")) == saved
+    assert distance(_to_images(samples, vae, tiling, None).args[0], expected) < 1e-4

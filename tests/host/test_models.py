@@ -1,0 +1,42 @@
+"""Against ComfyUI's own models, and the contract of its VAE object. The checks are in probe/checks.py."""
+
+import pytest
+
+from support.comfyui import NEWER
+from support.models import FAMILIES
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "ltx-slim"])
+def test_exact_against_the_hosts_model(server, family):
+    if family.startswith("wan"):
+        server.check("exact_wan", family)
+    elif family != "ltx-slim" and server.version < NEWER:
+        pytest.skip("this ComfyUI cannot build that model")
+    elif family.startswith("tae"):
+        server.check("exact_tiny", family)
+    else:
+        server.check("exact_ltx", f"{family}.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("check", "files"),
+    [
+        ("contract", ["wan2.1-wide"]),
+        ("contract", ["ltx-slim"]),
+        ("statistics", ["ltx-slim", "taeltx"]),
+        ("settings_of_other_packs", ["ltx-slim"]),
+        ("stock_nodes_stay_within_the_budget", ["wan2.1"]),
+        ("memory_requests", []),
+        ("the_stock_model_is_copied_once_unloaded_and_let_go", ["ltx-slim"]),
+        ("unknown_vaes", []),
+        ("cancel", ["wan2.1"]),
+    ],
+)
+def test_the_vae_object(server, check, files):
+    server.check(check, *(f"{name}.safetensors" for name in files))
+
+
+def test_a_nested_audio_and_video_latent(server):
+    if server.version < NEWER:
+        pytest.skip("this ComfyUI has no nested latents")
+    server.check("nested_latent", "ltx2.safetensors")

@@ -1,0 +1,257 @@
+"""Our nodes, and stock nodes on our VAE, through the API of a real ComfyUI."""
+
+import re
+import shutil
+import time
+
+import av
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import tiled_video_vae as tvv
+from support.comfyui import NEWER
+from support.files import read_video
+from support.models import FAMILIES, clip, distance, latent, small_vae
+from support.server import Failed, Rejected, node, prompt_for
+from tiled_video_vae.demo import DEMO_VAE
+from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
+
+TEXT = [[torch.zeros(1, 4, 8), {}]]
+
+
+def ours(name):
+    return node("TiledVideoVAELoader", vae_name=f"{name}.safetensors")
+
+
+def stock(name):
+    return node("VAELoader", vae_name=f"{name}.safetensors")
+
+
+def images(pixels):
+    return (pixels.movedim(1, 4).flatten(0, 1) / 2 + 0.5).clamp(0, 1)
+
+
+def samples_for(server, family, *size, **options):
+    return server.given({"samples": latent(small_vae(family), *size, dtype=torch.float32, **options)})
+
+
+def stock_knows(server, name):
+    if server.version < NEWER:
+        return name.endswith(("-wide", "-slim"))
+    return name not in ("wan2.2", "ltx2.3-pruned")
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "wan2.2-wide", "ltx-slim"])
+def test_every_family_through_the_three_nodes(server, name):
+    vae = tvv.load(server.base / "models" / "vae" / f"{name}.safetensors", "cpu")
+    z, x = latent(vae, 2, 2, 2), clip(vae, 2, 2, 2)
+    expected = (
+        images(vae.decode(z)),
+        images(vae.decode(z, timestep=0.2, noise_scale=0.1, seed=2**64 - 1)),
+        vae.encode(x),
+    )
+    loaders = [ours(name)]
+    if stock_knows(server, name):  # that loader cannot tell a tiny VAE's scaling
+        loaders.append(
+            node("VideoVAETiling", vae=stock(name), latent_scaling="normalised") if "tae" in name else stock(name)
+        )
+    samples, pixels = server.given({"samples": z}), server.given(images(x))
+    for loader in loaders:
+        decode = node("TiledTemporalDecode", samples=samples, vae=loader, tile_frames=1)
+        noisy = node(
+            "TimestepConditionedDecode",
+            samples=samples,
+            vae=loader,
+            decode_timestep=0.2,
+            decode_noise_scale=0.1,
+            seed=2**64 - 1,
+        )
+        encode = node("TiledSpatialEncode", pixels=pixels, vae=loader, tile_size=vae.space_ratio)
+        plain, conditioned, encoded, plan, noisy_plan = server.values(decode, noisy, encode, decode[1], noisy[1])
+        assert max(map(distance, (plain, conditioned, encoded["samples"]), expected)) < 5e-4
+        assert "Exact" in plan and "1 latent frames" in plan
+        assert ("were ignored" in noisy_plan) != vae.timestep_conditioned
+
+
+def test_the_loader_lists_gguf_and_vae_approx_and_changes_no_other_list(server):
+    listed = server.request("/object_info/TiledVideoVAELoader")["TiledVideoVAELoader"]["input"]["required"]["vae_name"][
+        1
+    ]
+    assert {"wan2.1.GGUF", "Tiny é/lighttaew2_1.safetensors", DEMO_VAE.name} <= set(listed["options"])
+    assert "gguf" not in str(server.request("/object_info/VAELoader")).lower()
+    samples = samples_for(server, "wan2.1", 2, 2, 2)
+    files = "wan2.1.GGUF", "wan2.1.safetensors", "Tiny é/lighttaew2_1.safetensors"
+    decodes = [
+        node("TiledTemporalDecode", samples=samples, vae=node("TiledVideoVAELoader", vae_name=name)) for name in files
+    ]
+    gguf, plain, tiny_plan = server.values(decodes[0], decodes[1], decodes[2][1])
+    assert torch.equal(gguf, plain) and "Latent scaling: raw" in tiny_plan
+
+
+def test_a_name_never_leaves_the_model_folders(server):
+    shutil.copy(DEMO_VAE, server.base / "models" / "outside.safetensors")
+    with pytest.raises(Failed, match="is not in models/vae"):
+        server.values(node("TiledVideoVAELoader", vae_name=server.given("../outside.safetensors")))
+
+
+def stock_graphs(server, family, vae):
+    """The outputs of stock nodes that use a VAE inside themselves."""
+    text, pixels = server.given(TEXT), server.given(images(moving_shapes(11, 70, 66, seed=2)[None]))
+    image, both = (
+        server.given(images(moving_shapes(1, 64, 64, seed=3)[None])),
+        {"positive": text, "negative": text, "vae": vae},
+    )
+    if family.startswith("wan"):
+        size = {"width": 32, "height": 16, "length": 5, "batch_size": 1}
+        return [
+            node("WanImageToVideo", **both, **size, start_image=image),
+            node("WanFirstLastFrameToVideo", **both, **size, start_image=image, end_image=image),
+            node("WanVaceToVideo", **both, **size, strength=1.0, control_video=pixels, reference_image=image),
+        ]
+    size = {"width": 64, "height": 64, "length": 17, "batch_size": 1}
+    empty = node("EmptyLTXVLatentVideo", **size)
+    outputs = [
+        node("LTXVImgToVideo", **both, **size, image=image, strength=1.0)[2],
+        node("LTXVAddGuide", **both, latent=empty, image=pixels, frame_idx=0, strength=1.0)[2],
+    ]
+    if server.version >= NEWER:
+        outputs.append(node("LTXVImgToVideoInplace", vae=vae, image=image, latent=empty, strength=1.0, bypass=False))
+    return outputs
+
+
+@pytest.mark.parametrize(("name", "family", "side"), [("wan2.1-wide", "wan2.1", 18), ("ltx-quiet", "ltx2", 100)])
+def test_stock_nodes_on_our_vae_match_the_stock_untiled_result(server, name, family, side):
+    samples = samples_for(server, family, 3, 2, 3, batch=2 if family == "ltx2" else 1)
+    pixels = server.given(images(moving_shapes(17, side, side + 20, seed=4)[None]))
+    plain = [node("VAEDecode", samples=samples, vae=stock(name)), node("VAEEncode", pixels=pixels, vae=stock(name))]
+    expected = server.values(*plain, *stock_graphs(server, family, stock(name)))
+    tiles = {"tile_size": 64, "overlap": 32, "temporal_size": 8, "temporal_overlap": 4}
+    for vae in ours(name), node("VideoVAETiling", vae=stock(name), tile_frames=2, memory_gib=0.5):
+        tiled = [
+            node("VAEDecodeTiled", samples=samples, vae=vae, **tiles),
+            node("VAEEncodeTiled", pixels=pixels, vae=vae, **tiles),
+        ]
+        results = server.values(*tiled, *stock_graphs(server, family, vae))
+        torch.testing.assert_close(results, expected, rtol=0, atol=5e-4)
+    same = [node("VAEDecode", samples=samples, vae=vae), node("VAEEncode", pixels=pixels, vae=vae)]
+    torch.testing.assert_close(server.values(*same), expected[:2], rtol=0, atol=5e-4)
+
+
+def test_vae_save_writes_the_original_names(server):
+    server.run(prompt_for(node("VAESave", vae=ours("ltx2.3"), filename_prefix="saved/ltx")))
+    (path,) = (server.base / "output" / "saved").iterdir()
+    torch.testing.assert_close(
+        load_file(path), load_file(server.base / "models/vae/ltx2.3.safetensors"), rtol=0, atol=0
+    )
+
+
+def test_the_tiny_ltx_vae_in_a_stock_node(server):
+    text, image = server.given(TEXT), server.given(torch.rand(1, 512, 512, 3))
+    size = {"width": 512, "height": 512, "length": 9, "batch_size": 1}
+    (result,) = server.values(
+        node("LTXVImgToVideo", positive=text, negative=text, vae=ours("taeltx"), image=image, strength=1.0, **size)[2]
+    )
+    assert result["samples"].shape == (1, 128, 2, 16, 16) and result["samples"][:, :, 0].std() > 0
+
+
+def test_a_later_node_overrides_the_tiling_and_the_original_is_unchanged(server):
+    original, samples = ours("wan2.1"), samples_for(server, "wan2.1", 4, 4, 4)
+    bounded = node("VideoVAETiling", vae=original, tile_frames=2, tile_size=16)
+    settings = [{"vae": bounded}, {"vae": bounded, "tile_size": 24}, {"vae": original}]
+    plans = server.values(*(node("TiledTemporalDecode", samples=samples, **inputs)[1] for inputs in settings))
+    assert (
+        "2 latent frames x 16 x 16" in plans[0]
+        and "2 latent frames x 24 x 24" in plans[1]
+        and "x 16 px" not in plans[2]
+    )
+
+
+@pytest.mark.parametrize("class_type", ["TiledTemporalDecode", "TimestepConditionedDecode", "TiledDecodeToVideo"])
+def test_a_bad_overlap_is_refused_when_queued_or_if_linked_when_run(server, class_type):
+    shared = {"samples": samples_for(server, "ltx2", 3, 2, 2), "vae": ours("ltx2")}
+    plan_slot = 2 if class_type == "TiledDecodeToVideo" else 1
+    with pytest.raises(Rejected, match="must be smaller than tile_frames"):
+        server.values(node(class_type, **shared, tile_frames=2, temporal_overlap=2))
+    with pytest.raises(Failed, match="must be smaller than tile_frames"):
+        server.values(node(class_type, **shared, tile_frames=server.given(2), temporal_overlap=2))
+    (plan,) = server.values(node(class_type, **shared, tile_frames=server.given(8), temporal_overlap=5)[plan_slot])
+    assert "Approximate" in plan
+
+
+def test_extra_frames(server):
+    vae, pixels = ours("wan2.1"), server.given(torch.rand(120, 16, 16, 3))
+    trimmed, padded = (
+        node("TiledSpatialEncode", pixels=pixels, vae=vae, extra_frames=mode) for mode in ("trim", "pad")
+    )
+    report, frames = server.values(trimmed[1], node("TiledTemporalDecode", samples=padded, vae=vae))
+    assert "Dropped the last 3 of 120" in report and len(frames) == 120
+    cut = node("TrimVideoLatent", samples=padded, trim_amount=1)
+    assert len(server.values(node("TiledTemporalDecode", samples=cut, vae=vae))[0]) == 117
+
+
+@pytest.mark.parametrize("class_type", ["TiledTemporalDecode", "TiledDecodeToVideo", "VAEDecode"])
+def test_a_failed_decode_saves_the_latent_and_says_where(server, class_type):
+    z = latent(small_vae("wan2.1"), 2, 2, 2, dtype=torch.float32)
+    with pytest.raises(Failed, match="14B models") as failure:
+        server.values(node(class_type, samples=server.given({"samples": z}), vae=ours("wan2.2")))
+    saved = re.search(r"saved as (\S+output/latents/\S+\.latent)", str(failure.value))[1]
+    shutil.copy(saved, server.base / "input" / f"{class_type}.latent")
+    assert torch.equal(server.values(node("LoadLatent", latent=f"{class_type}.latent"))[0]["samples"], z)
+
+
+def test_decode_to_video(server):
+    vae = tvv.load(DEMO_VAE, "cpu")
+    z = vae.encode(torch.stack([moving_shapes(13, 48, 64, seed) for seed in (5, 6)]))
+    audio = {"waveform": torch.zeros(1, 2, 96000), "sample_rate": 48000}
+    audio["waveform"][..., 24000:30000] = torch.sin(torch.arange(6000) * 0.2) / 2
+    inputs = {"samples": server.given({"samples": z}), "audio": server.given(audio), "frame_rate": 26, "tile_frames": 1}
+    decode = node(
+        "TiledDecodeToVideo", vae=node("TiledVideoVAELoader", vae_name=DEMO_VAE.name), quality="best", **inputs
+    )
+    (path,) = server.files(
+        server.run(prompt_for(node("SaveVideo", video=decode, filename_prefix="long", format="auto", codec="auto")))
+    )
+    expected = images(vae.decode(z))
+    assert psnr_db(2 * (read_video(path) / 255 - expected)) > 33
+    assert distance(server.values(decode[1])[0], expected[-1:]) < 1e-4
+    with av.open(str(path)) as container:
+        assert container.streams.video[0].codec_context.colorspace == 1 and "prompt" in container.metadata
+        assert container.duration / av.time_base == pytest.approx(1, abs=0.05)
+        loud = next(frame for frame in container.decode(audio=0) if abs(frame.to_ndarray()).max() > 0.2)
+        assert loud.time + (abs(loud.to_ndarray()[0]) > 0.2).argmax() / 48000 == pytest.approx(0.5, abs=0.003)
+
+
+def test_cancel_leaves_no_file(server):
+    decode = node(
+        "TiledDecodeToVideo", samples=samples_for(server, "wan2.1", 5000, 4, 4), vae=ours("wan2.1"), tile_frames=1
+    )
+    temp = server.base / "temp"
+    before = set(temp.glob("*"))
+    job = server.queue(
+        prompt_for(node("SaveVideo", video=decode, filename_prefix="never", format="auto", codec="auto"))
+    )
+    while not any(path.stat().st_size for path in temp.glob(".*.partial")):
+        assert not server.request(f"/history/{job}")
+        time.sleep(0.05)
+    server.request("/interrupt", {})
+    with pytest.raises(Failed, match="interrupted"):
+        server.wait(job)
+    assert set(temp.glob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "size"), [("ltx-quiet", "ltx2", (2, 2, 4)), ("taew2_1", "wan2.1", (2, 4, 12))]
+)
+def test_compare_shows_the_stock_tilers_error(server, name, family, size):
+    inputs = {"samples": samples_for(server, family, *size), "vae": ours(name)}
+    compare = node("CompareVideoVAEDecode", **inputs, stock_tile_size=64, stock_overlap=0, include_plain=True)
+    picture, report, exact = server.values(compare, compare[1], node("TiledTemporalDecode", **inputs))
+    left, tiled, heat = picture[:, : exact.shape[1]].chunk(3, dim=2)
+    largest = float(re.search(r"Stock tiled: .* difference ([\d.]+)/255", report)[1])
+    assert torch.equal(left, exact) and largest == pytest.approx(255 * distance(left, tiled), abs=0.1)
+    assert largest > 5 and heat.max() == 1 and len(re.findall(r"^ +\d+ +[\d.]+, ", report, re.MULTILINE)) == len(exact)
+    if name == "ltx-quiet":
+        assert re.search(r"Stock plain: .* difference 0\.0/255", report) and picture.shape[1] == 2 * exact.shape[1]
+    else:
+        assert "its tiler ran around this pack's network" in report

@@ -1,0 +1,37 @@
+"""ComfyUI's graph editor in a headless Chromium."""
+
+import shutil
+from contextlib import contextmanager
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+
+
+@contextmanager
+def editor(server, width=1600, height=1000):
+    from playwright.sync_api import sync_playwright
+
+    server.request("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False})
+    with sync_playwright() as playwright:
+        arguments = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=arguments)
+        page = browser.new_page(viewport={"width": width, "height": height})
+        page.route(lambda url: not url.startswith((server.url, "blob:", "data:")), lambda route: route.abort())
+        page.goto(server.url)
+        page.wait_for_function(
+            "window.app?.graph && window.app.extensionManager?.workflow?.activeWorkflow", timeout=120_000
+        )
+        yield page
+        browser.close()
+
+
+def open_and_export(page, workflow):
+    """The API form of a workflow, as Export (API) gives it, and the node types that the editor lacks."""
+    return page.evaluate(
+        """async workflow => {
+            await app.loadGraphData(workflow);
+            const types = workflow.nodes.map(node => node.type);
+            const missing = types.filter(type => !(type in LiteGraph.registered_node_types));
+            return [(await app.graphToPrompt()).output, missing];
+        }""",
+        workflow,
+    )

@@ -1,0 +1,127 @@
+"""A real ComfyUI on loopback, with the pack in its custom_nodes and all its folders in a scratch directory."""
+
+import json
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+import uuid
+from contextlib import contextmanager
+
+import torch
+
+from support import ROOT
+from support.comfyui import python_of, version_of
+
+PACK_NAME = "ComfyUI-TiledVideoVAE"
+
+
+class Rejected(Exception):
+    """When the job was queued."""
+
+
+class Failed(Exception):
+    """While it ran."""
+
+
+class Server:
+    def __init__(self, folder, base, port):
+        self.base, self.url = base, f"http://127.0.0.1:{port}"
+        self.python, self.version = python_of(folder), version_of(folder)
+
+    def request(self, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(urllib.request.Request(self.url + path, data), timeout=120) as response:
+                return json.loads(response.read() or "null")
+        except urllib.error.HTTPError as error:
+            raise Rejected(error.read().decode()) from None
+
+    def queue(self, prompt):
+        answer = self.request("/prompt", {"prompt": prompt})
+        if answer["node_errors"]:
+            raise Rejected(json.dumps(answer["node_errors"]))
+        return answer["prompt_id"]
+
+    def wait(self, prompt_id):
+        deadline = time.monotonic() + 300
+        while not (history := self.request(f"/history/{prompt_id}")):
+            assert time.monotonic() < deadline, "the job did not end"
+            time.sleep(0.03)
+        for kind, details in history[prompt_id]["status"]["messages"]:
+            if kind == "execution_error":
+                raise Failed(f"{details['exception_message']}\n{''.join(details['traceback'][-4:])}")
+            if kind == "execution_interrupted":
+                raise Failed("interrupted")
+        return history[prompt_id]["outputs"]
+
+    def run(self, prompt):
+        return self.wait(self.queue(prompt))
+
+    def values(self, *links):
+        """Runs the nodes that these outputs need, and returns the outputs."""
+        name = uuid.uuid4().hex
+        self.run(prompt_for(*(node("ProbeSave", value=link, name=f"{name}{n}") for n, link in enumerate(links))))
+        return [torch.load(self.base / f"{name}{number}.pt") for number in range(len(links))]
+
+    def given(self, value):
+        """An output that carries `value`."""
+        name = uuid.uuid4().hex
+        torch.save(value, self.base / f"{name}.pt")
+        return node("ProbeLoad", name=name)
+
+    def check(self, name, *args):
+        """Runs a function of probe/checks.py inside the host."""
+        self.run(prompt_for(node("ProbeCheck", name=name, args=json.dumps(args))))
+
+    def files(self, outputs):
+        saved = [file for output in outputs.values() for file in output.get("images", [])]
+        return [self.base / file["type"] / file["subfolder"] / file["filename"] for file in saved]
+
+
+class Link:
+    """One output of a node. `link[1]` is the same node's second output."""
+
+    def __init__(self, key, nodes, slot=0):
+        self.key, self.nodes, self.slot = key, nodes, slot
+
+    def __getitem__(self, slot):
+        return Link(self.key, self.nodes, slot)
+
+
+def node(class_type, **inputs):
+    key, links = uuid.uuid4().hex, {name: value for name, value in inputs.items() if isinstance(value, Link)}
+    wired = inputs | {name: [link.key, link.slot] for name, link in links.items()}
+    return Link(key, prompt_for(*links.values()) | {key: {"class_type": class_type, "inputs": wired}})
+
+
+def prompt_for(*links):
+    return {key: value for link in links for key, value in link.nodes.items()}
+
+
+@contextmanager
+def running(folder, base, probe=True):
+    for name in "custom_nodes", "input", "models":
+        (base / name).mkdir(exist_ok=True)
+    (base / "custom_nodes" / PACK_NAME).symlink_to(ROOT)
+    if probe:
+        (base / "custom_nodes" / "probe").symlink_to(ROOT / "tests" / "host" / "probe")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    server, log = Server(folder, base, port), base / "server.log"
+    command = [server.python, "main.py", "--cpu", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
+    command += ["--base-directory", str(base), "--database-url", "sqlite:///:memory:"]
+    with log.open("w") as output:
+        process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=subprocess.STDOUT)
+    try:
+        deadline = time.monotonic() + 240
+        while "To see the GUI" not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+        yield server
+    finally:
+        process.kill()
+        process.wait()
