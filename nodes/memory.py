@@ -23,13 +23,19 @@ def load_and_plan(job: Job, tiling: Tiling, patcher: Any, at_most: bool = False)
             return job.plan(tiling, free_bytes - management.extra_reserved_memory(), at_most)
         return job.plan(tiling, free_bytes, at_most)  # rather use the host's reserve than refuse
 
-    wanted = within(management.get_total_memory(device) - patcher.model_size())
+    def good_enough(free_bytes: float) -> Plan | None:
+        with suppress(BudgetError):
+            plan = job.plan(tiling, free_bytes, at_most)
+            return plan if plan.seconds <= _WORTH_EVICTING * fastest.seconds else None
+        return None
+
+    fastest = within(management.get_total_memory(device) - patcher.model_size())
     unloaded_bytes = _WEIGHT_ALLOWANCE * (patcher.model_size() - patcher.loaded_size())
-    with suppress(BudgetError):
-        free_now = host.free_bytes(patcher, device) - unloaded_bytes - management.extra_reserved_memory()
-        modest = job.plan(tiling, free_now, at_most)
-        if modest.seconds <= _WORTH_EVICTING * wanted.seconds:
-            wanted = modest
+    wanted = good_enough(host.free_bytes(patcher, device) - unloaded_bytes - management.extra_reserved_memory())
+    if wanted is None:  # something must be evicted: as little as will do
+        wanted = fastest
+        while leaner := good_enough(job.device_bytes(wanted) / 2):
+            wanted = leaner
     management.load_models_gpu([patcher], memory_required=job.device_bytes(wanted), force_full_load=True)
     return within(host.free_bytes(patcher, device))
 

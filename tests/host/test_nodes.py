@@ -25,6 +25,8 @@ def ours(name):
 
 
 def stock(name):
+    if name in ("ltx-slim", "ltx-quiet"):
+        return node("ProbeCheckpointVAE", name=f"{name}.safetensors")
     return node("VAELoader", vae_name=f"{name}.safetensors")
 
 
@@ -110,13 +112,14 @@ def stock_graphs(server, family, vae):
             node("WanVaceToVideo", **both, **size, strength=1.0, control_video=pixels, reference_image=image),
         ]
     size = {"width": 64, "height": 64, "length": 17, "batch_size": 1}
-    empty = node("EmptyLTXVLatentVideo", **size)
+    # One each, because the in-place node writes into its input.
+    empty, another = (server.given({"samples": torch.zeros(1, 128, 3, 2, 2)}) for _ in range(2))
     outputs = [
         node("LTXVImgToVideo", **both, **size, image=image, strength=1.0)[2],
         node("LTXVAddGuide", **both, latent=empty, image=pixels, frame_idx=0, strength=1.0)[2],
     ]
     if server.version >= NEWER:
-        outputs.append(node("LTXVImgToVideoInplace", vae=vae, image=image, latent=empty, strength=1.0, bypass=False))
+        outputs.append(node("LTXVImgToVideoInplace", vae=vae, image=image, latent=another, strength=1.0, bypass=False))
     return outputs
 
 

@@ -35,3 +35,19 @@ def open_and_export(page, workflow):
         }""",
         workflow,
     )
+
+
+def run_in_editor(page):
+    """Presses Run, waits for the end, and returns the events that the editor received."""
+    page.evaluate(
+        """() => {
+            window.seen = [];
+            for (const type of ["progress", "execution_success", "execution_error"])
+                app.api.addEventListener(type, event => seen.push({...event.detail, type}));
+        }"""
+    )
+    page.get_by_test_id("queue-button").get_by_text("Run").or_(
+        page.get_by_role("button", name="Run", exact=True)
+    ).first.click()
+    page.wait_for_function("seen.some(event => event.type.startsWith('execution'))", timeout=240_000)
+    return page.evaluate("seen")

@@ -5,6 +5,8 @@ import runpy
 import sys
 from pathlib import Path
 
+import comfy.sd
+import comfy.utils
 import folder_paths
 import torch
 
@@ -22,7 +24,7 @@ def probe(**inputs):
             "INPUT_TYPES": classmethod(lambda _: {"required": {name: (kind,) for name, kind in inputs.items()}}),
             "RETURN_TYPES": (Anything("*"),),
             "FUNCTION": "run",
-            "OUTPUT_NODE": function.__name__ != "ProbeLoad",
+            "OUTPUT_NODE": function.__name__ in ("ProbeSave", "ProbeCheck"),
             "run": lambda _, **values: (function(**values),),
         }
         NODE_CLASS_MAPPINGS[function.__name__] = type(function.__name__, (), members)
@@ -31,6 +33,19 @@ def probe(**inputs):
 
 
 NODE_CLASS_MAPPINGS = {}
+
+
+def stock(name):
+    """As a checkpoint loader builds its VAE. Older VAE loaders ignore the file's config."""
+    tensors, metadata = comfy.utils.load_torch_file(
+        folder_paths.get_full_path_or_raise("vae", name), return_metadata=True
+    )
+    return comfy.sd.VAE(sd=tensors, metadata=metadata)
+
+
+@probe(name="STRING")
+def ProbeCheckpointVAE(name):
+    return stock(name)
 
 
 @probe(name="STRING")

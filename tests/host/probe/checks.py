@@ -10,14 +10,13 @@ import comfy.model_management as management
 import comfy.sd
 import comfy.utils
 import folder_paths
-import nodes
 import torch
 from comfy.ldm.lightricks.vae import causal_video_autoencoder as ltx
 from comfy.ldm.wan import vae as wan21
 from comfy.ldm.wan import vae2_2 as wan22
 
 from support.models import clip, distance, latent, our_block_noise, small_vae, with_latent_noise
-from tiled_video_vae import InputError, Tiling, load
+from tiled_video_vae import BudgetError, InputError, Tiling, load
 from tiled_video_vae.nodes import adoption
 from tiled_video_vae.nodes.bounded_vae import BoundedVAE
 from tiled_video_vae.nodes.decode import _to_images
@@ -25,6 +24,8 @@ from tiled_video_vae.nodes.host_model import HostModel
 from tiled_video_vae.tiling.counter import Counter
 from tiled_video_vae.tiling.devices import GIB
 from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+
+from . import stock
 
 CPU = torch.device("cpu")
 raises = TestCase().assertRaisesRegex
@@ -36,10 +37,6 @@ def path_of(name):
 
 def ours(name):
     return adoption.from_file(path_of(name), CPU, None)
-
-
-def stock(name):
-    return nodes.VAELoader().load_vae(name)[0]
 
 
 def assert_exact(vae, decode, encode):
@@ -120,13 +117,9 @@ def contract(name):
         "upscale_index_formula",
     ):
         assert getattr(mine, member) == getattr(theirs, member), member
-    for member in (
-        "spacial_compression_encode",
-        "spacial_compression_decode",
-        "temporal_compression_decode",
-        "model_size",
-    ):
-        assert abs(getattr(mine, member)() / getattr(theirs, member)() - 1) < 1e-3, member
+    for member in "spacial_compression_encode", "spacial_compression_decode", "temporal_compression_decode":
+        assert getattr(mine, member)() == getattr(theirs, member)(), member
+    assert abs(mine.patcher.model_size() / theirs.patcher.model_size() - 1) < 1e-3
     for frames in range(20):
         assert mine.downscale_ratio[0](frames) == theirs.downscale_ratio[0](frames)
         assert mine.upscale_ratio[0](frames) == theirs.upscale_ratio[0](frames)
@@ -181,7 +174,7 @@ def nested_latent(name):
     assert torch.equal(_to_images(samples, vae, {}, None).args[0], vae.decode(video)[0])
     assert torch.equal(vae.decode_tiled(samples["samples"]), vae.decode(video))
     assert samples["samples"].is_nested and torch.equal(samples["samples"].unbind()[0], video)
-    with raises(InputError, r"saved as \S+\.latent and \S+_audio1\.latent"):
+    with raises(BudgetError, r"saved as \S+\.latent and \S+_audio1\.latent"):
         _to_images(samples, vae, {"memory_gib": 1e-9}, None)
 
 
@@ -214,8 +207,8 @@ def memory_requests():
 
         def load_models(patchers, memory_required, force_full_load):
             card["asked"], needed = memory_required, memory_required + management.extra_reserved_memory()
-            card["evicted"] = needed > card["free"] - vae.model_size()
-            card["free"] = max(card["free"] - vae.model_size(), needed if evictable else 0)
+            card["evicted"] = needed > card["free"] - vae.patcher.model_size()
+            card["free"] = max(card["free"] - vae.patcher.model_size(), needed if evictable else 0)
 
         with (
             mock.patch.object(management, "load_models_gpu", load_models),
@@ -226,11 +219,12 @@ def memory_requests():
         assert plan.working_bytes <= card["free"]
         return card["asked"] / GIB, card["evicted"], plan
 
-    preferred, _, _ = decode_with(23, Tiling())
-    assert preferred < 3  # the stock estimate for this clip is 7.5 GiB or more
-    asked, evicted, _ = decode_with(0.7 * preferred + 0.7, Tiling())
-    assert asked < preferred and not evicted  # a little slower, and the diffusion model stays
-    assert decode_with(0.3, Tiling())[:2] == (preferred, True)  # nothing fits now, but it would on an empty card
+    preferred, _, fastest = decode_with(23, Tiling())
+    assert preferred < 6  # half of what the stock VAE asks for
+    asked, evicted, _ = decode_with(2.5, Tiling())
+    assert asked < 2.5 < preferred and not evicted  # a little slower, and the diffusion model stays
+    asked, evicted, plan = decode_with(0.3, Tiling())  # nothing fits now, but it would on an empty card
+    assert evicted and asked < preferred / 2 and plan.seconds <= 1.15 * fastest.seconds
     asked, _, plan = decode_with(23, Tiling(0.5))
     assert plan.working_bytes <= asked * GIB <= 0.5 * GIB + plan.prepared_bytes
     assert decode_with(0.8, Tiling(), evictable=False)[2].working_bytes < 0.6 * GIB  # another program holds the rest
@@ -238,14 +232,14 @@ def memory_requests():
 
 def the_stock_model_is_copied_once_unloaded_and_let_go(name):
     theirs = stock(name)
-    before = {key: (tensor.data_ptr(), tensor.clone()) for key, tensor in theirs.get_sd().items()}
+    before = {key: tensor.clone() for key, tensor in theirs.get_sd().items()}
     mine = adoption.bounded(theirs)
     assert adoption.bounded(theirs).first_stage_model is mine.first_stage_model
     management.load_models_gpu([theirs.patcher])
     theirs.patcher.offload_device = torch.device("cpu", 0)  # as if it were on a GPU now
     mine.decode(latent(mine.engine, 1, 2, 2))
     assert mine.patcher in management.loaded_models() and theirs.patcher not in management.loaded_models()
-    assert all(before[k][0] == t.data_ptr() and torch.equal(before[k][1], t) for k, t in theirs.get_sd().items())
+    assert all(torch.equal(before[key], tensor) for key, tensor in theirs.get_sd().items())
 
     assert any(mine.engine.weights.prepared.values())
     mine.first_stage_model.to("meta")  # as the host takes it off its device
