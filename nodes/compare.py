@@ -53,7 +53,6 @@ class CompareVideoVAEDecode(io.ComfyNode):
                 io.Image.Output("comparison", display_name="comparison", tooltip="Ours, stock, and a heat map."),
                 io.String.Output("report", display_name="report", tooltip="Time, memory, and the error of each frame."),
             ],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -99,8 +98,7 @@ class CompareVideoVAEDecode(io.ComfyNode):
                 )
             picture = _side_by_side(ours.result, [run.result for run in theirs.values()])
         summary.append(str(job.plan_used))
-        host.show_text("\n".join(summary), cls.hidden.unique_id)
-        return io.NodeOutput(picture, "\n".join([*summary, "", *table]))
+        return inputs.shown("\n".join(summary), picture, "\n".join([*summary, "", *table]))
 
 
 def _report(ours: Measured, theirs: dict[str, Measured]) -> tuple[list[str], list[str]]:

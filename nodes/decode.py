@@ -23,7 +23,7 @@ from .latents import rescuing, source_frames, video_part
 
 
 def _to_images(
-    samples: dict[str, Any], vae: Any, tiling: dict[str, Any], node_id: str, conditioning: Conditioning | None = None
+    samples: dict[str, Any], vae: Any, tiling: dict[str, Any], conditioning: Conditioning | None = None
 ) -> io.NodeOutput:
     started = time.perf_counter()
     with rescuing(samples):
@@ -32,7 +32,7 @@ def _to_images(
         if conditioning and not job.vae.timestep_conditioned:
             job.notes.append(IGNORED_CONDITIONING)
         images = to_unit_range(job.run(vae.plan(job, settings), host.progress())).flatten(0, 1)
-    return io.NodeOutput(images, inputs.report(job, started, node_id))
+    return inputs.with_plan(job, started, images)
 
 
 class TiledTemporalDecode(io.ComfyNode):
@@ -45,7 +45,6 @@ class TiledTemporalDecode(io.ComfyNode):
             description="Decodes a video latent in tiles of time, height and width, with the untiled result.",
             inputs=[inputs.samples_input(), inputs.vae_input(), *inputs.tiling_inputs(), inputs.overlap_input()],
             outputs=[io.Image.Output(tooltip="The frames."), inputs.plan_output()],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -54,7 +53,7 @@ class TiledTemporalDecode(io.ComfyNode):
 
     @classmethod
     def execute(cls, samples: dict[str, Any], vae: Any, **tiling: Any) -> io.NodeOutput:
-        return _to_images(samples, vae, tiling, cls.hidden.unique_id)
+        return _to_images(samples, vae, tiling)
 
 
 class TimestepConditionedDecode(io.ComfyNode):
@@ -101,7 +100,6 @@ class TimestepConditionedDecode(io.ComfyNode):
                 inputs.overlap_input(),
             ],
             outputs=[io.Image.Output(tooltip="The frames."), inputs.plan_output()],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -119,7 +117,7 @@ class TimestepConditionedDecode(io.ComfyNode):
         **tiling: Any,
     ) -> io.NodeOutput:
         conditioning = Conditioning(decode_timestep, decode_noise_scale, seed)
-        return _to_images(samples, vae, tiling, cls.hidden.unique_id, conditioning)
+        return _to_images(samples, vae, tiling, conditioning)
 
 
 class TiledDecodeToVideo(io.ComfyNode):
@@ -159,7 +157,6 @@ class TiledDecodeToVideo(io.ComfyNode):
                 io.Image.Output("last_frame", display_name="last_frame", tooltip="Uncompressed, to extend the clip."),
                 inputs.plan_output(),
             ],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -195,6 +192,4 @@ class TiledDecodeToVideo(io.ComfyNode):
             with closing(job.stream(vae.plan(job, settings), host.progress())) as stream:
                 write_video(path, slabs(stream), frame_rate, quality, sound)
         image = to_unit_range(last_frame).to(vae.output_device, host.output_dtype())
-        return io.NodeOutput(
-            InputImpl.VideoFromFile(str(path)), image, inputs.report(job, started, cls.hidden.unique_id)
-        )
+        return inputs.with_plan(job, started, InputImpl.VideoFromFile(str(path)), image)

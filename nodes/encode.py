@@ -35,7 +35,6 @@ class TiledSpatialEncode(io.ComfyNode):
                 ),
             ],
             outputs=[io.Latent.Output(tooltip="The video latent."), inputs.plan_output()],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -44,4 +43,4 @@ class TiledSpatialEncode(io.ComfyNode):
         job = vae.encode_job(pixels, extra_frames)
         samples = job.run(vae.plan(job, settings), host.progress()).movedim(4, 1).contiguous()
         latent = padded(samples, job.length) if job.padded else {"samples": samples}
-        return io.NodeOutput(latent, inputs.report(job, started, cls.hidden.unique_id))
+        return inputs.with_plan(job, started, latent)

@@ -1,4 +1,4 @@
-"""All that differs between ComfyUI versions, and talking to the running server."""
+"""All that differs between ComfyUI versions, and the progress bar."""
 
 from typing import Any
 
@@ -6,7 +6,6 @@ import comfy.model_management as management
 import comfy.utils
 import torch
 from comfy_api.latest import io
-from server import PromptServer
 
 from ..tiling.executor import Progress
 
@@ -53,9 +52,3 @@ def progress() -> Progress:
         bar.update_absolute(done, total)
 
     return update
-
-
-def show_text(text: str, node_id: str | None) -> None:
-    server = getattr(PromptServer, "instance", None)
-    if server and node_id is not None:
-        server.send_progress_text(text, node_id, server.client_id)

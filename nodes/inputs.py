@@ -9,7 +9,6 @@ from ..tiling.errors import InputError
 from ..tiling.plan import Tiling
 from ..vae.job import MAX_FRAMES, MAX_SIDE_PIXELS, Job
 from ..vae.video_vae import LATENT_SCALINGS
-from . import host
 
 CATEGORY = "latent/tiled video VAE"
 
@@ -97,8 +96,12 @@ def check_overlap(tile_frames: int | None, temporal_overlap: int | None) -> bool
     return True
 
 
-def report(job: Job, started: float, node_id: str | None) -> str:
-    """The plan that ran, and its time since `started` (a `time.perf_counter`). It is also shown on the node."""
+def shown(text: str, *outputs: Any) -> io.NodeOutput:
+    """`text` appears on the node, by way of web/show_plan.js, and in the API's history."""
+    return io.NodeOutput(*outputs, ui={"text": [text]})
+
+
+def with_plan(job: Job, started: float, *outputs: Any) -> io.NodeOutput:
+    """The outputs, then the plan that ran and its time since `started` (a `time.perf_counter`)."""
     text = f"{job.vae.name}, {job.verb}d in {time.perf_counter() - started:.1f} s\n{job.plan_used}"
-    host.show_text(text, node_id)
-    return text
+    return shown(text, *outputs, text)

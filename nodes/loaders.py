@@ -12,7 +12,7 @@ from ..demo import DEMO_VAE
 from ..tiling.errors import FileError, InputError
 from ..tiling.plan import Tiling
 from ..vae.loading import DTYPES
-from . import host, inputs
+from . import inputs
 from .adoption import bounded, from_file
 from .bounded_vae import BoundedVAE
 
@@ -34,11 +34,10 @@ def _files() -> dict[str, Path]:
     return dict(sorted(found.items())) | {DEMO_VAE.name: found.get(DEMO_VAE.name, DEMO_VAE)}
 
 
-def _announce(vae: BoundedVAE, node_id: str | None) -> io.NodeOutput:
+def _announce(vae: BoundedVAE) -> io.NodeOutput:
     engine = vae.engine
     heading = f"{engine.name}, {str(engine.dtype).removeprefix('torch.')} on {engine.device}"
-    host.show_text("\n".join([heading, *engine.layout.assumptions]), node_id)
-    return io.NodeOutput(vae)
+    return inputs.shown("\n".join([heading, *engine.layout.assumptions]), vae)
 
 
 class TiledVideoVAELoader(io.ComfyNode):
@@ -72,7 +71,6 @@ class TiledVideoVAELoader(io.ComfyNode):
                 inputs.scaling_input(),
             ],
             outputs=[io.Vae.Output(tooltip="A VAE that stock nodes accept.")],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -86,7 +84,7 @@ class TiledVideoVAELoader(io.ComfyNode):
             raise InputError(f"precision must be one of {_PRECISIONS} and device one of {list(_DEVICES)}.")
         vae = from_file(path, _DEVICES[device](), DTYPES.get(precision))
         vae.latent_scaling = latent_scaling
-        return _announce(vae, cls.hidden.unique_id)
+        return _announce(vae)
 
 
 class VideoVAETiling(io.ComfyNode):
@@ -99,7 +97,6 @@ class VideoVAETiling(io.ComfyNode):
             description="Gives any Wan or LTX VAE exact tiling within a memory budget, in every node that takes it.",
             inputs=[inputs.vae_input(), *inputs.tiling_inputs(), inputs.scaling_input()],
             outputs=[io.Vae.Output(tooltip="The same VAE, bounded. The original is left as it was.")],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -108,4 +105,4 @@ class VideoVAETiling(io.ComfyNode):
         result.tiling = Tiling.from_inputs(**tiling).over(result.tiling)
         if latent_scaling != "auto":
             result.latent_scaling = latent_scaling
-        return _announce(result, cls.hidden.unique_id)
+        return _announce(result)

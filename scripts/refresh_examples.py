@@ -19,9 +19,9 @@ FIT_TO_VIEW = """() => {
     const boxes = app.graph.nodes.map(node => node.getBounding());
     const [left, top] = [0, 1].map(axis => Math.min(...boxes.map(box => box[axis])));
     const [right, bottom] = [0, 1].map(axis => Math.max(...boxes.map(box => box[axis] + box[axis + 2])));
-    const scale = Math.min(1400 / (right - left), 800 / (bottom - top));
+    const scale = Math.min(1400 / (right - left), 770 / (bottom - top));
     app.canvas.ds.scale = scale;
-    app.canvas.ds.offset = [820 / scale - (left + right) / 2, 530 / scale - (top + bottom) / 2];
+    app.canvas.ds.offset = [820 / scale - (left + right) / 2, 545 / scale - (top + bottom) / 2];
     app.canvas.setDirty(true, true);
 }"""
 
@@ -42,7 +42,7 @@ def main() -> None:
                     run_in_editor(page)
                 page.evaluate(FIT_TO_VIEW)
                 page.wait_for_timeout(2000)
-                area = {"x": 100, "y": 115, "width": 1440, "height": 830}
+                area = {"x": 100, "y": 145, "width": 1440, "height": 800}
                 page.screenshot(path=examples.FOLDER / f"{name}.jpg", quality=75, clip=area)
 
 

@@ -18,7 +18,7 @@ ORDERS: tuple[Size, ...] = ((0, 1, 2), (0, 2, 1), (2, 1, 0), (1, 2, 0))
 _TILES = (1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256)  # latent cells
 _MAX_STEPS = 4096  # along one axis, unless the user asks for more
 _FRESH_HOST_BYTES_PER_SECOND = 2e9  # new host memory faults in page by page
-_GOOD_ENOUGH = 1.03  # a plan this close to the fastest is preferred if it takes less memory
+GOOD_ENOUGH = 1.03  # a plan this close to the fastest is preferred if it takes less memory
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Planner:
         best = self._fastest(budget_bytes, host_bytes, chained)
         if best is None:
             return None
-        slowest = best.seconds * _GOOD_ENOUGH
+        slowest = best.seconds * GOOD_ENOUGH
         while (lean := self._fastest(0.75 * best.working_bytes, host_bytes, chained)) and lean.seconds <= slowest:
             best = lean
         return best

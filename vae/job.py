@@ -18,7 +18,7 @@ from ..tiling.executor import Progress, Source
 from ..tiling.fast_paths import with_cpu_convs, with_still_convs
 from ..tiling.graph import Graph
 from ..tiling.plan import OVERLAP_TILE_FRAMES, Plan, Tiling
-from ..tiling.planner import Planner, Task
+from ..tiling.planner import GOOD_ENOUGH, Planner, Task
 
 if TYPE_CHECKING:
     from .video_vae import VideoVAE
@@ -150,7 +150,10 @@ class Job(ABC):
             chained, whole = plans
             short = planner.task.tile_frames is None and whole.host_bytes <= chained.host_bytes
             return whole if short and whole.seconds < chained.seconds else chained
-        return min(plans, key=lambda plan: plan.seconds, default=None)
+        slowest = GOOD_ENOUGH * min((plan.seconds for plan in plans), default=0)
+        return min(
+            (plan for plan in plans if plan.seconds <= slowest), key=lambda plan: plan.working_bytes, default=None
+        )
 
     def _refusal(self, planner: Planner, asked: float, room: float, host_bytes: float) -> BudgetError:
         plans = [plan for chained in self._modes(planner) if (plan := planner.smallest(host_bytes, chained))]

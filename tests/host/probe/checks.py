@@ -162,7 +162,7 @@ def settings_of_other_packs(name):
             0.2,
             9,
         )
-        assert distance(_to_images({"samples": z}, changed, {}, None).args[0], expected) < 1e-5
+        assert distance(_to_images({"samples": z}, changed, {}).args[0], expected) < 1e-5
 
 
 def nested_latent(name):
@@ -171,11 +171,11 @@ def nested_latent(name):
     vae = ours(name)
     video, audio = latent(vae.engine, 2, 2, 2), torch.ones(1, 8, 5, 16)
     samples = {"samples": NestedTensor([video.clone(), audio])}
-    assert torch.equal(_to_images(samples, vae, {}, None).args[0], vae.decode(video)[0])
+    assert torch.equal(_to_images(samples, vae, {}).args[0], vae.decode(video)[0])
     assert torch.equal(vae.decode_tiled(samples["samples"]), vae.decode(video))
     assert samples["samples"].is_nested and torch.equal(samples["samples"].unbind()[0], video)
     with raises(BudgetError, r"saved as \S+\.latent and \S+_audio1\.latent"):
-        _to_images(samples, vae, {"memory_gib": 1e-9}, None)
+        _to_images(samples, vae, {"memory_gib": 1e-9})
 
 
 def stock_nodes_stay_within_the_budget(name):
@@ -269,10 +269,10 @@ def cancel(name):
 
     with Counter("cpu") as counter, mock.patch.object(comfy.utils.ProgressBar, "update_absolute", press_cancel):
         try:
-            _to_images(samples, vae, tiling, None)
+            _to_images(samples, vae, tiling)
         except management.InterruptProcessingException:
             assert len(updates) == 20 and counter.live_bytes == 0
         else:
             raise AssertionError("it went on")
     assert set(Path(folder_paths.get_output_directory()).rglob("*")) == saved
-    assert distance(_to_images(samples, vae, tiling, None).args[0], expected) < 1e-4
+    assert distance(_to_images(samples, vae, tiling).args[0], expected) < 1e-4

@@ -1,0 +1,99 @@
+"""The public names that programs rely on, and what the registry asks of a pack."""
+
+import ast
+import inspect
+import re
+import subprocess
+import sys
+
+import pytest
+
+import tiled_video_vae as tvv
+from support import ROOT, examples
+from tiled_video_vae.cli import parser
+
+DECODE = "z, tiling=None, *, timestep=None, noise_scale=None, seed=0, frames=None, progress=None"
+# Only additions, optional and at the end, may ever be made to these.
+SIGNATURES = {
+    tvv.load: "path, device=None, dtype=None, latent_scaling='auto'",
+    tvv.Tiling: "memory_gib=None, tile_frames=None, tile_size=None, temporal_overlap=None",
+    tvv.VideoVAE.encode: "self, x, tiling=None, *, extra_frames='trim', progress=None",
+    tvv.VideoVAE.encode_stream: "self, reader, tiling=None, *, extra_frames='trim', progress=None",
+    tvv.VideoVAE.decode: f"self, {DECODE}",
+    tvv.VideoVAE.decode_stream: f"self, {DECODE}",
+    tvv.VideoVAE.plan_decode: "self, shape, tiling=None, *, stream=False",
+    tvv.VideoVAE.plan_encode: "self, shape, tiling=None, *, extra_frames='trim'",
+}
+RUNNING = "--memory-gib --tile-frames --tile-size --device --precision --latent-scaling"
+FLAGS = {
+    "demo": f"--vae --video --frames --output {RUNNING}",
+    "encode": f"--vae --output --extra-frames {RUNNING}",
+    "decode": f"--vae --output --frame-rate --quality --timestep --noise-scale --seed --temporal-overlap {RUNNING}",
+    "plan": f"--vae --family --frames --height --width --encode --stream --extra-frames --temporal-overlap {RUNNING}",
+    "inspect": "--latent-scaling",
+    "check": "--device --precision --family",
+}
+
+
+@pytest.mark.parametrize("function", SIGNATURES, ids=lambda function: function.__name__)
+def test_signatures(function):
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    assert str(inspect.Signature(parameters)) == f"({SIGNATURES[function]})"
+
+
+def test_attributes():
+    assert set(dir(tvv.VideoVAE)) >= {"name", "latent_channels", "time_ratio", "space_ratio", "timestep_conditioned"}
+    figures = {"working_bytes", "host_bytes", "parked_bytes", "prepared_bytes", "flops", "tiles", "segments", "notes"}
+    assert set(tvv.Plan.__dataclass_fields__) >= figures and hasattr(tvv.Plan, "exact")
+    for name in "InputError", "BudgetError", "FileError", "PrecisionError":
+        assert issubclass(getattr(tvv, name), tvv.TiledVAEError)
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_flags(command, capsys):
+    with pytest.raises(SystemExit):
+        parser().parse_args([command, "--help"])
+    assert set(re.findall(r"^  (?:-o \w+, |-o, )?(--[\w-]+)", capsys.readouterr().out, re.MULTILINE)) == set(
+        FLAGS[command].split()
+    )
+
+
+def shipped(pattern):
+    ignored = {line.strip("/\n") for line in (ROOT / ".comfyignore").read_text().splitlines()} | {"build"}
+    tops = [
+        path
+        for path in ROOT.iterdir()
+        if path.name not in ignored and not path.name.startswith(".") and not (path / "pyvenv.cfg").exists()
+    ]
+    return [file for top in tops for file in (top.rglob(pattern) if top.is_dir() else [top]) if file.match(pattern)]
+
+
+def test_nothing_shipped_trips_the_registrys_scan():
+    flagged = r"\b(eval|exec|__import__|getenv|connect|bind)\(|os\.environ|subprocess|import_module|urllib|socket"
+    files = shipped("*.py") + shipped("*.js")
+    assert len(files) > 50
+    for file in files:
+        code = re.sub(r'""".*?"""|# .*?\n', "", file.read_text(), flags=re.DOTALL)
+        assert not re.search(flagged, code), file
+
+
+def test_only_the_nodes_import_comfyui_and_the_engine_knows_no_model():
+    for file in shipped("*.py"):
+        top = file.relative_to(ROOT).parts[0]
+        for statement in ast.walk(ast.parse(file.read_text())):
+            if isinstance(statement, ast.Import | ast.ImportFrom):
+                text = ast.unparse(statement)
+                assert top == "nodes" or not re.match(r"(from|import) (comfy|folder_paths|nodes|server)", text), file
+                assert top != "tiling" or not re.match(r"from \.+(vae|media|nodes)", text), file
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    script = "import conftest, sys, tiled_video_vae; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests", check=True)
+
+
+def test_each_example_has_a_note_a_thumbnail_and_a_twin():
+    assert len(examples.EXAMPLES) >= 6
+    for name in examples.EXAMPLES:
+        assert (examples.FOLDER / f"{name}.jpg").read_bytes().startswith(b"\xff\xd8") and examples.api_twin(name)
+        assert any(node["type"] == "Note" for node in examples.workflow(name)["nodes"])
