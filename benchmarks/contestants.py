@@ -28,6 +28,7 @@ def build(vae, family, config):
         model.load_state_dict(
             {stored: tensors[name] for name, stored in vae_names(model.state_dict()).items()}, assign=True
         )
+        model.to(vae.device)
     return Models(vae, common.stock_vae(vae, config), model)
 
 
@@ -76,7 +77,7 @@ def _diffusers(models, kind, data, tile):
             **{f"tile_sample_{key}_{side}": sizes[key] for key in sizes for side in ("height", "width")}
         )
     mean, deviation = 0, 1
-    if hasattr(model, "latents_mean") and isinstance(model.latents_mean, torch.Tensor):
+    if "latents_mean" in model.state_dict():
         mean, deviation = (vector.view(1, -1, 1, 1, 1) for vector in (model.latents_mean, model.latents_std))
     data = data.to(vae.device, vae.dtype)
     if kind == "encode":

@@ -23,12 +23,21 @@ from .host_model import HostModel
 _copies: weakref.WeakKeyDictionary[torch.nn.Module, BoundedVAE] = weakref.WeakKeyDictionary()
 
 
-def from_file(path: Path, device: torch.device, dtype: torch.dtype | None) -> BoundedVAE:
+def from_file(path: Path, device: torch.device, dtype: torch.dtype | None, latent_scaling: str = "auto") -> BoundedVAE:
+    if not host.may_load(path):
+        raise FileError(f"{path.name} is not on this ComfyUI's list of allowed models. Ask its administrator.")
     with opened(path) as (checkpoint, name):
         layout = recognise(checkpoint, name)
         result = _build(checkpoint, layout, device, dtype or management.vae_dtype(device, list(layout.dtypes)))
+    result.first_stage_model.vae = result.engine.with_scaling(latent_scaling)
     result.file_config = checkpoint.config
+    result.patcher.cached_patcher_init = _fresh_patcher, (path, device, result.vae_dtype, latent_scaling)
     return result
+
+
+def _fresh_patcher(*arguments: Any, **_: Any) -> Any:
+    """How newer hosts get a second copy of the weights, for another GPU."""
+    return from_file(*arguments).patcher
 
 
 def bounded(vae: Any) -> BoundedVAE:
@@ -60,9 +69,10 @@ def stock_layout(checkpoint: Checkpoint, model: torch.nn.Module) -> Layout:
     if not isinstance(layout, TinyLayout):
         return layout
     # The stock loader takes an fp16 file of 16 channels for HunyuanVideo's. For Wan, that is taew2_1.
+    # HunyuanVideo's own taehv looks the same, and only the note can warn of that.
     scaling = "raw" if getattr(model, "latent_format", None) is None else "normalised"
     return layout.with_scaling(
-        scaling, "assumed, as the stock loader hides the file's name; VideoVAETiling overrides it"
+        scaling, "assumed, like Wan, as the stock loader hides the file's name; see VideoVAETiling"
     )
 
 

@@ -65,10 +65,14 @@ class BoundedVAE(comfy.sd.VAE):
         return tensors
 
     def memory_used_decode(self, shape: torch.Size, dtype: torch.dtype) -> int:
-        return self.decode_job(placeholder(shape)).plan(self.tiling).working_bytes
+        return self._estimate_bytes(self.decode_job(placeholder(shape)))
 
     def memory_used_encode(self, shape: torch.Size, dtype: torch.dtype) -> int:
-        return self.engine.plan_encode(shape, self.tiling).working_bytes
+        return self._estimate_bytes(self.encode_job(placeholder(shape).movedim(1, -1)))
+
+    def _estimate_bytes(self, job: Job) -> int:
+        """Callers ask before they load, to learn what to evict, so what is free now does not count."""
+        return job.plan(self.tiling, memory.empty_card_bytes(self.patcher, self.device)).working_bytes
 
     def decode(self, samples_in: Any, vae_options: Any = None) -> Tensor:
         return self.decode_tiled(samples_in)

@@ -1,5 +1,7 @@
 """All that differs between ComfyUI versions, and the progress bar."""
 
+import inspect
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management as management
@@ -12,7 +14,26 @@ from ..tiling.executor import Progress
 
 def free_bytes(patcher: Any, device: torch.device) -> float:
     """Newer hosts keep idle models resident until they are pushed out, and only the patcher counts those as free."""
-    return float(getattr(patcher, "get_free_memory", management.get_free_memory)(device))
+    knows_better = device.type == "cuda" and hasattr(patcher, "get_free_memory")
+    return float((patcher if knows_better else management).get_free_memory(device))
+
+
+def release_pinned_weights(device: torch.device) -> None:
+    """Dynamic VRAM keeps copies of weights pinned in most of the host's memory, and can read them from disk again."""
+    everything = management.get_total_memory(torch.device("cpu"))
+    if hasattr(management, "ensure_pin_budget"):
+        management.ensure_pin_budget(everything)
+    elif "pins_required" in inspect.signature(management.free_memory).parameters:
+        management.free_memory(0, device, pins_required=everything)
+
+
+def may_load(path: Path) -> bool:
+    """Managed builds have a list of allowed models, which their own file reader enforces."""
+    try:
+        from app.governance import model_allowed
+    except ImportError:
+        return True
+    return bool(model_allowed(str(path)))
 
 
 def output_dtype() -> torch.dtype:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 import comfy.model_management as management
+import torch
 
 from ..tiling.errors import BudgetError
 from ..tiling.plan import Plan, Tiling
@@ -29,7 +30,11 @@ def load_and_plan(job: Job, tiling: Tiling, patcher: Any, at_most: bool = False)
             return plan if plan.seconds <= _WORTH_EVICTING * fastest.seconds else None
         return None
 
-    fastest = within(management.get_total_memory(device) - patcher.model_size())
+    try:
+        fastest = within(empty_card_bytes(patcher, device))
+    except BudgetError:  # perhaps for want of host memory, much of which the host can give back
+        host.release_pinned_weights(device)
+        fastest = within(empty_card_bytes(patcher, device))
     unloaded_bytes = _WEIGHT_ALLOWANCE * (patcher.model_size() - patcher.loaded_size())
     wanted = good_enough(host.free_bytes(patcher, device) - unloaded_bytes - management.extra_reserved_memory())
     if wanted is None:  # something must be evicted: as little as will do
@@ -37,7 +42,12 @@ def load_and_plan(job: Job, tiling: Tiling, patcher: Any, at_most: bool = False)
         while leaner := good_enough(job.device_bytes(wanted) / 2):
             wanted = leaner
     management.load_models_gpu([patcher], memory_required=job.device_bytes(wanted), force_full_load=True)
+    job.weights_resident = job.vae.weights.are_on(device)
     return within(host.free_bytes(patcher, device))
+
+
+def empty_card_bytes(patcher: Any, device: torch.device) -> float:
+    return float(management.get_total_memory(device) - patcher.model_size())
 
 
 def unload(patcher: Any) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from support.models import FAMILIES, clip, distance, latent, small_vae
 from tiled_video_vae import BudgetError, InputError, Tiling
-from tiled_video_vae.tiling import executor
+from tiled_video_vae.tiling import devices, executor
 from tiled_video_vae.tiling.counter import Counter
 from tiled_video_vae.tiling.devices import GIB
 from tiled_video_vae.tiling.ops.conv import Conv
@@ -121,6 +121,51 @@ def test_a_real_accelerator_gets_a_margin():
     dry = DecodeJob(vae, latent(vae, 2, 30, 30), vae.conditioning())
     real = DecodeJob(replace(vae, device=torch.device("cuda")), dry.latent, vae.conditioning())
     assert real.plan(ONE_TILE, 8 * GIB).working_bytes > dry.plan(ONE_TILE).working_bytes / 0.85
+
+
+def one_tile_on(device, weights_resident=True):
+    vae = replace(random_vae(RELEASED["wan2.1"], "meta", torch.bfloat16), device=torch.device(device))
+    job = DecodeJob(vae, latent(vae, 2, 8, 8), vae.conditioning())
+    job.weights_resident = weights_resident
+    return job.plan(ONE_TILE, 8 * GIB)
+
+
+def test_the_plan_covers_the_patches_that_torch_copies_out_without_cudnn(monkeypatch):
+    with_cudnn = one_tile_on("cuda").working_bytes
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    assert with_cudnn < 27 * 96 * 5 * 64 * 64 * 2 < one_tile_on("cuda").working_bytes
+
+
+def test_the_plan_covers_weights_that_the_host_left_behind():
+    assert one_tile_on("meta", False).working_bytes > one_tile_on("meta").working_bytes
+    assert one_tile_on("meta", False).seconds > one_tile_on("meta").seconds
+
+
+def test_apple_gpus_share_the_hosts_memory_and_need_a_recent_torch(monkeypatch):
+    vae = replace(random_vae(RELEASED["wan2.1"], "meta", torch.bfloat16), device=torch.device("mps"))
+    job = DecodeJob(vae, latent(vae, 21, 60, 104), vae.conditioning())
+    plan = job.plan(Tiling(), 1.5 * GIB)
+    assert plan.parked_bytes == 0 and plan.working_bytes + job.output_bytes <= 1.5 * GIB
+    monkeypatch.setattr(torch, "__version__", "2.5.1")
+    with pytest.raises(InputError, match="Update to torch 2.6"):
+        one_tile_on("mps")
+
+
+@pytest.mark.parametrize(("limit", "free"), [("3000", 1500), ("max", None)])
+def test_a_containers_memory_limit_counts(tmp_path, monkeypatch, limit, free):
+    for name, text in {"max": limit, "current": "2000", "stat": "anon 1500\ninactive_file 500"}.items():
+        (tmp_path / f"memory.{name}").write_text(text + "\n")
+    monkeypatch.setattr(devices, "_CGROUP", tmp_path)
+    assert devices.free_host_bytes() == free if free else devices.free_host_bytes() > 1e6
+
+
+def test_a_retry_does_not_count_the_output_a_second_time(monkeypatch):
+    vae = small_vae("wan2.1")
+    job = DecodeJob(vae, latent(vae, 3, 6, 6), vae.conditioning())
+    plan, expected = job.plan(ONE_TILE), vae.decode(job.latent)
+    monkeypatch.setattr(job_module, "free_bytes", lambda _: job.output_bytes / 2)  # the output has taken the rest
+    fail_conv_calls(monkeypatch, {5})
+    assert distance(job.run(plan).movedim(4, 1), expected) < EXACT
 
 
 def test_an_output_too_large_for_the_host_points_to_streaming(monkeypatch):

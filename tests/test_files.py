@@ -139,6 +139,12 @@ def test_a_tiny_vaes_latent_scaling(tmp_path, family):
     assert torch.equal(load(light, latent_scaling="normalised").decode(z), normalised.decode(z))
 
 
+def test_another_models_tiny_vae_is_not_taken_for_wans(tmp_path):
+    with pytest.raises(tvv.FileError, match="taehv.safetensors is, by its name, the tiny VAE of HunyuanVideo"):
+        load(save(tmp_path / "taehv.safetensors", tensors_of("taew2_1")))
+    assert load(save(tmp_path / "taehv_taew2_1.safetensors", tensors_of("taew2_1"))).latent_channels == 16
+
+
 def test_the_tiny_ltx_vae_has_the_true_ratios():
     vae = from_tensors(tensors_of("taeltx"))
     assert (vae.time_ratio, vae.space_ratio) == (8, 32)

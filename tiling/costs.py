@@ -9,35 +9,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from .courier import STAGING_BYTES
 from .graph import Graph
+from .machine import Machine
+from .ops.base import Op
 from .schedule import Schedule
 from .span import Size
 
 MAX_TENSOR_ELEMENTS = 2**30  # backends slow down or fail near 2^31
-_MMAP_BYTES = 32 * 2**20  # the C allocator maps larger blocks afresh each time, and every page then faults
-
-
-@dataclass(frozen=True)
-class Machine:
-    """Nominal speeds. Only their ratios matter."""
-
-    flops_per_second: float
-    seconds_per_launch: float
-    memory_bytes_per_second: float
-    bus_bytes_per_second: float
-    separate_memory: bool  # from the host's, so that parking helps
-    usable_share: float = 1.0  # of the budget; the rest is left for library workspace and fragmentation
-    staging_bytes: int = 0
-
-    @staticmethod
-    def of(device: torch.device) -> "Machine":
-        if device.type == "cpu":
-            return Machine(1.5e11, 2e-5, 1.5e10, 1.5e10, separate_memory=False)
-        share = 1.0 if device.type == "meta" else 0.85
-        return Machine(1e14, 1e-5, 8e11, 1e10, True, share, STAGING_BYTES if device.type == "cuda" else 0)
 
 
 class Extents(NamedTuple):
@@ -108,6 +87,7 @@ class StageCost:
         op, (frames, height, width) = self.graph.ops[self.values[0]], self.graph.sizes[self.values[0]]
         cells = np.array(height * width)
         self.peak_bytes += (2 * cells * op.channels + op.scratch_elements(cells, cells)) * self.itemsize
+        self.peak_bytes += self._uploaded_elements(op) * self.itemsize
         self.flops += frames * cells * op.flops_per_cell
         self.seconds += (
             self.flops / self.machine.flops_per_second + frames * op.launches * self.machine.seconds_per_launch
@@ -149,21 +129,29 @@ class StageCost:
             working = (
                 sum(buffers) + op.scratch_elements(window_cells, box_cells(value)) + (0 if op.in_place else result)
             )
-            peak = np.maximum(peak, sum(alive.values()) + working)
+            weights = sum(weight.elements for weight in op.weights)
+            if machine.unfolds and op.unfolded_per_cell:  # it also makes its operands channels-first
+                working = working + op.unfolded_per_cell * box_cells(value) + sum(buffers) + weights
+            uploaded = self._uploaded_elements(op)
+            peak = np.maximum(peak, sum(alive.values()) + working + uploaded)
             alive[value] = buffers[0] if op.in_place else result
             largest = np.maximum(largest, result)
 
             calls = t.box.used[value] * h.box.used[value] * w.box.used[value]
             flops = t.paid[value] * h.paid[value] * w.paid[value] * op.flops_per_cell
-            if not machine.separate_memory:
-                touched = touched * np.where(largest * self.itemsize > _MMAP_BYTES, 4, 1)
-            read_bytes = (touched + calls * sum(weight.elements for weight in op.weights)) * self.itemsize
+            touched = touched * np.where(largest * self.itemsize > machine.slow_block_bytes, 4, 1)
+            read_bytes = (touched + calls * weights) * self.itemsize
             self.flops += flops
             self.seconds += flops / machine.flops_per_second + read_bytes / machine.memory_bytes_per_second
             self.seconds += calls * launches * machine.seconds_per_launch
+            self.seconds += calls * uploaded * self.itemsize / machine.bus_bytes_per_second
             self.seconds += np.where(largest > MAX_TENSOR_ELEMENTS, np.inf, 0)
         self.exit_elements = alive[self.values[-1]]
         self.peak_bytes += peak * self.itemsize + 64  # and a few scalars
+
+    def _uploaded_elements(self, op: Op) -> int:
+        stored = (weight.elements for weight in op.weights if not weight.prepared)
+        return 0 if self.machine.weights_resident else sum(stored)
 
     def tails(self, order: Size) -> list[TailCost]:
         """By depth of loop. A tail covers one tile of the axes outside it, and the whole of those inside."""

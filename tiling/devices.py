@@ -1,18 +1,49 @@
 """How much memory a device has free, and what running out of it looks like."""
 
 import math
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
 
-from .errors import TiledVAEError
+from .errors import InputError, TiledVAEError
 
 GIB = 2**30
+_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP_FILES = (  # versions 2 and 1
+    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
+)
 _OUT_OF_MEMORY_TEXTS = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 
 
 def free_host_bytes() -> float:
-    return float(psutil.virtual_memory().available)
+    """In a container psutil sees the whole machine, but the kernel kills the process at the container's limit."""
+    free = float(psutil.virtual_memory().available)
+    for limit, used, statistics, cache in _CGROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):  # no such cgroup, or a limit of "max"
+            counts = dict(line.split() for line in (_CGROUP / statistics).read_text().splitlines())
+            free = min(
+                free, int((_CGROUP / limit).read_text()) - int((_CGROUP / used).read_text()) + int(counts[cache])
+            )
+    return free
+
+
+def shares_host_memory(device: torch.device) -> bool:
+    return device.type in ("cpu", "mps")
+
+
+def check_backend(device: torch.device) -> None:
+    if device.type == "mps" and torch_release() < (2, 6):
+        raise InputError(
+            f"torch {torch.__version__} computes channels-last convolutions wrongly on Apple GPUs "
+            "(pytorch/pytorch#141780). Update to torch 2.6 or later, or use the CPU."
+        )
+
+
+def torch_release() -> tuple[int, ...]:
+    return tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
 def free_bytes(device: torch.device) -> float:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .costs import AxisFigures, Machine, StageCost
+from .costs import AxisFigures, StageCost
 from .graph import Graph
+from .machine import Machine
 from .plan import Plan, Segment
 from .schedule import exact_schedule, overlap_schedule, units
 from .span import Size
@@ -34,6 +35,7 @@ class Task:
     at_most: bool = False  # those two are upper limits
     overlap: int | None = None  # with it, tile_frames is given and is never a limit
     slab_frames: int | None = None  # when streaming: the most latent frames to hand over at once, unless given
+    weights_resident: bool = True
     streams: int = 1  # batch items that run in lockstep
     output_bytes: int = 0  # of the whole output, where it lies in host memory
     input_copy_bytes: int = 0  # host memory that the source holds
@@ -67,7 +69,7 @@ class Planner:
     """
 
     def __init__(self, task: Task) -> None:
-        self.task, self.machine = task, Machine.of(task.device)
+        self.task, self.machine = task, Machine.of(task.device, task.weights_resident)
         graph = task.graph
         self.tiles = [self._candidates(axis) for axis in range(3)]
         schedules = [[exact_schedule(graph, axis, tile) for tile in self.tiles[axis]] for axis in range(3)]

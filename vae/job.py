@@ -12,7 +12,16 @@ import torch
 from torch import Tensor
 
 from ..tiling import executor
-from ..tiling.devices import GIB, free_bytes, free_host_bytes, gib_text, is_out_of_memory, release_cache
+from ..tiling.devices import (
+    GIB,
+    check_backend,
+    free_bytes,
+    free_host_bytes,
+    gib_text,
+    is_out_of_memory,
+    release_cache,
+    shares_host_memory,
+)
 from ..tiling.errors import BudgetError, InputError, PrecisionError
 from ..tiling.executor import Progress, Source
 from ..tiling.fast_paths import with_cpu_convs, with_still_convs
@@ -57,13 +66,15 @@ class Job(ABC):
         self, vae: "VideoVAE", graph: Graph, batch: int, device: torch.device, dtype: torch.dtype, stream: bool
     ) -> None:
         self.vae, self.batch, self.device, self.dtype, self.streamed = vae, batch, device, dtype, stream
+        check_backend(vae.device)
         self.graph = with_still_convs(graph)
         self.lockstep = stream  # a stream carries all batch items at once, or else one after another
         self.frames = graph.sizes[-1][0]  # that the caller gets
         self.notes = list(vae.layout.assumptions)
         self.input_copy_bytes = self.input_frame_bytes = 0  # host memory that the source holds: see `Task`
         self.plan_used: Plan | None = None  # differs from the plan given if memory ran out
-        self._tiling = Tiling()
+        self.weights_resident = True  # on the compute device
+        self._last_request = Tiling(), math.inf, math.inf  # with the free bytes of the device and of the host
         self._planners: dict[tuple[object, ...], Planner] = {}
 
     @abstractmethod
@@ -85,12 +96,13 @@ class Job(ABC):
     def plan(self, tiling: Tiling, device_bytes: float | None = None, at_most: bool = False) -> Plan:
         """`device_bytes` is what the device has free, by default as measured now. With `at_most`, the tile sizes
         are only upper limits."""
-        self._tiling, vae = tiling, self.vae
-        host_bytes = math.inf if vae.device.type == "meta" else free_host_bytes()
-        room = free_bytes(vae.device) if device_bytes is None else device_bytes
-        room -= self._output_device_bytes()
-        asked = (tiling.memory_gib or math.inf) * GIB
+        host_bytes = math.inf if self.vae.device.type == "meta" else free_host_bytes()
+        room = (free_bytes(self.vae.device) if device_bytes is None else device_bytes) - self._output_device_bytes()
+        self._last_request = tiling, room, host_bytes
+        return self._plan_within(tiling, room, host_bytes, at_most)
 
+    def _plan_within(self, tiling: Tiling, room: float, host_bytes: float, at_most: bool) -> Plan:
+        vae, asked = self.vae, (tiling.memory_gib or math.inf) * GIB
         # Winograd's weights may take half of the free memory. If no plan fits beside them, do without.
         for weight_room in (min(room, host_bytes) / 2, -1):
             graph = with_cpu_convs(self.graph, vae.device, vae.dtype, weight_room, min(asked, room / 2))
@@ -112,14 +124,18 @@ class Job(ABC):
         return sum(weight.elements for weight in graph.weights() if weight.pending) * self.vae.dtype.itemsize
 
     def _output_device_bytes(self) -> int:
-        return self.output_bytes if self.device.type == self.vae.device.type and not self.streamed else 0
+        same_memory = self.device.type == self.vae.device.type or all(
+            map(shares_host_memory, (self.device, self.vae.device))
+        )
+        return self.output_bytes if same_memory and not self.streamed else 0
 
     def _planner(self, graph: Graph, tiling: Tiling, at_most: bool) -> Planner:
         layout, (overlap, _) = self.vae.layout, self.overlap(tiling)
         frames = tiling.tile_frames or (None if overlap is None else OVERLAP_TILE_FRAMES)
         side = tiling.tile_size and max(1, tiling.tile_size // layout.space_ratio)
         at_most = at_most and bool(frames or side)
-        key = (tuple((type(op), getattr(op, "rows", 0)) for op in graph.ops.values()), frames, side, overlap, at_most)
+        kernels = tuple((type(op), getattr(op, "rows", 0)) for op in graph.ops.values())
+        key = (kernels, frames, side, overlap, at_most, self.weights_resident)
         if key not in self._planners:
             task = Task(
                 graph,
@@ -131,6 +147,7 @@ class Job(ABC):
                 at_most=at_most,
                 overlap=overlap,
                 slab_frames=_STREAM_SLAB_FRAMES // layout.time_ratio if self.streamed else None,
+                weights_resident=self.weights_resident,
                 streams=self.batch if self.lockstep else 1,
                 output_bytes=self.output_bytes if self.device.type == "cpu" else 0,
                 input_copy_bytes=self.input_copy_bytes,
@@ -231,10 +248,11 @@ class Job(ABC):
             plan = self._smaller(plan, reason)
 
     def _smaller(self, plan: Plan, reason: str) -> Plan:
-        tiling = self._tiling
+        tiling, room, host_bytes = self._last_request  # not measured again: the output is allocated by now
         for share in (_RETRY_SHARE, 0.95):
             try:
-                smaller = self.plan(replace(tiling, memory_gib=plan.working_bytes * share / GIB), at_most=True)
+                less = replace(tiling, memory_gib=plan.working_bytes * share / GIB)
+                smaller = self._plan_within(less, room, host_bytes, at_most=True)
             except BudgetError:
                 continue
             note = f"Memory ran out with a plan of {gib_text(plan.working_bytes)}, so the tiles were made smaller."

@@ -29,13 +29,17 @@ class Weights(nn.Module):
         owner, leaf = self._owners[name]
         return getattr(owner, leaf).data
 
+    def are_on(self, device: torch.device) -> bool:
+        return max(self.parameters(), key=Tensor.numel).device.type == device.type
+
     def forget_prepared(self) -> None:
         for cache in self.prepared.values():
             cache.clear()
 
     def plain_tensors(self) -> dict[str, Tensor]:
-        """In the memory order that files use."""
-        return {name: self.tensor(name).contiguous() for name in self._owners}
+        """Off the device, in the memory order that files use."""
+        tensors = {name: self.tensor(name) for name in self._owners}
+        return {name: (tensor if tensor.is_meta else tensor.cpu()).contiguous() for name, tensor in tensors.items()}
 
 
 def own_copy(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -21,6 +21,7 @@ class Op(ABC):
     # The rest is for the planner.
     flops_per_cell: float = 0
     launches = 1
+    unfolded_per_cell = 0  # the input elements under its kernel, which a library without workspace limits copies out
     quantum: Size = (1, 1, 1)  # a box costs as much as the next multiple of this
 
     @abstractmethod

@@ -8,6 +8,7 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
+from ..devices import torch_release
 from ..span import POINT, Box, Span, Spans
 from ..weight import Weight
 from .base import Op
@@ -31,6 +32,7 @@ class Conv(Op):
         self.kernel = tuple(span.kernel for span in spans)
         self.stride = tuple(span.stride for span in spans)
         self.flops_per_cell = 2 * weight.elements
+        self.unfolded_per_cell = 0 if self.kernel == (1, 1, 1) else weight.elements // self.channels
 
     def run(self, box: Box, *windows: Tensor) -> Tensor:
         (window,) = windows
@@ -85,16 +87,17 @@ def fold_upsampling(weight: Weight, bias: Weight | None) -> tuple[Conv, DepthToS
 
 
 def _conv3d(clip: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, ...]) -> Tensor:
-    half = clip.dtype in (torch.float16, torch.bfloat16)
-    if not (half and clip.is_cuda and torch.backends.cudnn.enabled and _torch_avoids_cudnn()):
+    if clip.is_cuda and not torch.backends.cudnn.enabled:
+        result = functional.conv3d(clip, weight, None, stride)  # torch's own kernel takes a launch per bias value
+    elif clip.is_cuda and clip.dtype in (torch.float16, torch.bfloat16) and _torch_avoids_cudnn():
+        result = torch.cudnn_convolution(clip, weight, (0, 0, 0), stride, (1, 1, 1), 1, False, False, True)
+    else:
         return functional.conv3d(clip, weight, bias, stride)
-    result = torch.cudnn_convolution(clip, weight, (0, 0, 0), stride, (1, 1, 1), 1, False, False, True)
     return result if bias is None else result.add_(bias.view(-1, 1, 1, 1))
 
 
 @functools.cache
 def _torch_avoids_cudnn() -> bool:
     """These versions send half-precision conv3d to a kernel that takes 3x the memory (pytorch/pytorch#166643)."""
-    release = tuple(int(part) for part in torch.__version__.split(".")[:2])
     cudnn = (torch.backends.cudnn.version() or 0) if torch.version.cuda else 0
-    return (2, 9) <= release <= (2, 10) and 91002 <= cudnn < 91500
+    return (2, 9) <= torch_release() <= (2, 10) and 91002 <= cudnn < 91500

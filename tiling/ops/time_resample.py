@@ -32,7 +32,7 @@ class TimeUp(Op):
         self.conv = Conv(weight, bias, (Span(kernel=3, before=2), POINT, POINT))
         self.spans = ((Span(kernel=3, before=2, up=2, drop=1), POINT, POINT),)
         self.channels, self.weights = self.conv.in_channels, self.conv.weights
-        self.flops_per_cell = self.conv.flops_per_cell / 2
+        self.flops_per_cell, self.unfolded_per_cell = self.conv.flops_per_cell / 2, self.conv.unfolded_per_cell
 
     def run(self, box: Box, *windows: Tensor) -> Tensor:
         (window,) = windows

@@ -1,5 +1,6 @@
 """The tiny video VAEs (TAEHV): taew2_1, taew2_2, taeltx and lighttae."""
 
+import re
 import unicodedata
 from dataclasses import dataclass, replace
 
@@ -107,6 +108,15 @@ class TinyLayout(Layout):
 
     def scaled_by_name(self, file_name: str) -> "TinyLayout":
         plain = "".join(letter for letter in unicodedata.normalize("NFKD", file_name).casefold() if letter.isalnum())
+        if (
+            self.latent_channels == 16
+            and plain.startswith(("taehv", "taecvx", "taeos"))
+            and not re.search("taew|wan", plain)
+        ):
+            raise FileError(
+                "is, by its name, the tiny VAE of HunyuanVideo, CogVideoX or Open-Sora, whose shapes equal Wan's. "
+                "Use taew2_1; if that is what this file holds, give it that name."
+            )
         scaling = "raw" if "lighttae" in plain else "normalised"
         return self.with_scaling(scaling, "assumed from the file's name; latent_scaling overrides it")
 

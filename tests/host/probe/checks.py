@@ -16,7 +16,7 @@ from comfy.ldm.wan import vae as wan21
 from comfy.ldm.wan import vae2_2 as wan22
 
 from support.models import clip, distance, latent, our_block_noise, small_vae, with_latent_noise
-from tiled_video_vae import BudgetError, InputError, Tiling, load
+from tiled_video_vae import BudgetError, FileError, InputError, Tiling, load
 from tiled_video_vae.nodes import adoption
 from tiled_video_vae.nodes.bounded_vae import BoundedVAE
 from tiled_video_vae.nodes.decode import _to_images
@@ -249,6 +249,26 @@ def the_stock_model_is_copied_once_unloaded_and_let_go(name):
     gc.collect()
     gc.collect()
     assert copied() is None
+
+
+def host_memory_is_reclaimed_before_a_refusal(name):
+    vae, free = ours(name), [1e3]
+    with (
+        mock.patch("tiled_video_vae.vae.job.free_host_bytes", lambda: free[-1]),
+        mock.patch.object(management, "ensure_pin_budget", free.append, create=True),
+    ):
+        assert vae.decode(latent(vae.engine, 2, 2, 2)).shape == (1, 5, 16, 16, 3)
+    assert len(free) == 2
+
+
+def features_of_newer_hosts(name):
+    vae = ours(name)
+    make, arguments = vae.patcher.cached_patcher_init
+    second = make(*arguments, disable_dynamic=True)
+    assert second.model is not vae.first_stage_model and second.model_size() == vae.patcher.model_size()
+    policy = mock.Mock(model_allowed=lambda path: False)
+    with mock.patch.dict("sys.modules", {"app.governance": policy}), raises(FileError, "allowed models"):
+        ours(name)
 
 
 def unknown_vaes():
