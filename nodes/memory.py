@@ -11,7 +11,8 @@ from ..tiling.plan import Plan, Tiling
 from ..vae.job import Job
 from . import host
 
-_WORTH_EVICTING = 1.1  # how much slower a plan in the memory that is free now must be, before models are evicted
+_WORTH_EVICTING = 1.1  # a plan may be this much slower than the fastest, if it asks the host for less
+_ASKED_ALLOWANCE = 1.01  # so that rounding cannot rule out the very plan that was asked for
 _WEIGHT_ALLOWANCE = 1.1  # the host frees this multiple of the weights it loads
 
 
@@ -36,14 +37,16 @@ def load_and_plan(job: Job, tiling: Tiling, patcher: Any, at_most: bool = False)
         host.release_pinned_weights(device)
         fastest = within(empty_card_bytes(patcher, device))
     unloaded_bytes = _WEIGHT_ALLOWANCE * (patcher.model_size() - patcher.loaded_size())
-    wanted = good_enough(host.free_bytes(patcher, device) - unloaded_bytes - management.extra_reserved_memory())
-    if wanted is None:  # something must be evicted: as little as will do
-        wanted = fastest
-        while leaner := good_enough(job.device_bytes(wanted) / 2):
-            wanted = leaner
-    management.load_models_gpu([patcher], memory_required=job.device_bytes(wanted), force_full_load=True)
+    reserve = management.extra_reserved_memory()
+    wanted = good_enough(host.free_bytes(patcher, device) - unloaded_bytes - reserve) or fastest
+    while leaner := good_enough(job.device_bytes(wanted) / 2):
+        wanted = leaner
+    asked = job.device_bytes(wanted)
+    management.load_models_gpu([patcher], memory_required=asked, force_full_load=True)
     job.weights_resident = job.vae.weights.are_on(device)
-    return within(host.free_bytes(patcher, device))
+    # Use all that is really free, but push idle models out only as far as was asked for.
+    unclaimed = max(management.get_free_memory(device), _ASKED_ALLOWANCE * asked + reserve)
+    return within(min(host.free_bytes(patcher, device), unclaimed))
 
 
 def empty_card_bytes(patcher: Any, device: torch.device) -> float:

@@ -219,12 +219,12 @@ def memory_requests():
         assert plan.working_bytes <= card["free"]
         return card["asked"] / GIB, card["evicted"], plan
 
-    preferred, _, fastest = decode_with(23, Tiling())
-    assert preferred < 6  # half of what the stock VAE asks for
-    asked, evicted, _ = decode_with(2.5, Tiling())
-    assert asked < 2.5 < preferred and not evicted  # a little slower, and the diffusion model stays
+    asked, _, fastest = decode_with(23, Tiling())
+    assert asked < 3  # a quarter of what the stock VAE asks for
+    asked, evicted, plan = decode_with(2.5, Tiling())
+    assert not evicted and plan.working_bytes < fastest.working_bytes  # a little slower, and the diffusion model stays
     asked, evicted, plan = decode_with(0.3, Tiling())  # nothing fits now, but it would on an empty card
-    assert evicted and asked < preferred / 2 and plan.seconds <= 1.15 * fastest.seconds
+    assert evicted and asked < 3 and plan.seconds <= 1.15 * fastest.seconds
     asked, _, plan = decode_with(23, Tiling(0.5))
     assert plan.working_bytes <= asked * GIB <= 0.5 * GIB + plan.prepared_bytes
     assert decode_with(0.8, Tiling(), evictable=False)[2].working_bytes < 0.6 * GIB  # another program holds the rest
