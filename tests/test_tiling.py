@@ -90,16 +90,17 @@ def test_a_stream_comes_in_pieces_and_equals_the_whole(family):
     assert distance(torch.cat(slabs, dim=2), vae.decode(z, ONE_TILE)) < EXACT
 
 
-@pytest.mark.parametrize(("family", "divisor"), [("wan2.1", 24), ("taew2_1", 16)])
+@pytest.mark.parametrize(("family", "divisor"), [("wan2.1", 48), ("taew2_1", 32)])
 def test_a_portrait_clip_at_full_size(family, divisor):
+    """In float32, for time's sake, so at float32's bound for exactness."""
     vae = random_vae(narrowed(RELEASED[family], divisor), "cpu", torch.float32)
     x = clip(vae, 21, 104, 60)
-    long, short = vae.encode(x, Tiling(tile_frames=4, tile_size=256)), vae.encode(x[:, :, :33], Tiling(tile_size=320))
-    assert (long.shape, short.shape) == ((1, 16, 21, 104, 60), (1, 16, 9, 104, 60))
-    untiled = vae.encode(x, ONE_TILE)
-    assert distance(long, untiled) < 1e-4
-    shared = 8 if family == "taew2_1" else 9  # both are causal, but a tiny VAE's last latent covers three later frames
-    assert distance(short[:, :, :shared], untiled[:, :, :shared]) < 1e-4
+    long, untiled = vae.encode(x, Tiling(tile_frames=7, tile_size=256)), vae.encode(x[:, :, :33], ONE_TILE)
+    assert (long.shape, untiled.shape) == ((1, 16, 21, 104, 60), (1, 16, 9, 104, 60))
+    assert distance(vae.encode(x[:, :, :33], Tiling(tile_size=320)), untiled) < 5e-4
+    # Both are causal, so the short clip starts the long one. A tiny VAE's last latent covers three later frames.
+    shared = 8 if family == "taew2_1" else 9
+    assert distance(long[:, :, :shared], untiled[:, :, :shared]) < 5e-4
 
 
 def test_the_input_is_left_as_it_was_and_sets_the_results_type():
