@@ -6,7 +6,6 @@ python benchmarks/length.py      It uses the demo VAE. Each decode runs in a pro
 import contextlib
 import io
 import multiprocessing
-import os
 import resource
 import sys
 import tempfile
@@ -27,7 +26,18 @@ def decode(latent):
     started = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
         status = cli.main(
-            ["decode", latent, "--vae", str(DEMO_VAE), "--tile-frames", "8", "--tile-size", "96", "-o", f"{latent}.mp4"]
+            [
+                "decode",
+                latent,
+                "--vae",
+                str(DEMO_VAE),
+                "--tile-frames",
+                "12",
+                "--tile-size",
+                "96",
+                "-o",
+                f"{latent}.mp4",
+            ]
         )
     assert status == 0
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -38,8 +48,6 @@ def main():
     print(common.machine(torch.device("cpu")))
     common.print_header("Frames", "Time per frame", "Peak process memory", "The frames as float32")
     first = None
-    # Else glibc keeps freed blocks, and the peak shows the worst fragmentation that a run happened to meet.
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**17)
     with tempfile.TemporaryDirectory() as folder:
         for length in LATENT_FRAMES:
             latent, frames = torch.randn(1, 16, length, HEIGHT // 8, WIDTH // 8), 4 * length - 3

@@ -12,10 +12,10 @@ MISSING = "no ComfyUI found: set COMFYUI_PATH, put the pack in its custom_nodes,
 
 
 def installations():
-    """COMFYUI_PATH (which may list several), else the one around the pack, else ~/comfy/ComfyUI and its siblings."""
+    """COMFYUI_PATH (which may list several), else the one around the pack, else ~/comfy/ComfyUI."""
     if listed := os.environ.get("COMFYUI_PATH"):
         return [Path(path) for path in listed.split(os.pathsep)]
-    for candidates in [ROOT.parent.parent], sorted(Path.home().glob("comfy/ComfyUI*")):
+    for candidates in [ROOT.parent.parent], [Path.home() / "comfy" / "ComfyUI"]:
         if found := [path for path in candidates if (path / "comfy" / "sd.py").exists()]:
             return found
     return []
