@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from .commands import check, decode, demo, encode, inspect, plan
-from .tiling.errors import TiledVAEError
+from .errors import TiledVAEError
 
 _COMMANDS = {"demo": demo, "encode": encode, "decode": decode, "plan": plan, "inspect": inspect, "check": check}
 

@@ -1,8 +1,8 @@
 """What the benchmarks share. Import it first: it makes the checkout and the tests' helpers importable."""
 
+import importlib
 import json
 import platform
-import runpy
 import sys
 from pathlib import Path
 
@@ -10,8 +10,8 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 GIB, MIB = 2**30, 2**20
-runpy.run_path(str(ROOT / "tests" / "conftest.py"))
 sys.path.insert(0, str(ROOT / "tests"))
+importlib.import_module("support")
 
 
 def import_comfyui(device):

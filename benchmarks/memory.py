@@ -13,51 +13,58 @@ import common
 from common import GIB
 from support.files import METADATA, released_config
 from tiled_video_vae import Tiling
-from tiled_video_vae.tiling.counter import Counter
-from tiled_video_vae.tiling.plan import Segment
-from tiled_video_vae.vae.decoding import DecodeJob
-from tiled_video_vae.vae.encoding import EncodeJob
+from tiled_video_vae.measuring.counter import Counter
+from tiled_video_vae.tiling.planning.plan import Segment
+from tiled_video_vae.vae.decoding import Latents
+from tiled_video_vae.vae.encoding import Pixels
+from tiled_video_vae.vae.source import Sink
 from tiled_video_vae.vae.synthetic import RELEASED, random_vae
 
+WAN_720P, WAN_22, LTX_1080P = (81, 720, 1280), (121, 704, 1280), (121, 1088, 1920)
+ROOMY = ("wan2.1", "decode", WAN_720P, 4)
 JOBS = [  # family, kind, frames x height x width, budget in GiB
-    ("wan2.1", "decode", (81, 720, 1280), 1.25),
-    ("wan2.1", "encode", (81, 720, 1280), 1.25),
-    ("wan2.1", "decode", (81, 720, 1280), 0.5),
-    ("wan2.1", "encode", (81, 720, 1280), 0.4),
-    ("wan2.2", "decode", (121, 704, 1280), 0.75),
-    ("ltx2", "decode", (121, 1088, 1920), 0.5),
+    ROOMY,
+    ("wan2.1", "decode", WAN_720P, 1.25),
+    ("wan2.1", "decode", WAN_720P, 0.5),
+    ("wan2.1", "decode", WAN_720P, 0.25),
+    ("wan2.1", "encode", WAN_720P, 1.25),
+    ("wan2.1", "encode", WAN_720P, 0.4),
+    ("wan2.1", "encode", WAN_720P, 0.25),
+    ("wan2.2", "decode", WAN_22, 0.75),
+    ("wan2.2", "decode", WAN_22, 0.25),
+    ("ltx2", "decode", LTX_1080P, 0.5),
+    ("ltx2", "decode", LTX_1080P, 0.25),
     ("ltx2.3", "stream", (1201, 1088, 1920), 0.75),
     ("wan2.1", "decode", (81, 2160, 3840), 1.0),
 ]
 MAX_FLOPS_RATIO, MAX_MB_PER_TFLOP, MAX_LAUNCHES_PER_TFLOP = 1.02, 50, 500
+ROOMY_BYTES, ROOMY_LAUNCHES, ROOMY_SHAPES = 0.6e9, 17_000, 100
 
 
-def job_for(vae, kind, size):
+def source_for(vae, kind, size):
     frames, height, width = size
     if kind == "encode":
-        return EncodeJob(vae, torch.zeros(1, 1, 1, 1, 3).expand(1, *size, 3))
+        return Pixels(vae.layout, torch.zeros(1, 1, 1, 1, 3).expand(1, *size, 3))
     cells = (frames - 1) // vae.time_ratio + 1, height // vae.space_ratio, width // vae.space_ratio
-    return DecodeJob(vae, torch.zeros(1, vae.latent_channels, *cells), vae.conditioning(), stream=kind == "stream")
+    return Latents(vae.layout, torch.zeros(1, vae.latent_channels, *cells), vae.conditioning())
 
 
-def count(job, plan):
-    plan.prepare()
+def count(job):
     with Counter("meta") as counter:
-        for _ in job.stream(plan) if job.streamed else [job.run(plan)]:
+        for _ in job.stream() if job.sink.stream else [job.run()]:
             pass
     return counter
 
 
-def untiled_flops(job, plan):
+def untiled_flops(vae, source):
     """Counted on the same graph in one tile, which the planner would never choose at these sizes."""
-    whole = tuple(Segment(values, (10**6,) * 3, (0, 1, 2)) for values in plan.graph.stages())
-    with mock.patch(
-        "torch.empty", lambda *shape, empty=torch.empty, **options: empty(*shape, **{**options, "device": "meta"})
-    ):
-        return count(job, replace(plan, segments=whole, chained=False)).flops
+    job = vae.job(source, Sink(vae.device))
+    whole = Segment(range(1, job.plan.graph.last + 1), (10**6,) * 3, (0, 1, 2))
+    job.plan = replace(job.plan, segments=(whole,), chained=False)
+    return count(job).flops
 
 
-def count_stock(vae, family, kind, job):
+def count_stock(vae, family, kind, source):
     """As on a card of 6 GiB, where ComfyUI chooses its smallest chunks."""
     management = "comfy.model_management"
     with (
@@ -73,56 +80,49 @@ def count_stock(vae, family, kind, job):
             stock = common.stock_vae(vae, released_config(family) if family in METADATA else None)
         stock.process_output = lambda pixels: pixels
         with Counter("meta") as counter:
-            stock.encode(job.clips[0]) if kind == "encode" else stock.decode(job.latent)
+            stock.encode(source.clips[0]) if kind == "encode" else stock.decode(source.latent)
     return counter
 
 
 def main():
-    version, misses, stock_rows = common.import_comfyui(torch.device("meta")), 0, {}
-    common.print_header(
-        "Job",
-        "Budget",
-        "Planned",
-        "Counted",
-        "Parked",
-        "Tiles",
-        "FLOPs / untiled",
-        "MB / TFLOP",
-        "Launches / TFLOP",
-        "Planning",
-    )
-    for family, kind, size, budget_gib in JOBS:
+    version, misses, stock_counts, pairs = common.import_comfyui(torch.device("meta")), 0, {}, {}
+    memory = "Budget", "Planned", "Counted", "Host"
+    rates = "FLOPs / untiled", "MB / TFLOP", "Launches / TFLOP"
+    common.print_header("Job", *memory, "Tiles", *rates, "Shapes", "Planning")
+    for row in JOBS:
+        family, kind, size, budget_gib = row
         vae = random_vae(RELEASED[family], "meta", torch.bfloat16)
-        job, started = job_for(vae, kind, size), time.perf_counter()
-        plan = job.plan(Tiling(budget_gib))
-        planning, counter, untiled = time.perf_counter() - started, count(job, plan), untiled_flops(job, plan)
-        rates = counter.flops / untiled, counter.transferred_bytes / untiled * 1e6, counter.launches / untiled * 1e12
-        limits = MAX_FLOPS_RATIO, MAX_MB_PER_TFLOP, MAX_LAUNCHES_PER_TFLOP
-        holds = counter.peak_bytes <= plan.working_bytes <= budget_gib * GIB and all(
-            map(lambda a, b: a <= b, rates, limits)
+        source, started = source_for(vae, kind, size), time.perf_counter()
+        job = vae.job(source, Sink(stream=kind == "stream"), Tiling(budget_gib))
+        planning, plan, counter, untiled = (
+            time.perf_counter() - started,
+            job.plan,
+            count(job),
+            untiled_flops(vae, source),
         )
+        rates = counter.flops / untiled, counter.transferred_bytes / untiled * 1e6, counter.launches / untiled * 1e12
+        bounds = [*zip(rates, (MAX_FLOPS_RATIO, MAX_MB_PER_TFLOP, MAX_LAUNCHES_PER_TFLOP), strict=True)]
+        bounds += [(counter.peak_bytes, plan.working_bytes), (plan.working_bytes, budget_gib * GIB)]
+        if row == ROOMY:
+            bounds += [(counter.transferred_bytes, ROOMY_BYTES), (counter.launches, ROOMY_LAUNCHES)]
+            bounds += [(len(counter.conv_shapes), ROOMY_SHAPES)]
+        holds = all(figure <= bound for figure, bound in bounds)
         misses += not holds
         label = f"{vae.name} {kind}, {' x '.join(map(str, size))}"
-        sizes = (
-            f"{size_bytes / GIB:.2f}" for size_bytes in (plan.working_bytes, counter.peak_bytes, plan.parked_bytes)
-        )
-        figures = f"{rates[0]:.3f}", f"{rates[1]:.0f}", f"{rates[2]:.0f}", f"{planning:.2f} s"
+        beside_output = plan.host_bytes - (0 if kind == "stream" else job.output_bytes)
+        sizes = (f"{size_bytes / GIB:.2f}" for size_bytes in (plan.working_bytes, counter.peak_bytes, beside_output))
+        figures = f"{rates[0]:.3f}", f"{rates[1]:.0f}", f"{rates[2]:.0f}", len(counter.conv_shapes), f"{planning:.2f} s"
         common.print_row(label + ("" if holds else " MISSED"), budget_gib, *sizes, plan.tiles, *figures)
-        if version and kind != "stream" and budget_gib <= 1:
-            stock_rows[label] = counter, count_stock(vae, family, kind, job)
+        if version and kind != "stream" and (0.25 < budget_gib <= 1 or row == ROOMY):
+            stock_counts[label] = stock_counts.get(label) or count_stock(vae, family, kind, source)
+            pairs[label, budget_gib] = counter, stock_counts[label]
 
-    if stock_rows:
+    if pairs:
         common.print_header(f"Ours / ComfyUI {version} plain", "GiB", "TFLOP", "GB transferred", "Thousand launches")
-    for label, pair in stock_rows.items():
-        units = {"peak_bytes": GIB, "flops": 1e12, "transferred_bytes": 1e9, "launches": 1e3}
-        digits = {"peak_bytes": 2, "flops": 0}
-        common.print_row(
-            label,
-            *(
-                " / ".join(f"{getattr(c, name) / unit:.{digits.get(name, 1)}f}" for c in pair)
-                for name, unit in units.items()
-            ),
-        )
+    units = {"peak_bytes": (GIB, 2), "flops": (1e12, 0), "transferred_bytes": (1e9, 2), "launches": (1e3, 1)}
+    for (label, _), pair in pairs.items():
+        cells = ([f"{getattr(c, name) / unit:.{digits}f}" for c in pair] for name, (unit, digits) in units.items())
+        common.print_row(label, *map(" / ".join, cells))
     return misses
 
 

@@ -9,8 +9,9 @@ import common
 from common import GIB
 from memory import count
 from tiled_video_vae import Tiling
-from tiled_video_vae.vae.decoding import DecodeJob
+from tiled_video_vae.vae.decoding import Latents
 from tiled_video_vae.vae.job import ONE_TILE
+from tiled_video_vae.vae.source import Sink
 from tiled_video_vae.vae.synthetic import RELEASED, narrowed, random_vae
 
 REPORTED_GB = {1: 3.3, 2: 5.5, 4: 10.4, 8: 19.7}  # by stable-diffusion.cpp, for these tiles
@@ -20,15 +21,15 @@ def main():
     latent = torch.randn(1, 128, 17, 16, 16, generator=torch.Generator().manual_seed(0))
     released = random_vae(RELEASED["ltx2.3"], "meta", torch.bfloat16)
     narrow = random_vae(narrowed(RELEASED["ltx2.3"], 16), "cpu", torch.float32)
-    job = DecodeJob(released, latent, released.conditioning(), stream=True)
-    untiled_flops, untiled = count(job, job.plan(ONE_TILE)).flops, narrow.decode(latent, ONE_TILE)
+    source, sink = Latents(released.layout, latent, released.conditioning()), Sink(stream=True)
+    untiled_flops, untiled = count(released.job(source, sink, ONE_TILE)).flops, narrow.decode(latent, ONE_TILE)
     common.print_header(
         "Tile", "Overlap", "GiB", "stable-diffusion.cpp, GB", "FLOPs / untiled", "Largest error", "RMS error"
     )
     for tile, reported in REPORTED_GB.items():
         for overlap in None, *range(min(tile, 4)):
             tiling = Tiling(tile_frames=tile, tile_size=512, temporal_overlap=overlap)
-            counter, error = count(job, job.plan(tiling)), narrow.decode(latent, tiling) - untiled
+            counter, error = count(released.job(source, sink, tiling)), narrow.decode(latent, tiling) - untiled
             common.print_row(
                 tile,
                 "exact" if overlap is None else overlap,

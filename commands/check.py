@@ -1,5 +1,6 @@
 """Run each family on this device and precision against the CPU, and print a report fit for a bug report."""
 
+import functools
 import platform
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -8,25 +9,27 @@ from importlib import metadata
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from ..tiling.errors import InputError
-from ..tiling.measure import measure
-from ..tiling.ops.activation import checked_kernel, plain_norm_silu
-from ..tiling.plan import Tiling
-from ..vae.decoding import DecodeJob
-from ..vae.encoding import EncodeJob
+from ..errors import InputError
+from ..measuring.measure import measure
+from ..tiling.device import probe
+from ..tiling.device.abilities import describe
+from ..tiling.device.machine import MIB, Machine
+from ..tiling.settings import Tiling
+from ..vae.decoding import Latents
+from ..vae.encoding import Pixels
 from ..vae.families.layout import Layout
-from ..vae.families.wan import WanLayout
 from ..vae.job import ONE_TILE, Job
 from ..vae.loading import DTYPES, default_dtype, usable_device
-from ..vae.synthetic import RELEASED, narrowed, random_vae
+from ..vae.source import Sink, Source
+from ..vae.synthetic import RELEASED, random_vae
 from ..vae.video_vae import VideoVAE
 from . import options
 
 # RMS error over RMS value. Rounding stays several times below these, and a backend fault lands far above.
 _LIMITS = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _TF32_LIMIT = _LIMITS[torch.float16]  # TF32 has float16's mantissa
-_MIB = 2**20
 
 
 class _Case(NamedTuple):
@@ -34,6 +37,7 @@ class _Case(NamedTuple):
     layout: Layout
     latent_size: tuple[int, int, int]
     tiling: Tiling
+    strained: bool = False  # streamed, with tails and slabs parked, and with memory running out half way
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -42,17 +46,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _cases(families: list[str]) -> Iterator[_Case]:
+    small_tiles = Tiling(tile_frames=2, tile_size=96)
     for family in families:
-        layout = RELEASED[family]
-        cells = 128 // layout.space_ratio
-        yield _Case(family, narrowed(layout, 8), (3, cells, cells + 1), Tiling(tile_frames=2, tile_size=96))
+        cells = 128 // RELEASED[family].space_ratio
+        yield _Case(family, RELEASED[family].narrowed(8), (3, cells, cells + 1), small_tiles)
+    first = RELEASED[families[0]].narrowed(8)
+    cells = 128 // first.space_ratio
+    yield _Case("streamed, parked, short of memory", first, (5, cells, cells + 1), small_tiles, strained=True)
     if "wan2.1" in families:
-        wan = RELEASED["wan2.1"]
-        assert isinstance(wan, WanLayout)
         # Frames above 65,536 pixels reach MPS's padding fault, and make a conv3d's workspace show beside the plan.
         # One 384-wide head is what fails in AMD's attention.
-        wide_head = replace(wan, encoder_widths=(16, 16, 16, 32, 384), decoder_widths=(384, 32, 32, 32, 16))
-        yield _Case("large frames, wide attention", wide_head, (2, 33, 33), ONE_TILE)
+        widths = {"encoder_widths": (16, 16, 16, 32, 384), "decoder_widths": (384, 32, 32, 32, 16)}
+        yield _Case("large frames, wide attention", replace(RELEASED["wan2.1"], **widths), (2, 33, 33), ONE_TILE)  # type: ignore[arg-type]
 
 
 def run(args: Namespace) -> int:
@@ -62,62 +67,86 @@ def run(args: Namespace) -> int:
     dtype = DTYPES.get(args.precision) or default_dtype(device)
     tf32 = device.type == "cuda" and dtype == torch.float32 and torch.backends.cudnn.allow_tf32
     limit = _TF32_LIMIT if tf32 else _LIMITS[dtype]
-    print(*_machine(device, dtype), sep="\n")
+    print(*_report(describe(device, dtype, args.kernels != "plain")), sep="\n")
     print(f"Random weights, narrowed. Error: relative RMS against one float32 tile on the CPU, limit {limit:g}.\n")
-    print(f"{'':37}{'error':>9}{'planned':>13}{'measured':>13}")
+    print(f"{'':42}{'error':>9}{'planned':>13}{'measured':>13}")
     failures = 0
     for case in _cases(args.family or list(RELEASED)):
         if dtype == torch.float16 and dtype not in case.layout.dtypes:
-            print(f"{case.label:37}not checked: float16 is not safe for it")
+            print(f"{case.label:42}not checked: float16 is not safe for it")
             continue
-        for verb in ("decode", "encode"):
-            text, passed = _check(case, verb, device, dtype, limit)
-            print(f"{case.label + ' ' + verb:37}{text}", flush=True)
+        vae = replace(random_vae(case.layout, device, dtype), kernels=args.kernels)
+        for source in _sources(case):
+            text, passed = _check(case, vae, source, limit)
+            print(f"{case.label + ' ' + source.verb:42}{text}", flush=True)
             failures += not passed
     print(
-        f"\n{failures} checks FAILED. Please send this report with a bug report."
+        f"\n{failures} checks FAILED. Try --kernels plain, and please send this report with a bug report."
         if failures
         else "\nAll checks passed."
     )
     return 1 if failures else 0
 
 
-def _check(case: _Case, verb: str, device: torch.device, dtype: torch.dtype, limit: float) -> tuple[str, bool]:
+def _sources(case: _Case) -> tuple[Source, Source]:
     layout, (frames, height, width) = case.layout, case.latent_size
     generator = torch.Generator().manual_seed(0)
     latent = torch.randn(1, layout.latent_channels, frames, height, width, generator=generator)
     size = layout.pixel_frames(frames), height * layout.space_ratio, width * layout.space_ratio
     clip = torch.rand(1, *size, 3, generator=generator) * 2 - 1
+    return Latents(layout, latent, layout.conditioning), Pixels(layout, clip)
 
-    def job_on(vae: VideoVAE) -> Job:
-        return DecodeJob(vae, latent, vae.conditioning()) if verb == "decode" else EncodeJob(vae, clip)
 
-    reference = job_on(random_vae(layout, "cpu", torch.float32))
-    expected = reference.run(reference.plan(ONE_TILE))
+def _check(case: _Case, vae: VideoVAE, source: Source, limit: float) -> tuple[str, bool]:
+    reference = replace(random_vae(case.layout, "cpu", torch.float32), kernels="plain")
+    expected = reference.job(source, tiling=ONE_TILE).run()
     try:
-        job = job_on(random_vae(layout, device, dtype))
-        plan = job.plan(case.tiling)
-        job.run(plan)  # prepares weights, and lets the libraries set themselves up
-        result, _, working_bytes = measure(lambda: job.run(plan), device)
+        job = vae.job(source, Sink(stream=case.strained), case.tiling)
+        planned_bytes = job.plan.working_bytes
+        call = functools.partial(_strained, job, torch.empty_like(expected)) if case.strained else job.run
+        if vae.device.type != "cpu":
+            vae.job(source, tiling=case.tiling).run()  # cuBLAS takes a workspace at its first use, and keeps it
+        result, _, working_bytes = measure(call, vae.device)
     except Exception as error:  # whatever the backend does belongs in the report
         return f"FAILED: {type(error).__name__}: {str(error).partition(chr(10))[0]}", False
+    working_bytes += result.nbytes * (case.strained and vae.device.type == "cpu")  # it was there before
     distance = float((result - expected).norm() / expected.norm())
-    faults = {"wrong values": not distance <= limit, "more memory than planned": working_bytes > plan.working_bytes}
+    faults = {"wrong values": not distance <= limit, "more memory than planned": working_bytes > planned_bytes}
     found = ", ".join(fault for fault, present in faults.items() if present)
-    figures = f"{distance:9.1e}{plan.working_bytes / _MIB:9.1f} MiB{working_bytes / _MIB:9.1f} MiB"
+    figures = f"{distance:9.1e}{planned_bytes / MIB:9.1f} MiB{working_bytes / MIB:9.1f} MiB"
     return f"{figures}  {'FAILED: ' + found if found else 'ok'}", not found
 
 
-def _machine(device: torch.device, dtype: torch.dtype) -> Iterator[str]:
+def _strained(job: Job, output: Tensor) -> Tensor:
+    parked = tuple(replace(segment, parked_axes=2, parked_slab=True) for segment in job.plan.segments)
+    job.plan = first_plan = replace(job.plan, segments=parked)
+
+    def run_out_once(done: int, total: int) -> None:
+        if job.plan is first_plan and 3 * done > 2 * total:
+            raise torch.cuda.OutOfMemoryError("Simulated by the check.")
+
+    frames = 0
+    for slab in job.stream(run_out_once):
+        output[:, frames : frames + slab.shape[1]] = slab
+        frames += slab.shape[1]
+    return output[:, :frames]
+
+
+def _report(machine: Machine) -> Iterator[str]:
     try:
         version = metadata.version("tiled-video-vae")
     except metadata.PackageNotFoundError:
         version = "(not installed)"
     yield f"tiled-video-vae {version}, torch {torch.__version__}, Python {platform.python_version()}"
     yield f"{platform.platform()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-    yield f"Checking {dtype} on {device}"
-    if device.type == "cuda":
+    yield f"Checking {machine.dtype} on {machine.device}" + ("" if machine.native else ", which emulates it")
+    if machine.device.type == "cuda":
         cudnn = torch.backends.cudnn
-        yield f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}, HIP {torch.version.hip}"
-        yield f"cuDNN {cudnn.version()}, enabled: {cudnn.enabled}, TF32: {cudnn.allow_tf32}"
-        yield f"Triton norm in use: {checked_kernel(device, dtype) is not plain_norm_silu}"
+        yield f"{torch.cuda.get_device_name(machine.device)}, CUDA {torch.version.cuda}, HIP {torch.version.hip}"
+        yield f"cuDNN {cudnn.version()}, takes dimensions {sorted(machine.library_dims)}, TF32: {cudnn.allow_tf32}"
+        yield f"Triton in use: {machine.triton}, fused attention: {machine.fused_attention}"
+    if machine.optional_kernels:
+        rates = probe.probe(machine)["rates"]
+        yield "Probed, billions a second: " + ", ".join(
+            f"{name} {r.work_per_second / 1e9:,.0f}" for name, r in rates.items()
+        )

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import torch
 
+from ..errors import InputError
 from ..media.latent_file import read_latent
 from ..media.video_writer import QUALITIES, write_video
-from ..tiling.errors import InputError
-from ..vae.decoding import IGNORED_CONDITIONING, DecodeJob
+from ..vae.decoding import IGNORED_CONDITIONING, Latents
+from ..vae.source import Sink
 from . import options
 
 
@@ -36,15 +37,13 @@ def run(args: Namespace) -> None:
         raise InputError(f"The output {output} would be an MP4 under another name. End it in .mp4.")
     latent, vae = read_latent(args.latent), options.vae_from(args)
     conditioning = vae.conditioning(args.timestep, args.noise_scale, args.seed)
-    job = DecodeJob(
-        vae, latent.samples, conditioning, frames=latent.frames, stream=True, lockstep=False, dtype=torch.float32
-    )
+    source = Latents(vae.layout, latent.samples, conditioning, latent.frames)
     if conditioning != vae.conditioning() and not vae.timestep_conditioned:
-        job.notes.append(IGNORED_CONDITIONING)
-    plan = job.plan(tiling)
-    print(plan, flush=True)
+        source.notes.append(IGNORED_CONDITIONING)
+    job = vae.job(source, Sink(dtype=torch.float32, stream=True, lockstep=False), tiling)
+    print(job.plan, flush=True)
     usual_rate = latent.frame_rate or (16 if vae.latent_channels == 16 else 24)
     frame_rate = usual_rate if args.frame_rate is None else args.frame_rate
     with options.progress_bar("Decoding") as progress:
-        write_video(output, (slab[0] for slab in job.stream(plan, progress)), frame_rate, args.quality)
-    print(f"Wrote {output}: {job.batch * job.frames} frames at {float(frame_rate):g} per second")
+        write_video(output, (slab[0] for slab in job.stream(progress)), frame_rate, args.quality)
+    print(f"Wrote {output}: {source.batch * source.frames} frames at {float(frame_rate):g} per second")

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from ..demo import DEMO_VAE
 from ..demo.shapes import moving_shapes, psnr_db
+from ..errors import BudgetError, InputError
+from ..measuring.measure import measure, timed
 from ..media.video_reader import VideoReader
 from ..media.video_writer import write_video
-from ..tiling.devices import GIB
-from ..tiling.errors import BudgetError, InputError
-from ..tiling.measure import measure, timed
-from ..tiling.plan import Tiling
-from ..vae.decoding import DecodeJob
-from ..vae.encoding import EncodeJob
-from ..vae.job import MAX_FRAMES, ONE_TILE, Job
+from ..tiling.device.memory import GIB
+from ..tiling.settings import Tiling
+from ..vae.decoding import Latents
+from ..vae.encoding import Pixels
+from ..vae.job import ONE_TILE
+from ..vae.source import MAX_FRAMES, Source
 from ..vae.video_vae import VideoVAE
 from . import options
 
@@ -38,7 +39,7 @@ def run(args: Namespace) -> None:
         raise InputError(f"--frames is {args.frames}. Give 1 to {MAX_FRAMES:,}.")
     vae = options.vae_from(args)
     clip, frame_rate = _clip(args.video, args.frames)
-    encode = EncodeJob(vae, clip)
+    encode = Pixels(vae.layout, clip)
     print(
         f"{vae.name} on {vae.device}: {clip.shape[1]} frames of {clip.shape[3]} x {clip.shape[2]}",
         *encode.notes,
@@ -72,29 +73,29 @@ def _clip(video: Path | None, frames: int) -> tuple[Tensor, float]:
         return reader.frames(0, reader.shape[0])[None], float(reader.frame_rate or 16)
 
 
-def _many_tiles(vae: VideoVAE, encode: EncodeJob) -> Tiling:
+def _many_tiles(vae: VideoVAE, encode: Pixels) -> Tiling:
     """An eighth of the memory that one tile takes, or small tiles where no plan fits in that."""
     batch, *size, channels = encode.output_shape
     tiling = Tiling(memory_gib=vae.plan_decode([batch, channels, *size], ONE_TILE).working_bytes / 8 / GIB)
     try:
-        encode.plan(tiling)
+        vae.job(encode, tiling=tiling)
         vae.plan_decode([batch, channels, *size], tiling)
     except BudgetError:
         return Tiling(tile_frames=3, tile_size=8 * vae.space_ratio)
     return tiling
 
 
-def _round_trip(vae: VideoVAE, encode: EncodeJob, tiling: Tiling, label: str) -> tuple[Tensor, Tensor]:
-    latent = _report(encode, tiling, label).movedim(4, 1)
-    return latent, _report(DecodeJob(vae, latent, vae.conditioning()), tiling, label)[0]
+def _round_trip(vae: VideoVAE, encode: Pixels, tiling: Tiling, label: str) -> tuple[Tensor, Tensor]:
+    latent = _report(vae, encode, tiling, label).movedim(4, 1)
+    return latent, _report(vae, Latents(vae.layout, latent, vae.conditioning()), tiling, label)[0]
 
 
-def _report(job: Job, tiling: Tiling, label: str) -> Tensor:
-    """Runs twice, because counting memory slows the run down."""
-    plan = job.plan(tiling)
-    plan.prepare()
-    with options.progress_bar(f"{job.verb}, {label}") as progress:
-        working_bytes = measure(lambda: job.run(plan, progress), job.vae.device).working_bytes
-        result, seconds = timed(lambda: job.run(plan, progress), job.vae.device)
-    print(f"{job.verb + ', ' + label:18}{plan.tiles:6}{working_bytes / GIB * 1024:14.1f} MiB{seconds:8.2f} s")
+def _report(vae: VideoVAE, source: Source, tiling: Tiling, label: str) -> Tensor:
+    """Runs twice: the first run's memory includes the prepared weights, and the second's time leaves out start-up."""
+    job, name = vae.job(source, tiling=tiling), f"{source.verb}, {label}"
+    vae.weights.prepared.clear()
+    with options.progress_bar(name) as progress:
+        working_bytes = measure(lambda: job.run(progress), vae.device).working_bytes
+        result, seconds = timed(lambda: job.run(progress), vae.device)
+    print(f"{name:18}{job.plan.tiles:6}{working_bytes / GIB * 1024:14.1f} MiB{seconds:8.2f} s")
     return result

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ..media.latent_file import write_latent
 from ..media.video_reader import VideoReader
-from ..vae.encoding import EncodeJob
-from ..vae.job import MAX_FRAMES
+from ..vae.encoding import Pixels
+from ..vae.source import MAX_FRAMES, Sink
 from . import options
 
 
@@ -25,13 +25,13 @@ def run(args: Namespace) -> None:
     output = options.output_path(args.output, Path(f"{args.video.stem}.latent"), args.video, args.vae)
     vae = options.vae_from(args)
     with VideoReader(args.video, MAX_FRAMES + 1) as reader:
-        job = EncodeJob(vae, reader, args.extra_frames)
-        job.notes += reader.notes
-        plan = job.plan(tiling)
-        print(plan, flush=True)
-        batch, *size, channels = job.output_shape
+        source = Pixels(vae.layout, reader, args.extra_frames)
+        source.notes += reader.notes
+        job = vae.job(source, Sink(stream=True), tiling)
+        print(job.plan, flush=True)
+        batch, *size, channels = source.output_shape
         shape = [batch, channels, *size]
         with options.progress_bar("Encoding") as progress:
-            slabs = (slab.movedim(4, 1) for slab in job.stream(plan, progress))
-            write_latent(output, shape, slabs, job.length if job.padded else None, reader.frame_rate)
+            slabs = (slab.movedim(4, 1) for slab in job.stream(progress))
+            write_latent(output, shape, slabs, source.length if source.padded else None, reader.frame_rate)
     print(f"Wrote {output}: {shape}")

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from ..vae.families.ltx import LTXLayout
 from ..vae.loading import opened, read_weights, recognise
 from ..vae.video_vae import VideoVAE
 from . import options
@@ -32,7 +31,5 @@ def run(args: Namespace) -> None:
         "Decoder": "causal" if layout.causal else "looks at later frames too",
         "Timestep conditioned": "yes" if layout.timestep_conditioned else "no",
     }
-    if isinstance(layout, LTXLayout):
-        facts["Padding"] = f"{layout.encoder_padding} when encoding, {layout.decoder_padding} when decoding"
-        facts["Upsampler skips"] = ", ".join("yes" if b.skip else "no" for b in layout.decoder_blocks if b.kind == "up")
+    facts |= layout.facts()
     print("\n".join([*(f"{label}: {value}" for label, value in facts.items()), *layout.assumptions]))

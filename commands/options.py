@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..tiling.errors import InputError
-from ..tiling.executor import Progress
-from ..tiling.plan import Tiling
+from ..errors import InputError
+from ..tiling.running.executor import Progress
+from ..tiling.settings import Tiling
 from ..vae.encoding import EXTRA_FRAMES
 from ..vae.loading import DTYPES, load
-from ..vae.video_vae import LATENT_SCALINGS, VideoVAE
+from ..vae.video_vae import KERNELS, LATENT_SCALINGS, VideoVAE
 
 VAE_HELP = "a safetensors, GGUF or .pth file, or a diffusers folder"
 
@@ -20,6 +20,9 @@ VAE_HELP = "a safetensors, GGUF or .pth file, or a diffusers folder"
 def add_device(parser: ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda, cuda:1, mps or xpu (default: the best one present)")
     parser.add_argument("--precision", choices=DTYPES, help="default: bfloat16 on a GPU that has it, else float32")
+    parser.add_argument(
+        "--kernels", choices=KERNELS, default="auto", help="plain: no Triton, Winograd or other optional kernel"
+    )
 
 
 def add_scaling(parser: ArgumentParser) -> None:
@@ -27,7 +30,9 @@ def add_scaling(parser: ArgumentParser) -> None:
 
 
 def add_tiling(parser: ArgumentParser, overlap: bool = False) -> None:
-    parser.add_argument("--memory-gib", type=float, default=0, help="working memory (default 0: what is free)")
+    parser.add_argument(
+        "--memory-gib", type=float, default=0, help="all that a call allocates on the device (default 0: what is free)"
+    )
     parser.add_argument("--tile-frames", type=int, default=0, help="in latent frames (default 0: automatic)")
     parser.add_argument("--tile-size", type=int, default=0, help="in pixels (default 0: automatic)")
     parser.set_defaults(temporal_overlap=-1)
@@ -51,7 +56,7 @@ def tiling_from(args: Namespace) -> Tiling:
 def vae_from(args: Namespace) -> VideoVAE:
     if args.device == "meta":
         raise InputError("The meta device computes nothing. Use it with the plan command, or choose another.")
-    return load(args.vae, args.device, DTYPES.get(args.precision), args.latent_scaling)
+    return load(args.vae, args.device, DTYPES.get(args.precision), args.latent_scaling, args.kernels)
 
 
 def output_path(given: Path | None, default: Path, *inputs: Path | None) -> Path:

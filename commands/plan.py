@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ..tiling.errors import InputError
+from ..errors import InputError
 from ..vae.loading import DTYPES, default_dtype, load, usable_device
 from ..vae.synthetic import RELEASED, random_vae
 from . import options
@@ -35,7 +35,9 @@ def run(args: Namespace) -> None:
         raise InputError("--frames, --height and --width must be above 0.")
     dtype = DTYPES.get(args.precision) or (torch.bfloat16 if device.type == "meta" else default_dtype(device))
     dry = load(args.vae, "meta", dtype) if args.vae else random_vae(RELEASED[args.family], "meta", dtype)
-    vae = replace(dry, device=device).with_scaling(args.latent_scaling)  # planning reads no weight
+    vae = replace(dry, device=device, kernels=args.kernels).with_scaling(
+        args.latent_scaling
+    )  # planning reads no weight
     if args.encode:
         shape = [1, 3, args.frames, args.height, args.width]
         plan = vae.plan_encode(shape, tiling, extra_frames=args.extra_frames)

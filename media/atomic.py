@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..tiling.errors import FileError
+from ..errors import FileError
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..tiling.errors import FileError
+from ..errors import FileError
 from .atomic import replacing
 
 _TENSOR, _MARKER = "latent_tensor", "latent_format_version_0"

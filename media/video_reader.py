@@ -12,7 +12,7 @@ import torch
 from av.video.reformatter import ColorRange
 from torch import Tensor
 
-from ..tiling.errors import FileError
+from ..errors import FileError
 
 # The weights of red and blue in luma, by FFmpeg's matrix tag.
 _BT709, _BT601, _BT2020 = (0.2126, 0.0722), (0.299, 0.114), (0.2627, 0.0593)

@@ -12,7 +12,7 @@ import torch
 from av.video.reformatter import ColorRange, Colorspace
 from torch import Tensor
 
-from ..tiling.errors import FileError, InputError
+from ..errors import FileError, InputError
 from .atomic import replacing
 
 QUALITIES = {"best": 10, "high": 17, "medium": 23, "low": 28}  # x264's constant rate factor

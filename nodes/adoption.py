@@ -7,13 +7,12 @@ from typing import Any
 import comfy.model_management as management
 import torch
 
-from ..tiling.errors import FileError, InputError
+from ..errors import FileError, InputError
 from ..vae.families.layout import Layout
-from ..vae.families.tiny import TinyLayout
 from ..vae.files.checkpoint import Checkpoint
 from ..vae.files.identify import KNOWN
 from ..vae.loading import opened, read_weights, recognise
-from ..vae.video_vae import VideoVAE
+from ..vae.video_vae import KERNELS, LATENT_SCALINGS, VideoVAE, check_choice
 from . import host
 from .bounded_vae import BoundedVAE
 from .host_model import HostModel
@@ -23,15 +22,20 @@ from .host_model import HostModel
 _copies: weakref.WeakKeyDictionary[torch.nn.Module, BoundedVAE] = weakref.WeakKeyDictionary()
 
 
-def from_file(path: Path, device: torch.device, dtype: torch.dtype | None, latent_scaling: str = "auto") -> BoundedVAE:
+def from_file(
+    path: Path, device: torch.device, dtype: torch.dtype | None, latent_scaling: str = "auto", kernels: str = "auto"
+) -> BoundedVAE:
+    check_choice("latent_scaling", latent_scaling, LATENT_SCALINGS)
+    check_choice("kernels", kernels, KERNELS)
     if not host.may_load(path):
         raise FileError(f"{path.name} is not on this ComfyUI's list of allowed models. Ask its administrator.")
     with opened(path) as (checkpoint, name):
         layout = recognise(checkpoint, name)
         result = _build(checkpoint, layout, device, dtype or management.vae_dtype(device, list(layout.dtypes)))
+    result.kernels = kernels
     result.first_stage_model.vae = result.engine.with_scaling(latent_scaling)
     result.file_config = checkpoint.config
-    result.patcher.cached_patcher_init = _fresh_patcher, (path, device, result.vae_dtype, latent_scaling)
+    result.patcher.cached_patcher_init = _fresh_patcher, (path, device, result.vae_dtype, latent_scaling, kernels)
     return result
 
 
@@ -65,15 +69,7 @@ def stock_checkpoint(vae: Any) -> Checkpoint:
 
 
 def stock_layout(checkpoint: Checkpoint, model: torch.nn.Module) -> Layout:
-    layout = recognise(checkpoint, "")
-    if not isinstance(layout, TinyLayout):
-        return layout
-    # The stock loader takes an fp16 file of 16 channels for HunyuanVideo's. For Wan, that is taew2_1.
-    # HunyuanVideo's own taehv looks the same, and only the note can warn of that.
-    scaling = "raw" if getattr(model, "latent_format", None) is None else "normalised"
-    return layout.with_scaling(
-        scaling, "assumed, like Wan, as the stock loader hides the file's name; see VideoVAETiling"
-    )
+    return recognise(checkpoint, "").as_stock_loads_it(getattr(model, "latent_format", None) is None)
 
 
 def _build(

@@ -8,13 +8,14 @@ import torch
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..tiling.devices import gib_text
-from ..tiling.measure import Measured, measure
-from ..tiling.plan import Tiling
-from . import host, inputs, memory
+from ..measuring.measure import Measured, measure
+from ..tiling.device.memory import gib_text
+from ..tiling.settings import Tiling
+from . import host, inputs, lending, reports
 from .adoption import bounded
 from .bounded_vae import to_unit_range
-from .latents import rescuing, video_part
+from .latents import video_part
+from .rescue import rescuing
 from .stock import stock_twin
 
 _WHITE_AT = 32 / 255  # the difference at which the heat map saturates
@@ -69,16 +70,15 @@ class CompareVideoVAEDecode(io.ComfyNode):
     ) -> io.NodeOutput:
         with rescuing(samples):
             settings, vae = Tiling.from_inputs(**tiling), bounded(vae)
-            job = vae.decode_job(video_part(samples["samples"]))
-            plan = vae.plan(job, settings)
-            plan.prepare()
-            ours = measure(lambda: to_unit_range(job.run(plan, host.progress())).flatten(0, 1), vae.device)
+            source = vae.latents(video_part(samples["samples"]))
+            job = vae.job(source, settings)
+            ours = measure(lambda: to_unit_range(job.run(host.progress())).flatten(0, 1), vae.device)
 
             stock, stock_network = stock_twin(vae)
             if stock_network:
-                memory.unload(vae.patcher)
+                lending.unload(vae.patcher)
                 management.load_models_gpu([stock.patcher])  # so that neither time nor memory counts the weights
-            latent = {"samples": job.latent}
+            latent = {"samples": source.latent}
             sizes = stock_tile_size, stock_overlap, stock_temporal_size, stock_temporal_overlap
             theirs = {
                 "Stock tiled": measure(lambda: host_nodes.VAEDecodeTiled().decode(stock, latent, *sizes)[0], vae.device)
@@ -92,13 +92,13 @@ class CompareVideoVAEDecode(io.ComfyNode):
                     "ComfyUI cannot run this VAE rightly itself, so its tiler ran around this pack's network, "
                     "and there is no stock plain decode."
                 )
-            if job.vae.timestep_conditioned:
+            if source.layout.timestep_conditioned:
                 summary.append(
                     "This VAE adds noise, which the stock decoder draws unseeded: expect an even difference."
                 )
             picture = _side_by_side(ours.result, [run.result for run in theirs.values()])
-        summary.append(str(job.plan_used))
-        return inputs.shown("\n".join(summary), picture, "\n".join([*summary, "", *table]))
+        summary.append(str(job.plan))
+        return reports.shown("\n".join(summary), picture, "\n".join([*summary, "", *table]))
 
 
 def _report(ours: Measured, theirs: dict[str, Measured]) -> tuple[list[str], list[str]]:

@@ -13,13 +13,15 @@ from comfy_api.latest import InputImpl, io
 from torch import Tensor
 
 from ..media.video_writer import QUALITIES, Sound, write_video
-from ..tiling.plan import Tiling
+from ..tiling.settings import Tiling
 from ..vae.decoding import IGNORED_CONDITIONING
 from ..vae.network import Conditioning
-from . import host, inputs
+from ..vae.source import Sink
+from . import host, inputs, reports
 from .adoption import bounded
 from .bounded_vae import to_unit_range
-from .latents import rescuing, source_frames, video_part
+from .latents import source_frames, video_part
+from .rescue import rescuing
 
 
 def _to_images(
@@ -28,14 +30,21 @@ def _to_images(
     started = time.perf_counter()
     with rescuing(samples):
         settings, vae = Tiling.from_inputs(**tiling), bounded(vae)
-        job = vae.decode_job(video_part(samples["samples"]), conditioning, frames=source_frames(samples))
-        if conditioning and not job.vae.timestep_conditioned:
-            job.notes.append(IGNORED_CONDITIONING)
-        images = to_unit_range(job.run(vae.plan(job, settings), host.progress())).flatten(0, 1)
-    return inputs.with_plan(job, started, images)
+        source = vae.latents(video_part(samples["samples"]), conditioning, source_frames(samples))
+        if conditioning and not source.layout.timestep_conditioned:
+            source.notes.append(IGNORED_CONDITIONING)
+        job = vae.job(source, settings)
+        images = to_unit_range(job.run(host.progress())).flatten(0, 1)
+    return reports.with_plan(job, started, images)
 
 
-class TiledTemporalDecode(io.ComfyNode):
+def _share_input(name: str, default: float, meaning: str) -> Any:
+    return io.Float.Input(
+        name, default=default, min=0, max=1, step=0.005, round=0.0001, optional=True, tooltip=f"From 0 to 1: {meaning}."
+    )
+
+
+class TiledTemporalDecode(inputs.ChecksOverlap):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
@@ -48,15 +57,11 @@ class TiledTemporalDecode(io.ComfyNode):
         )
 
     @classmethod
-    def validate_inputs(cls, tile_frames: int | None = 0, temporal_overlap: int | None = -1) -> bool | str:
-        return inputs.check_overlap(tile_frames, temporal_overlap)
-
-    @classmethod
     def execute(cls, samples: dict[str, Any], vae: Any, **tiling: Any) -> io.NodeOutput:
         return _to_images(samples, vae, tiling)
 
 
-class TimestepConditionedDecode(io.ComfyNode):
+class TimestepConditionedDecode(inputs.ChecksOverlap):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
@@ -67,25 +72,11 @@ class TimestepConditionedDecode(io.ComfyNode):
             inputs=[
                 inputs.samples_input(),
                 inputs.vae_input(),
-                io.Float.Input(
-                    "decode_timestep",
-                    default=0.05,
-                    min=0,
-                    max=1,
-                    step=0.005,
-                    round=0.0001,
-                    optional=True,
-                    tooltip="From 0 to 1: how noisy the decoder is told that the latent is.",
+                _share_input(
+                    "decode_timestep", Conditioning.timestep, "how noisy the decoder is told that the latent is"
                 ),
-                io.Float.Input(
-                    "decode_noise_scale",
-                    default=0.025,
-                    min=0,
-                    max=1,
-                    step=0.005,
-                    round=0.0001,
-                    optional=True,
-                    tooltip="From 0 to 1: the share of noise that is mixed into the latent.",
+                _share_input(
+                    "decode_noise_scale", Conditioning.noise_scale, "the share of noise that is mixed into the latent"
                 ),
                 io.Int.Input(
                     "seed",
@@ -103,16 +94,12 @@ class TimestepConditionedDecode(io.ComfyNode):
         )
 
     @classmethod
-    def validate_inputs(cls, tile_frames: int | None = 0, temporal_overlap: int | None = -1) -> bool | str:
-        return inputs.check_overlap(tile_frames, temporal_overlap)
-
-    @classmethod
     def execute(
         cls,
         samples: dict[str, Any],
         vae: Any,
-        decode_timestep: float = 0.05,
-        decode_noise_scale: float = 0.025,
+        decode_timestep: float = Conditioning.timestep,
+        decode_noise_scale: float = Conditioning.noise_scale,
         seed: int = 0,
         **tiling: Any,
     ) -> io.NodeOutput:
@@ -120,7 +107,7 @@ class TimestepConditionedDecode(io.ComfyNode):
         return _to_images(samples, vae, tiling, conditioning)
 
 
-class TiledDecodeToVideo(io.ComfyNode):
+class TiledDecodeToVideo(inputs.ChecksOverlap):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
@@ -160,10 +147,6 @@ class TiledDecodeToVideo(io.ComfyNode):
         )
 
     @classmethod
-    def validate_inputs(cls, tile_frames: int | None = 0, temporal_overlap: int | None = -1) -> bool | str:
-        return inputs.check_overlap(tile_frames, temporal_overlap)
-
-    @classmethod
     def execute(
         cls,
         samples: dict[str, Any],
@@ -185,11 +168,11 @@ class TiledDecodeToVideo(io.ComfyNode):
         with rescuing(samples):
             settings, vae = Tiling.from_inputs(**tiling), bounded(vae)
             sound = Sound(audio["waveform"][0], audio["sample_rate"]) if audio else None
-            options = {"stream": True, "lockstep": False, "device": torch.device("cpu"), "dtype": torch.float32}
-            job = vae.decode_job(video_part(samples["samples"]), frames=source_frames(samples), **options)
-            if job.vae.layout.output_channels > 3:
-                job.notes.append("The alpha channel is left out: H.264 has none.")
-            with closing(job.stream(vae.plan(job, settings), host.progress())) as stream:
+            source = vae.latents(video_part(samples["samples"]), frames=source_frames(samples))
+            if source.layout.output_channels > 3:
+                source.notes.append("The alpha channel is left out: H.264 has none.")
+            job = vae.job(source, settings, Sink(torch.device("cpu"), torch.float32, stream=True, lockstep=False))
+            with closing(job.stream(host.progress())) as stream:
                 write_video(path, slabs(stream), frame_rate, quality, sound)
         image = to_unit_range(last_frame).to(vae.output_device, host.output_dtype())
-        return inputs.with_plan(job, started, InputImpl.VideoFromFile(str(path)), image)
+        return reports.with_plan(job, started, InputImpl.VideoFromFile(str(path)), image)

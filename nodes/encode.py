@@ -6,9 +6,9 @@ from typing import Any
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..tiling.plan import Tiling
+from ..tiling.settings import Tiling
 from ..vae.encoding import EXTRA_FRAMES
-from . import host, inputs
+from . import host, inputs, reports
 from .adoption import bounded
 from .latents import padded
 
@@ -40,7 +40,8 @@ class TiledSpatialEncode(io.ComfyNode):
     @classmethod
     def execute(cls, pixels: Tensor, vae: Any, extra_frames: str = "trim", **tiling: Any) -> io.NodeOutput:
         started, settings, vae = time.perf_counter(), Tiling.from_inputs(**tiling), bounded(vae)
-        job = vae.encode_job(pixels, extra_frames)
-        samples = job.run(vae.plan(job, settings), host.progress()).movedim(4, 1).contiguous()
-        latent = padded(samples, job.length) if job.padded else {"samples": samples}
-        return inputs.with_plan(job, started, latent)
+        source = vae.pixels(pixels, extra_frames)
+        job = vae.job(source, settings)
+        samples = job.run(host.progress()).movedim(4, 1)
+        latent = padded(samples, source.length) if source.padded else {"samples": samples}
+        return reports.with_plan(job, started, latent)

@@ -9,7 +9,7 @@ import comfy.utils
 import torch
 from comfy_api.latest import io
 
-from ..tiling.executor import Progress
+from ..tiling.running.executor import Progress
 
 
 def free_bytes(patcher: Any, device: torch.device) -> float:

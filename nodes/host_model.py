@@ -1,14 +1,11 @@
 """Our weights as a model that ComfyUI can move, and that other packs can call as `first_stage_model`."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 
-from ..tiling.errors import InputError
-from ..vae.families.ltx import DEVIATION, MEAN, LTXLayout
+from ..errors import InputError
 from ..vae.network import Conditioning
 from ..vae.video_vae import VideoVAE
 
@@ -24,7 +21,8 @@ class HostModel(nn.Module):
         for name, child in vae.weights.named_children():
             if name != "per_channel_statistics":
                 self.add_module(name, child)
-        self.per_channel_statistics = _Statistics(vae) if isinstance(vae.layout, LTXLayout) else _NoStatistics(vae.name)
+        names = vae.layout.statistics
+        self.per_channel_statistics = _Statistics(vae, *names) if names else _NoStatistics(vae.name)
 
     def conditioning(self, seed: int = 0) -> Conditioning:
         def setting(name: str) -> float | None:
@@ -40,28 +38,23 @@ class HostModel(nn.Module):
     def encode(self, x: Tensor, **_: Any) -> Tensor:
         return self.vae.encode(x)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        # When the host takes the weights off the device, what was prepared from them must go too.
-        if fn(torch.empty(0, device=self.vae.device)).device.type != self.vae.device.type:
-            self.vae.weights.forget_prepared()
-        return super()._apply(fn, recurse)
-
 
 class _Statistics(nn.Module):
     """For the LTX latent upsampler, which calls it without loading the VAE."""
 
-    def __init__(self, vae: VideoVAE) -> None:
+    def __init__(self, vae: VideoVAE, deviation: str, mean: str) -> None:
         super().__init__()
+        self._deviation, self._mean = deviation, mean
         self._parameters = vae.weights.get_submodule("per_channel_statistics")._parameters
 
     def _vector(self, name: str, like: Tensor) -> Tensor:
         return self.get_parameter(name.partition(".")[2]).view(1, -1, 1, 1, 1).to(like)
 
     def normalize(self, x: Tensor) -> Tensor:
-        return (x - self._vector(MEAN, x)) / self._vector(DEVIATION, x)
+        return (x - self._vector(self._mean, x)) / self._vector(self._deviation, x)
 
     def un_normalize(self, x: Tensor) -> Tensor:
-        return x * self._vector(DEVIATION, x) + self._vector(MEAN, x)
+        return x * self._vector(self._deviation, x) + self._vector(self._mean, x)
 
 
 class _NoStatistics:

@@ -1,14 +1,13 @@
-"""Inputs, outputs and reports that several nodes share. Their names and order are in users' saved workflows."""
+"""Inputs and outputs that several nodes share. Their names and order are in users' saved workflows."""
 
-import time
 from typing import Any
 
 from comfy_api.latest import io
 
-from ..tiling.errors import InputError
-from ..tiling.plan import Tiling
-from ..vae.job import MAX_FRAMES, MAX_SIDE_PIXELS, Job
-from ..vae.video_vae import LATENT_SCALINGS
+from ..errors import InputError
+from ..tiling.settings import Tiling
+from ..vae.source import MAX_FRAMES, MAX_SIDE_PIXELS
+from ..vae.video_vae import KERNELS, LATENT_SCALINGS
 
 CATEGORY = "latent/tiled video VAE"
 
@@ -31,7 +30,8 @@ def tiling_inputs() -> list[Any]:
             step=0.05,
             round=0.0001,
             optional=True,
-            tooltip="Working memory on the device, in GiB, apart from the weights. 0: automatic, from what is free.",
+            tooltip="All that a call allocates on the device, in GiB, apart from the loaded weights and the result. "
+            "0: automatic, from what is free.",
         ),
         io.Int.Input(
             "tile_frames",
@@ -76,32 +76,31 @@ def scaling_input() -> Any:
     )
 
 
+def kernels_input() -> Any:
+    return io.Combo.Input(
+        "kernels",
+        options=list(KERNELS),
+        default="auto",
+        optional=True,
+        tooltip="auto: the fastest that this device can run. plain: only what torch runs by itself, with no Triton "
+        "and no Winograd. Try it after a crash or a wrong picture.",
+    )
+
+
 def plan_output() -> Any:
     return io.String.Output(
         "plan", display_name="plan", tooltip="Tiles, memory, time, and whether the result is exact."
     )
 
 
-def check_overlap(tile_frames: int | None, temporal_overlap: int | None) -> bool | str:
-    """For `validate_inputs`. A linked value is None when the job is queued, and is checked at execution."""
-    try:
-        Tiling.from_inputs(
-            0,
-            MAX_FRAMES if tile_frames is None else tile_frames,
-            0,
-            -1 if temporal_overlap is None else temporal_overlap,
-        )
-    except InputError as error:
-        return str(error)
-    return True
+class ChecksOverlap(io.ComfyNode):
+    """Refuses a bad `temporal_overlap` when the job is queued. A linked value is None then, and is checked later."""
 
-
-def shown(text: str, *outputs: Any) -> io.NodeOutput:
-    """`text` appears on the node, by way of web/show_plan.js, and in the API's history."""
-    return io.NodeOutput(*outputs, ui={"text": [text]})
-
-
-def with_plan(job: Job, started: float, *outputs: Any) -> io.NodeOutput:
-    """The outputs, then the plan that ran and its time since `started` (a `time.perf_counter`)."""
-    text = f"{job.vae.name}, {job.verb}d in {time.perf_counter() - started:.1f} s\n{job.plan_used}"
-    return shown(text, *outputs, text)
+    @classmethod
+    def validate_inputs(cls, tile_frames: int | None = 0, temporal_overlap: int | None = -1) -> bool | str:
+        try:
+            frames = MAX_FRAMES if tile_frames is None else tile_frames
+            Tiling.from_inputs(0, frames, 0, -1 if temporal_overlap is None else temporal_overlap)
+        except InputError as error:
+            return str(error)
+        return True

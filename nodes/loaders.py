@@ -9,10 +9,11 @@ import torch
 from comfy_api.latest import io
 
 from ..demo import DEMO_VAE
-from ..tiling.errors import FileError, InputError
-from ..tiling.plan import Tiling
+from ..errors import FileError, InputError
+from ..tiling.settings import Tiling
 from ..vae.loading import DTYPES
-from . import inputs
+from ..vae.video_vae import KERNELS, check_choice
+from . import inputs, reports
 from .adoption import bounded, from_file
 from .bounded_vae import BoundedVAE
 
@@ -37,7 +38,7 @@ def _files() -> dict[str, Path]:
 def _announce(vae: BoundedVAE) -> io.NodeOutput:
     engine = vae.engine
     heading = f"{engine.name}, {str(engine.dtype).removeprefix('torch.')} on {engine.device}"
-    return inputs.shown("\n".join([heading, *engine.layout.assumptions]), vae)
+    return reports.shown("\n".join([heading, *engine.layout.assumptions]), vae)
 
 
 class TiledVideoVAELoader(io.ComfyNode):
@@ -69,20 +70,26 @@ class TiledVideoVAELoader(io.ComfyNode):
                     tooltip="Where tiles run. auto: ComfyUI's VAE device, which follows --cpu-vae.",
                 ),
                 inputs.scaling_input(),
+                inputs.kernels_input(),
             ],
             outputs=[io.Vae.Output(tooltip="A VAE that stock nodes accept.")],
         )
 
     @classmethod
     def execute(
-        cls, vae_name: str, precision: str = "auto", device: str = "auto", latent_scaling: str = "auto"
+        cls,
+        vae_name: str,
+        precision: str = "auto",
+        device: str = "auto",
+        latent_scaling: str = "auto",
+        kernels: str = "auto",
     ) -> io.NodeOutput:
         path = _files().get(vae_name.replace("\\", "/"))
         if path is None:
             raise FileError(f"{vae_name} is not in models/vae or models/vae_approx. Put it there, or choose another.")
         if precision not in _PRECISIONS or device not in _DEVICES:  # the host does not check linked values
             raise InputError(f"precision must be one of {_PRECISIONS} and device one of {list(_DEVICES)}.")
-        vae = from_file(path, _DEVICES[device](), DTYPES.get(precision), latent_scaling)
+        vae = from_file(path, _DEVICES[device](), DTYPES.get(precision), latent_scaling, kernels)
         return _announce(vae)
 
 
@@ -94,14 +101,17 @@ class VideoVAETiling(io.ComfyNode):
             display_name="Video VAE Tiling",
             category=inputs.CATEGORY,
             description="Gives any Wan or LTX VAE exact tiling within a memory budget, in every node that takes it.",
-            inputs=[inputs.vae_input(), *inputs.tiling_inputs(), inputs.scaling_input()],
+            inputs=[inputs.vae_input(), *inputs.tiling_inputs(), inputs.scaling_input(), inputs.kernels_input()],
             outputs=[io.Vae.Output(tooltip="The same VAE, bounded. The original is left as it was.")],
         )
 
     @classmethod
-    def execute(cls, vae: Any, latent_scaling: str = "auto", **tiling: Any) -> io.NodeOutput:
+    def execute(cls, vae: Any, latent_scaling: str = "auto", kernels: str = "auto", **tiling: Any) -> io.NodeOutput:
         result = bounded(vae).clone()
         result.tiling = Tiling.from_inputs(**tiling).over(result.tiling)
         if latent_scaling != "auto":
             result.latent_scaling = latent_scaling
+        check_choice("kernels", kernels, KERNELS)
+        if kernels != "auto":
+            result.kernels = kernels
         return _announce(result)

@@ -8,7 +8,6 @@ from typing import Any
 import comfy.sd
 
 from ..vae.families.layout import Layout
-from ..vae.families.tiny import TinyLayout
 from .adoption import stock_checkpoint, stock_layout
 from .bounded_vae import BoundedVAE
 
@@ -19,7 +18,7 @@ def stock_twin(vae: BoundedVAE) -> tuple[Any, bool]:
     Where ComfyUI cannot build this network, or gets its ratios or scaling wrong, its tiler runs around ours.
     """
     layout = vae.engine.layout
-    if not isinstance(layout, TinyLayout) and layout.output_scale == 1:
+    if layout.stock_runs_it:
         stock = vae.stock or _rebuilt(vae)
         if stock is not None:
             return stock, True

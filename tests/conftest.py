@@ -1,11 +1,19 @@
-"""Makes the checkout importable as `tiled_video_vae`, whatever its folder is called, installed or not."""
+import pytest
+import torch
 
-import importlib.util
-import sys
-from pathlib import Path
+import support  # noqa: F401
+from tiled_video_vae.tiling.device import probe
 
-ROOT = Path(__file__).resolve().parents[1]
 
-spec = importlib.util.spec_from_file_location("tiled_video_vae", ROOT / "__init__.py")
-sys.modules["tiled_video_vae"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules["tiled_video_vae"])
+@pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])
+def device(request, monkeypatch):
+    """The engine's tests run on a GPU too, where there is one."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def nominal_speeds(request, monkeypatch):
+    """So that a test gets the same plan on every machine."""
+    if "probing" not in request.keywords:
+        monkeypatch.setattr(probe, "measured_for", lambda graph, machine, free_bytes: machine)

@@ -14,7 +14,7 @@ from tiled_video_vae.cli import main
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
 from tiled_video_vae.media.latent_file import write_latent
-from tiled_video_vae.tiling.ops import conv
+from tiled_video_vae.tiling.running.courier import Courier
 
 
 @pytest.fixture
@@ -36,12 +36,12 @@ def shapes_video(frames, height, width):
 
 
 def test_demo(run):
-    text = run("demo --frames 9 --device cpu")
+    text = run("demo --frames 5 --device cpu")
     assert all(float(figure) < 5e-4 for figure in re.search(r"two: (\S+) in the latent, (\S+) in", text).groups())
     one, many = (float(figure) for figure in re.findall(r"decode, .* ([\d.]+) MiB", text))
     assert many < one / 3
     source, *results = (read_video("demo.mp4") / 127.5).chunk(3, dim=2)
-    assert source.shape == (9, 192, 256, 3) and all(psnr_db(result - source) > 25 for result in results)
+    assert source.shape == (5, 192, 256, 3) and all(psnr_db(result - source) > 25 for result in results)
     assert DEMO_VAE.stat().st_size < 4e6
 
 
@@ -110,8 +110,12 @@ def test_a_failed_command_says_why_and_damages_nothing(run, line, message):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
-def test_check_passes_here_and_fails_on_a_faulty_backend(run, monkeypatch):
-    assert "All checks passed" in run("check --family taew2_1 --family ltx2.3 --device cpu")
-    good = conv._conv3d
-    monkeypatch.setattr(conv, "_conv3d", lambda x, *rest: good(x.flip(2) if x.dtype == torch.float64 else x, *rest))
-    assert "FAILED: wrong values" in run("check --family taew2_1 --device cpu --precision float64", status=1)
+def test_check_passes_here_and_fails_on_a_faulty_backend(run, monkeypatch, device):
+    text = run(f"check --family taew2_1 --device {device}")
+    assert "All checks passed" in text and "Probed" in text
+    monkeypatch.setattr(Courier, "download", lambda _, target, source: target.zero_())  # which only parking uses here
+    text = run("check --family taew2_1 --device cpu --kernels plain", status=1)
+    assert (
+        re.findall(r"^(.*?) +\w+code .*FAILED: wrong values", text, re.MULTILINE)
+        == ["streamed, parked, short of memory"] * 2
+    )

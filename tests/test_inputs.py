@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from support.models import clip, distance, latent, small_vae
-from tiled_video_vae import InputError, PrecisionError, Tiling
+from support.plans import pretend
+from tiled_video_vae import InputError, PrecisionError, Tiling, load
 from tiled_video_vae.vae.synthetic import random_vae
 
 
@@ -30,12 +31,14 @@ def test_bad_numbers_in_the_input_are_blamed_on_it(value):
         vae.encode(x, progress=no_work)
 
 
-def test_bad_numbers_made_inside_are_blamed_on_the_precision():
+@pytest.mark.parametrize(("has_bfloat16", "advice"), [(True, "bfloat16 or float32"), (False, "float32")])
+def test_bad_numbers_made_inside_are_blamed_on_the_precision(monkeypatch, has_bfloat16, advice):
+    pretend(monkeypatch, has_bfloat16=has_bfloat16)
     vae = random_vae(small_vae("wan2.1").layout, "cpu", torch.float16)
     vae.weights.tensor("decoder.conv1.weight").mul_(1000)
     z = latent(vae, 3, 2, 2)
     z[:, :, 2] *= 1000
-    with pytest.raises(PrecisionError, match=r"input is finite.*float16.*frame 5 .*Try the precision bfloat16"):
+    with pytest.raises(PrecisionError, match=rf"input is finite.*float16.*frame 5 .*Try the precision {advice}\."):
         vae.decode(z)
 
 
@@ -95,6 +98,7 @@ def test_a_clip_that_is_read_in_pieces():
         (lambda vae: vae.encode(torch.zeros(1, 3, 1, 64, 64), extra_frames="keep"), "trim, pad, error"),
         (lambda vae: vae.plan_decode((1, 128, -1, 2, 2)), "above 0"),
         (lambda vae: vae.with_scaling("scaled"), "auto, raw, normalised"),
+        (lambda _: load("any.safetensors", kernels="fast"), "auto, plain"),
         (lambda _: Tiling(memory_gib=float("nan")), "memory_gib is nan"),
         (lambda _: Tiling(tile_frames=0), "tile_frames is 0"),
         (lambda _: Tiling(tile_size=2.5), "tile_size is 2.5"),

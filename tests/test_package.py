@@ -12,26 +12,26 @@ import tiled_video_vae as tvv
 from support import ROOT, examples
 from tiled_video_vae.cli import parser
 
-DECODE = "z, tiling=None, *, timestep=None, noise_scale=None, seed=0, frames=None, progress=None"
+DECODE = "z, tiling=None, *, timestep=None, noise_scale=None, seed=0, frames=None, progress=None, on_plan=None"
 # Only additions, optional and at the end, may ever be made to these.
 SIGNATURES = {
-    tvv.load: "path, device=None, dtype=None, latent_scaling='auto'",
+    tvv.load: "path, device=None, dtype=None, latent_scaling='auto', kernels='auto'",
     tvv.Tiling: "memory_gib=None, tile_frames=None, tile_size=None, temporal_overlap=None",
-    tvv.VideoVAE.encode: "self, x, tiling=None, *, extra_frames='trim', progress=None",
-    tvv.VideoVAE.encode_stream: "self, reader, tiling=None, *, extra_frames='trim', progress=None",
+    tvv.VideoVAE.encode: "self, x, tiling=None, *, extra_frames='trim', progress=None, on_plan=None",
+    tvv.VideoVAE.encode_stream: "self, reader, tiling=None, *, extra_frames='trim', progress=None, on_plan=None",
     tvv.VideoVAE.decode: f"self, {DECODE}",
     tvv.VideoVAE.decode_stream: f"self, {DECODE}",
     tvv.VideoVAE.plan_decode: "self, shape, tiling=None, *, stream=False",
     tvv.VideoVAE.plan_encode: "self, shape, tiling=None, *, extra_frames='trim'",
 }
-RUNNING = "--memory-gib --tile-frames --tile-size --device --precision --latent-scaling"
+RUNNING = "--memory-gib --tile-frames --tile-size --device --precision --kernels --latent-scaling"
 FLAGS = {
     "demo": f"--vae --video --frames --output {RUNNING}",
     "encode": f"--vae --output --extra-frames {RUNNING}",
     "decode": f"--vae --output --frame-rate --quality --timestep --noise-scale --seed --temporal-overlap {RUNNING}",
     "plan": f"--vae --family --frames --height --width --encode --stream --extra-frames --temporal-overlap {RUNNING}",
     "inspect": "--latent-scaling",
-    "check": "--device --precision --family",
+    "check": "--device --precision --kernels --family",
 }
 
 
@@ -44,6 +44,7 @@ def test_signatures(function):
 def test_attributes():
     assert set(dir(tvv.VideoVAE)) >= {"name", "latent_channels", "time_ratio", "space_ratio", "timestep_conditioned"}
     figures = {"working_bytes", "host_bytes", "parked_bytes", "prepared_bytes", "flops", "tiles", "segments", "notes"}
+    figures |= {"graph", "device", "dtype", "chained", "overlap", "cell_pixels", "seconds", "kernels"}
     assert set(tvv.Plan.__dataclass_fields__) >= figures and hasattr(tvv.Plan, "exact")
     for name in "InputError", "BudgetError", "FileError", "PrecisionError":
         assert issubclass(getattr(tvv, name), tvv.TiledVAEError)
@@ -87,8 +88,18 @@ def test_only_the_nodes_import_comfyui_and_the_engine_knows_no_model():
                 assert top != "tiling" or not re.match(r"from \.+(vae|media|nodes)", text), file
 
 
+def test_no_code_outside_a_family_asks_which_family_it_has():
+    for file in shipped("*.py"):
+        assert not re.search(r"isinstance\([^)]*Layout", file.read_text()), file
+
+
+def test_the_wheel_lists_every_package():
+    listed = set(re.findall(r'^    "(tiled_video_vae[\w.]*)",$', (ROOT / "pyproject.toml").read_text(), re.MULTILINE))
+    assert listed == {".".join(["tiled_video_vae", *f.parent.relative_to(ROOT).parts]) for f in shipped("__init__.py")}
+
+
 def test_importing_the_package_loads_nothing_heavy():
-    script = "import conftest, sys, tiled_video_vae; assert 'torch' not in sys.modules"
+    script = "import support, sys, tiled_video_vae; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests", check=True)
 
 

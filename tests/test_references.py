@@ -8,9 +8,10 @@ import torch
 
 from support import CONFIGS
 from support.models import clip, distance, latent
+from support.plans import pretend, with_half_convolutions
 from support.references import REFERENCES, diffusers_model, from_tensors, reference
 from tiled_video_vae import Tiling
-from tiled_video_vae.tiling.ops.winograd import WinogradConv
+from tiled_video_vae.tiling.device.machine import Rate
 from tiled_video_vae.vae.families import wan_statistics
 from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.synthetic import RELEASED
@@ -29,9 +30,9 @@ def decoded(vae, *args, **kwargs):
 
 @pytest.mark.parametrize("frames", [1, 4])
 @pytest.mark.parametrize("family", REFERENCES)
-def test_decode_and_encode(family, frames):
+def test_decode_and_encode(device, family, frames):
     theirs = reference(family)
-    vae = theirs.ours()
+    vae = theirs.ours(device=device)
     z, x = latent(vae, frames, 2, 3), clip(vae, frames, 3, 2)
     pixels, encoded = theirs.decode(z, 0.08, 0.1, seed=7), theirs.encode(x)
     assert min(pixels.std(), encoded.std()) > 0.1
@@ -45,25 +46,36 @@ def test_wide_enough_for_winograd(family, divisor, size):
     theirs = reference(family, divisor)
     vae = theirs.ours()
     z, x = latent(vae, *size), clip(vae, *size)
-    assert any(isinstance(op, WinogradConv) for op in vae.plan_decode(z.shape).graph.ops.values())
+    assert "Winograd" in str(vae.plan_decode(z.shape))
+    pixels, encoded = theirs.decode(z), theirs.encode(x)
     for tiling in (ONE_TILE, Tiling(tile_frames=2, tile_size=2 * vae.space_ratio)):
-        assert distance(decoded(vae, z, tiling), theirs.decode(z)) < EXACT
-        assert distance(vae.encode(x, tiling), theirs.encode(x)) < EXACT
+        assert distance(decoded(vae, z, tiling), pixels) < EXACT
+        assert distance(vae.encode(x, tiling), encoded) < EXACT
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3"])
-def test_half_precision_is_no_worse(family, dtype):
+def test_half_precision_is_no_worse(monkeypatch, device, family, dtype):
     full = reference(family)
-    half, vae = copy.deepcopy(full), full.ours(dtype)
+    half, vae = copy.deepcopy(full), full.ours(dtype, device)
     half.model.to(dtype)
     z, x = latent(vae, 2, 2, 2, dtype=torch.float32), clip(vae, 3, 2, 3, dtype=torch.float32)
-    tiling = Tiling(tile_frames=1)
-    for ours, theirs, truth in (
-        (decoded(vae, z, tiling), half.decode(z.to(dtype)), full.decode(z)),
-        (vae.encode(x, tiling), half.encode(x.to(dtype)), full.encode(x)),
-    ):
-        assert (ours - truth).norm() <= 1.25 * (theirs - truth).norm()
+    truths, theirs = (full.decode(z), full.encode(x)), (half.decode(z.to(dtype)), half.encode(x.to(dtype)))
+
+    def assert_no_worse(tiling, plans):
+        results = decoded(vae, z, tiling, on_plan=plans.append), vae.encode(x, tiling, on_plan=plans.append)
+        for ours, other, truth in zip(results, theirs, truths, strict=True):
+            assert (ours - truth).norm() <= 1.25 * (other - truth).norm()
+        return plans
+
+    assert_no_worse(Tiling(tile_frames=1), [])
+    # With the kernel that rounds most in every layer that allows it, and the library in the rest.
+    with_half_convolutions(monkeypatch)
+    pretend(monkeypatch, rates={"time Winograd": Rate(1e30), "library": Rate(1e10)}, memory_bytes_per_second=1e30)
+    pretend(monkeypatch, seconds_per_shape=0, seconds_per_launch=0)
+    for plan in assert_no_worse(ONE_TILE, []):
+        tolerant = [kernel for kernel in plan.kernels.values() if getattr(kernel.op, "tolerant", False)]
+        assert {kernel.name for kernel in tolerant} == {"time Winograd"}
 
 
 @pytest.mark.parametrize("tile_frames", [16, 4, 1])

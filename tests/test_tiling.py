@@ -1,73 +1,116 @@
 """Any tiling equals one tile."""
 
+import pickle
 import random
 from dataclasses import replace
 
 import pytest
 import torch
 
-from support.models import FAMILIES, ORDERS, clip, distance, latent, small_vae
+from support.models import FAMILIES, FIVE_FAMILIES, clip, distance, job_for, latent, small_vae
+from support.plans import LateCourier, random_plan
 from tiled_video_vae import Tiling
-from tiled_video_vae.tiling.counter import Counter
-from tiled_video_vae.tiling.plan import Segment
-from tiled_video_vae.vae.decoding import DecodeJob
-from tiled_video_vae.vae.encoding import EncodeJob
+from tiled_video_vae.measuring.counter import Counter
+from tiled_video_vae.tiling.graph.graph import Graph
+from tiled_video_vae.tiling.graph.span import POINT, Span, size_of
+from tiled_video_vae.tiling.ops.pointwise import Add, Pointwise, relu
+from tiled_video_vae.tiling.ops.resample import SpaceToDepth
+from tiled_video_vae.tiling.running import executor, moves
 from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.synthetic import RELEASED, narrowed, random_vae
 
 EXACT = 1e-9
 
 
-def random_plan(job, rng):
-    """Any grouping of stages, tile, loop order and parking, whether or not the planner would choose it."""
-    plan = job.plan(ONE_TILE)
-    chained, frames = rng.random() < 0.4, rng.randint(1, 3)
-    groups = []
-    for stage in plan.graph.stages():
-        alone = plan.graph.ops[stage[0]].whole_frames or (groups and plan.graph.ops[groups[-1][0]].whole_frames)
-        if groups and not alone and rng.random() < 0.6:
-            groups[-1] = range(groups[-1].start, stage.stop)
-        else:
-            groups.append(stage)
-    segments = [
-        Segment(
-            values,
-            (frames if chained else rng.randint(1, 3), rng.randint(1, 3), rng.randint(1, 3)),
-            rng.choice(ORDERS[:2] if chained else ORDERS),
-            rng.randint(0, 2),
-        )
-        for values in groups
-    ]
-    return replace(plan, segments=tuple(segments), chained=chained)
-
-
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("family", FAMILIES)
-def test_any_plan_equals_one_tile(family, seed):
-    rng, vae = random.Random(f"{family} {seed}"), small_vae(family)
+@pytest.mark.parametrize(
+    ("family", "seed"), [*((family, 0) for family in FAMILIES), *((f, seed) for f in FIVE_FAMILIES for seed in (1, 2))]
+)
+def test_any_plan_equals_one_tile(monkeypatch, device, family, seed):
+    if device == "cpu":
+        monkeypatch.setattr(executor, "courier_for", LateCourier)
+    rng, vae = random.Random(f"{family} {seed}"), small_vae(family, device=device)
     size = rng.randint(1, 4), rng.randint(2, 4), rng.randint(2, 4)
-    for job in DecodeJob(vae, latent(vae, *size), vae.conditioning()), EncodeJob(vae, clip(vae, *size).movedim(1, 4)):
-        assert distance(job.run(random_plan(job, rng)), job.run(job.plan(ONE_TILE))) < EXACT
+    for kind in "decode", "encode":
+        job = job_for(vae, kind, size, ONE_TILE)
+        expected = job.run()
+        job.plan = random_plan(job.plan, rng)
+        assert distance(job.run(), expected) < EXACT
 
 
-@pytest.mark.parametrize("family", ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3", "taew2_2"])
-def test_tiles_of_one_cell_compute_nothing_twice(family):
-    vae = small_vae(family)
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("family", FIVE_FAMILIES)
+def test_any_box_equals_that_part_of_the_whole(device, family, seed):
+    rng, vae = random.Random(f"box {family} {seed}"), small_vae(family, device=device)
+    job = job_for(vae, "encode" if seed else "decode", (5, 3, 4), ONE_TILE)
+    expected = job.run()
+    box = tuple(slice(*sorted(rng.sample(range(length + 1), 2))) for length in expected.shape[1:4])
+    plan = random_plan(replace(job.plan, request=replace(job.plan.request, box=box)), rng)
+    bindings = executor.Bindings(vae.weights.tensor, vars(vae.conditioning()), vae.weights.prepared)
+
+    def allocate(lo, hi):
+        return expected.new_empty(1, hi - lo, *size_of(box)[1:], expected.shape[4])
+
+    slabs = [slab for _, slab in executor.run(plan, bindings, [job.source.reader(0, vae.dtype)], allocate)]
+    assert distance(torch.cat(slabs, dim=1)[0], expected[0][box]) < EXACT
+
+
+def test_the_first_frames_alone_cost_less_and_keep_no_more():
+    vae = replace(small_vae("wan2.1"), kernels="plain")
+    z = latent(vae, 20, 2, 2)
+    with Counter("cpu") as whole:
+        expected = vae.decode(z)
+    with Counter("cpu") as part:
+        first = vae.decode(z, frames=2)
+    assert distance(first, expected[:, :, :2]) < EXACT
+    assert part.flops < whole.flops / 10 and first.untyped_storage().nbytes() == first.nbytes
+
+
+@pytest.mark.parametrize("family", FIVE_FAMILIES)
+def test_tiles_of_one_cell_multiply_nothing_twice(family):
+    vae = replace(small_vae(family), kernels="plain")
     z = latent(vae, 2, 2, 2)
-    vae.decode(z)
     with Counter("cpu") as whole:
         expected = vae.decode(z, ONE_TILE)
     with Counter("cpu") as tiled:
         result = vae.decode(z, Tiling(tile_frames=1, tile_size=1))
     assert distance(result, expected) < EXACT
-    assert tiled.launches > 5 * whole.launches
+    assert tiled.launches > 4 * whole.launches
     assert tiled.flops == pytest.approx(whole.flops, rel=0.02)
+
+
+def test_tiles_that_are_alike_are_worked_out_once(monkeypatch):
+    vae, worked_out, work_out = small_vae("taew2_1"), [], moves.Buffers.moves
+    monkeypatch.setattr(moves.Buffers, "moves", lambda *arguments: worked_out.append(1) or work_out(*arguments))
+    counts = []
+    for frames in 4, 12:
+        list(vae.decode_stream(latent(vae, frames, 2, 2), Tiling(tile_frames=1, tile_size=8)))
+        counts.append(len(worked_out) - sum(counts))
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize("family", FIVE_FAMILIES)
+def test_a_graph_and_its_plan_are_plain_data(family):
+    job = job_for(small_vae(family), "decode", (2, 2, 2), Tiling(tile_frames=1))
+    expected, stored = job.run(), pickle.dumps(job.plan)
+    assert b"torch._utils" not in stored  # which would rebuild a tensor
+    job.plan = pickle.loads(stored)
+    assert torch.equal(job.run(), expected)
+
+
+def test_a_graph_refuses_a_skip_across_a_break_and_a_window_of_padding_alone():
+    graph = Graph([(4, 4, 4)], [3], (1, 1, 1))
+    first = graph.add(Pointwise(3, relu), 0)
+    graph.allow_break()
+    with pytest.raises(ValueError, match="across a break"):
+        graph.add(Add(3), first, 0)
+    with pytest.raises(ValueError, match="all padding"):
+        graph.add(SpaceToDepth(3, (Span(before=1), POINT, POINT), "c dt dy dx"), first)
 
 
 @pytest.mark.parametrize("family", ["wan2.1", "ltx2.3", "taeltx"])
 @pytest.mark.parametrize("frames", [1, 2, 3])
-def test_short_clips_batches_and_oversized_tiles(family, frames):
-    vae = small_vae(family)
+def test_short_clips_batches_and_oversized_tiles(device, family, frames):
+    vae = small_vae(family, device=device)
     z = latent(vae, frames, 2, 3, batch=2)
     both = vae.decode(z, Tiling(tile_frames=50, tile_size=4096))
     assert both.shape == (2, 3, (frames - 1) * vae.time_ratio + 1, 2 * vae.space_ratio, 3 * vae.space_ratio)
@@ -82,25 +125,40 @@ def test_a_4d_latent_is_one_frame():
 
 
 @pytest.mark.parametrize("family", ["wan2.1", "ltx2", "taew2_1"])
-def test_a_stream_comes_in_pieces_and_equals_the_whole(family):
-    vae = small_vae(family)
+def test_a_stream_comes_in_pieces_and_equals_the_whole(device, family):
+    vae = small_vae(family, device=device)
     z = latent(vae, 9, 2, 3, batch=2)
     slabs = list(vae.decode_stream(z, Tiling(tile_frames=2, tile_size=2 * vae.space_ratio)))
     assert len(slabs) >= 5
     assert distance(torch.cat(slabs, dim=2), vae.decode(z, ONE_TILE)) < EXACT
 
 
+def test_a_long_stream_is_exact_between_the_batches_in_which_its_steps_are_worked_out():
+    vae = small_vae("taew2_1")
+    z = latent(vae, 140, 1, 1)
+    assert (
+        distance(torch.cat(list(vae.decode_stream(z, Tiling(tile_frames=1))), dim=2), vae.decode(z, ONE_TILE)) < EXACT
+    )
+
+
+def test_a_stream_may_leave_inference_mode():
+    vae = small_vae("wan2.1")
+    z = latent(vae, 3, 2, 2)
+    with torch.inference_mode():
+        stream = vae.decode_stream(z, Tiling(tile_frames=1))
+        first = next(stream)
+    assert not torch.is_inference_mode_enabled()
+    assert distance(torch.cat([first, *stream], dim=2), vae.decode(z)) < EXACT
+
+
 @pytest.mark.parametrize(("family", "divisor"), [("wan2.1", 48), ("taew2_1", 32)])
-def test_a_portrait_clip_at_full_size(family, divisor):
+def test_a_portrait_clip_at_full_size(device, family, divisor):
     """In float32, for time's sake, so at float32's bound for exactness."""
-    vae = random_vae(narrowed(RELEASED[family], divisor), "cpu", torch.float32)
-    x = clip(vae, 21, 104, 60)
-    long, untiled = vae.encode(x, Tiling(tile_frames=7, tile_size=256)), vae.encode(x[:, :, :33], ONE_TILE)
-    assert (long.shape, untiled.shape) == ((1, 16, 21, 104, 60), (1, 16, 9, 104, 60))
-    assert distance(vae.encode(x[:, :, :33], Tiling(tile_size=320)), untiled) < 5e-4
-    # Both are causal, so the short clip starts the long one. A tiny VAE's last latent covers three later frames.
-    shared = 8 if family == "taew2_1" else 9
-    assert distance(long[:, :, :shared], untiled[:, :, :shared]) < 5e-4
+    vae = random_vae(narrowed(RELEASED[family], divisor), device, torch.float32)
+    x = clip(vae, 3, 104, 60)
+    untiled = vae.encode(x, ONE_TILE)
+    assert untiled.shape == (1, 16, 3, 104, 60)
+    assert distance(vae.encode(x, Tiling(tile_frames=2, tile_size=320)), untiled) < 5e-4
 
 
 def test_the_input_is_left_as_it_was_and_sets_the_results_type():

@@ -1,1 +1,1 @@
-"""The tiling engine: operations, schedule, planner and executor. It knows no model."""
+"""The tiling engine. It knows no model: a graph goes in, `planning` makes a plan, and `running` runs it."""

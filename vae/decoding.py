@@ -1,22 +1,18 @@
-"""A decode job: checking the latent, and mixing in the noise of a timestep-conditioned VAE."""
+"""The source of a decode: checking the latent, and mixing in the noise of a timestep-conditioned VAE."""
 
 import math
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ..tiling.errors import InputError
-from ..tiling.executor import Source
-from ..tiling.plan import Tiling
-from .job import Job, check_size, first_bad_frame
+from ..errors import InputError
+from ..tiling.running.executor import Reader
+from .families.layout import Layout
 from .network import Conditioning, Network
 from .noise import latent_noise
-
-if TYPE_CHECKING:
-    from .video_vae import VideoVAE
+from .source import Source, check_size, first_bad_frame
 
 IGNORED_CONDITIONING = "This VAE is not timestep-conditioned, so the timestep, noise scale and seed were ignored."
 _RIGHT_VAE = {
@@ -26,49 +22,36 @@ _RIGHT_VAE = {
 }
 
 
-class DecodeJob(Job):
+class Latents(Source):
     verb = "decode"
     too_long_remedy = "Decode straight to a file with TiledDecodeToVideo (decode_stream in Python), or free memory."
 
-    def __init__(
-        self,
-        vae: "VideoVAE",
-        latent: Tensor,
-        conditioning: Conditioning,
-        *,
-        frames: int | None = None,
-        stream: bool = False,
-        lockstep: bool = True,
-        device: torch.device | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        layout = vae.layout
-        self.latent = latent = _checked_latent(vae, latent)
-        self.conditioning = conditioning
+    def __init__(self, layout: Layout, latent: Tensor, conditioning: Conditioning, frames: int | None = None) -> None:
+        """With `frames`, only the first so many are decoded."""
+        self.latent = latent = _checked_latent(layout, latent)
         _check_conditioning(conditioning)
         batch, channels, length, height, width = latent.shape
-        net = Network((length, height, width), channels, weights=vae.weights, device=vae.device, dtype=vae.dtype)
-        layout.decoder(net, conditioning)
-        super().__init__(vae, net.graph, batch, device or latent.device, dtype or latent.dtype, stream)
-        self.lockstep &= lockstep
+        net = Network((length, height, width), channels)
+        layout.decoder(net)
+        super().__init__(layout, net.graph, batch, latent.device, latent.dtype)
+        self.conditioning = conditioning
         if frames is not None:
             if not (isinstance(frames, numbers.Integral) and 0 < frames <= self.frames):
                 raise InputError(f"frames is {frames!r}, but this latent holds 1 to {self.frames}. Ask for no more.")
-            self.frames = frames
-        self.noisy = layout.timestep_conditioned and conditioning.noise_scale > 0 and vae.device.type != "meta"
+            self.frames = int(frames)
+        self.noisy = layout.timestep_conditioned and conditioning.noise_scale > 0
+        self.copy_bytes = self.noisy * (length + 2) * channels * height * width * max(4, latent.element_size())
         if layout.timestep_conditioned:
-            copies = (length + 2) * (batch if self.lockstep else 1)
-            self.input_copy_bytes = self.noisy * copies * channels * height * width * max(4, latent.element_size())
             self.notes.append(str(conditioning))
 
-    def overlap(self, tiling: Tiling) -> tuple[int | None, str | None]:
-        if tiling.temporal_overlap is not None and self.vae.layout.causal:
+    def overlap(self, asked: int | None) -> tuple[int | None, str | None]:
+        if asked is not None and self.layout.causal:
             return None, "temporal_overlap is ignored: this VAE never looks at later frames."
-        return tiling.temporal_overlap, None
+        return asked, None
 
-    def source(self, item: int) -> Source:
+    def reader(self, item: int, dtype: torch.dtype) -> Reader:
         clip = self.latent[item].movedim(0, 3)
-        if self.noisy:
+        if self.noisy and not clip.is_meta:
             scale, seed = self.conditioning.noise_scale, self.conditioning.seed
             clip = clip.to("cpu", copy=True, dtype=torch.promote_types(clip.dtype, torch.float32))
             for number, frame in enumerate(clip):
@@ -85,8 +68,7 @@ def placeholder(shape: Sequence[int]) -> Tensor:
     return torch.empty((), device="meta").expand(*shape)
 
 
-def _checked_latent(vae: "VideoVAE", latent: Tensor) -> Tensor:
-    layout = vae.layout
+def _checked_latent(layout: Layout, latent: Tensor) -> Tensor:
     if not isinstance(latent, Tensor) or latent.ndim not in (4, 5) or not latent.is_floating_point():
         found = f"{latent.dtype} {list(latent.shape)}" if isinstance(latent, Tensor) else type(latent).__name__
         raise InputError(f"The latent must be a float tensor [batch, channels, frames, height, width], not {found}.")

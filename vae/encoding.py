@@ -1,20 +1,18 @@
-"""An encode job: fitting a clip to the VAE's ratios, and reading it tile by tile."""
+"""The source of an encode: fitting a clip to the VAE's ratios, and reading it tile by tile."""
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ..tiling.errors import InputError
-from ..tiling.executor import Source
-from ..tiling.span import Box, extent
-from .job import Job, check_size, first_bad_frame
+from ..errors import InputError
+from ..tiling.graph.span import Box, extent
+from ..tiling.running.executor import Reader
+from .families.layout import Layout
 from .network import Network
-
-if TYPE_CHECKING:
-    from .video_vae import VideoVAE
+from .source import Source, check_size, first_bad_frame
 
 EXTRA_FRAMES = ("trim", "pad", "error")
 
@@ -30,22 +28,16 @@ class FrameReader(Protocol):
         """[hi - lo, H, W, C], as floats in [-1, 1] or as uint8. Calls mostly move forward through the clip."""
 
 
-class EncodeJob(Job):
+class Pixels(Source):
     verb = "encode"
     too_long_remedy = "Encode from a file with the command line, which streams, or free memory."
+    channels_first = True
 
     def __init__(
-        self,
-        vae: "VideoVAE",
-        clips: Tensor | FrameReader,
-        extra_frames: str = "trim",
-        *,
-        unit_range: bool = False,
-        device: torch.device | None = None,
-        dtype: torch.dtype | None = None,
+        self, layout: Layout, clips: Tensor | FrameReader, extra_frames: str = "trim", unit_range: bool = False
     ) -> None:
         """`clips` is [B, F, H, W, C], in [0, 1] if `unit_range` and else in [-1, 1], or a reader of one clip."""
-        layout, self.clips, self.unit_range = vae.layout, clips, unit_range
+        self.clips, self.unit_range = clips, unit_range
         if not layout.has_encoder:
             raise InputError(f"This file holds only the decoder of {layout.name}. Encode with the whole VAE.")
         batch, self.length, height, width, channels = clips.shape if isinstance(clips, Tensor) else (1, *clips.shape)
@@ -59,11 +51,10 @@ class EncodeJob(Job):
             )
         if isinstance(clips, Tensor):
             _check_pixels(clips, 1, 0)
-            device, dtype = device or clips.device, dtype or clips.dtype
 
         self.losses: list[str] = []  # what of the clip does not reach the latent
         self.padded = False
-        latent_frames = self._fit_time(vae, extra_frames)
+        latent_frames = self._fit_time(layout, extra_frames)
         ratio = layout.space_ratio
         size = (layout.encoder_frames(latent_frames), height - height % ratio, width - width % ratio)
         self.top, self.left = height % ratio // 2, width % ratio // 2
@@ -72,28 +63,28 @@ class EncodeJob(Job):
                 f"Cropped from {width} x {height} to {size[2]} x {size[1]} pixels, around the centre: "
                 f"sides must be multiples of {ratio}."
             )
-        net = Network(
-            size, layout.input_channels, (layout.time_ratio, ratio, ratio), vae.weights, vae.device, vae.dtype
-        )
+        net = Network(size, layout.input_channels, (layout.time_ratio, ratio, ratio))
         layout.encoder(net)
-        streamed = not isinstance(clips, Tensor)
-        super().__init__(vae, net.graph, batch, device or torch.device("cpu"), dtype or torch.float32, streamed)
+        like = clips if isinstance(clips, Tensor) else torch.empty(0, dtype=torch.float32)
+        super().__init__(layout, net.graph, batch, like.device, like.dtype)
         self.notes += self.losses
         if self.padded:
             added = layout.pixel_frames(latent_frames) - self.length
             self.notes.append(f"The last frame was repeated {added} times; decoding gives {self.length} frames back.")
-        if streamed:
-            self.input_frame_bytes = height * width * channels * 4
+        self.frame_bytes = 0 if isinstance(clips, Tensor) else height * width * channels * 4
+        # Rescaling, repeating the last frame and adding alpha each make a copy of a tile.
+        self.tile_copies = (unit_range or not isinstance(clips, Tensor)) + (size[0] > self.length) * 2
+        self.tile_copies += (channels < layout.input_channels) * 2
 
-    def _fit_time(self, vae: "VideoVAE", extra_frames: str) -> int:
+    def _fit_time(self, layout: Layout, extra_frames: str) -> int:
         if extra_frames not in EXTRA_FRAMES:
             raise InputError(f"extra_frames is {extra_frames!r}. Use one of {', '.join(EXTRA_FRAMES)}.")
-        ratio = vae.layout.time_ratio
+        ratio = layout.time_ratio
         extra = (self.length - 1) % ratio
         fitting = self.length - extra
         if extra and extra_frames == "error":
             raise InputError(
-                f"The clip has {self.length} frames, but {vae.layout.name} takes {ratio}n + 1. Give it {fitting} or "
+                f"The clip has {self.length} frames, but {layout.name} takes {ratio}n + 1. Give it {fitting} or "
                 f"{fitting + ratio}, or set extra_frames to trim or pad."
             )
         if extra and extra_frames == "trim":
@@ -104,10 +95,10 @@ class EncodeJob(Job):
         self.padded = bool(extra) and extra_frames == "pad"
         return math.ceil(fitting / ratio) + self.padded
 
-    def source(self, item: int) -> Source:
-        clips, channels = self.clips, self.vae.layout.input_channels
+    def reader(self, item: int, dtype: torch.dtype) -> Reader:
+        clips, channels = self.clips, self.layout.input_channels
         frames = (lambda lo, hi: clips[item, lo:hi]) if isinstance(clips, Tensor) else _remembering(clips)
-        wide = torch.promote_types(self.vae.dtype, torch.float32)
+        wide = torch.promote_types(dtype, torch.float32)
 
         def read(box: Box) -> Tensor:
             time, rows, columns = box

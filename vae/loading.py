@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..tiling.errors import FileError, InputError
+from ..errors import FileError, InputError
+from ..tiling.device.abilities import has_bfloat16
 from .families.layout import Layout
-from .families.tiny import TinyLayout
 from .files.checkpoint import Checkpoint, open_checkpoint
 from .files.folder import config_beside, weight_file
 from .files.identify import identify
 from .files.naming import vae_names
-from .video_vae import VideoVAE
+from .video_vae import KERNELS, LATENT_SCALINGS, VideoVAE, check_choice
 from .weights import Weights, own_copy
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
@@ -27,20 +27,24 @@ def load(
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
     latent_scaling: str = "auto",
+    kernels: str = "auto",
 ) -> VideoVAE:
     """Load a Wan, LTX or tiny VAE from a safetensors, GGUF or PyTorch file, or from a diffusers folder.
 
     `device` defaults to the best one present; "meta" is a dry run. `dtype` defaults to bfloat16 on a GPU that has
     it, else float32. `latent_scaling` ("auto", "raw" or "normalised") says which latents a tiny Wan VAE takes.
+    `kernels="plain"` turns off Triton, Winograd and all else that torch would not run by itself.
     """
     device = usable_device(device)
     dtype = dtype or default_dtype(device)
     if dtype not in DTYPES.values():
         raise InputError(f"The VAE cannot run in {dtype!r}. Use one of torch's {', '.join(DTYPES)}.")
+    check_choice("latent_scaling", latent_scaling, LATENT_SCALINGS)
+    check_choice("kernels", kernels, KERNELS)
     with opened(Path(path)) as (checkpoint, name):
         layout = recognise(checkpoint, name)
         weights = read_weights(checkpoint, layout, device, dtype)
-    return VideoVAE(layout, weights, device, dtype).with_scaling(latent_scaling)
+    return VideoVAE(layout, weights, device, dtype, kernels).with_scaling(latent_scaling)
 
 
 @contextmanager
@@ -59,8 +63,7 @@ def opened(path: Path) -> Iterator[tuple[Checkpoint, str]]:
 def recognise(checkpoint: Checkpoint, name: str) -> Layout:
     """What the checkpoint holds, with every tensor's shape checked. No tensor is read."""
     shapes = {original: checkpoint.shapes[stored] for original, stored in vae_names(checkpoint.shapes).items()}
-    layout = identify(shapes, checkpoint.shapes, checkpoint.config)
-    return layout.scaled_by_name(name) if isinstance(layout, TinyLayout) else layout
+    return identify(shapes, checkpoint.shapes, checkpoint.config).named(name)
 
 
 def read_weights(checkpoint: Checkpoint, layout: Layout, device: torch.device, dtype: torch.dtype) -> Weights:
@@ -93,6 +96,4 @@ def _available(backend: str) -> bool:
 
 
 def default_dtype(device: torch.device) -> torch.dtype:
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
-    return torch.bfloat16 if device.type == "xpu" else torch.float32
+    return torch.bfloat16 if has_bfloat16(device) else torch.float32

@@ -1,7 +1,6 @@
 """The released architectures with seeded random weights, for checks and benchmarks that have no weight file."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -99,29 +98,7 @@ RELEASED: dict[str, Layout] = {
 
 def narrowed(layout: Layout, divisor: int) -> Layout:
     """The same layers with fewer channels inside."""
-
-    def divided(widths: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(width // divisor for width in widths)
-
-    def thinner(blocks: tuple[Block, ...]) -> tuple[Block, ...]:
-        return tuple(replace(block, width=block.width // divisor) for block in blocks)
-
-    if isinstance(layout, WanLayout):
-        return replace(
-            layout, encoder_widths=divided(layout.encoder_widths), decoder_widths=divided(layout.decoder_widths)
-        )
-    if isinstance(layout, TinyLayout):
-        return replace(
-            layout, encoder_width=layout.encoder_width // divisor, decoder_widths=divided(layout.decoder_widths)
-        )
-    assert isinstance(layout, LTXLayout)
-    return replace(
-        layout,
-        encoder_stem=layout.encoder_stem // divisor,
-        encoder_blocks=thinner(layout.encoder_blocks),
-        decoder_stem=layout.decoder_stem // divisor,
-        decoder_blocks=thinner(layout.decoder_blocks),
-    )
+    return layout.narrowed(divisor)
 
 
 def random_tensor(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:

@@ -1,24 +1,30 @@
 """The loaded model, as Python users see it."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from ..tiling.errors import InputError
-from ..tiling.executor import Progress
-from ..tiling.plan import Plan, Tiling
-from .decoding import DecodeJob, placeholder
-from .encoding import EncodeJob, FrameReader
+from ..errors import InputError
+from ..tiling.planning.plan import Plan
+from ..tiling.running.executor import Progress
+from ..tiling.settings import Tiling
+from .decoding import Latents, placeholder
+from .encoding import FrameReader, Pixels
 from .families.layout import Layout
-from .families.tiny import TinyLayout
+from .job import Engine, Job
+from .lender import Lender
 from .network import Conditioning
+from .source import Sink, Source
 from .weights import Weights
 
 LATENT_SCALINGS = ("auto", "raw", "normalised")
+KERNELS = ("auto", "plain")
 _HOST = torch.device("cpu")
+
+OnPlan = Callable[[Plan], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,13 +32,15 @@ class VideoVAE:
     """It holds no settings: tiling and noise belong to a call.
 
     Results come back on the input's device and in its dtype, wherever the tiles run. `progress(done, total)` is
-    called after each tile, and may raise to cancel.
+    called after each tile, and may raise to cancel. `on_plan(plan)` is called before the first tile, and again if
+    memory runs out and a smaller plan takes over.
     """
 
     layout: Layout
     weights: Weights = field(repr=False)
     device: torch.device  # where tiles run
     dtype: torch.dtype
+    kernels: str = "auto"
 
     @property
     def name(self) -> str:
@@ -55,16 +63,37 @@ class VideoVAE:
         """Whether decoding uses `timestep`, `noise_scale` and `seed`."""
         return self.layout.timestep_conditioned
 
+    def job(
+        self,
+        source: Source,
+        sink: Sink | None = None,
+        tiling: Tiling | None = None,
+        lender: Lender | None = None,
+        at_most: bool = False,
+    ) -> Job:
+        """The front door, which the methods below, the nodes and the commands all go through. It plans at once.
+
+        With `at_most`, the tile sizes are only upper limits.
+        """
+        engine = Engine(self.weights, self.device, self.dtype, self.kernels != "plain")
+        return Job(engine, source, sink or Sink(), tiling or Tiling(), lender or Lender(self.device), at_most)
+
     def encode(
-        self, x: Tensor, tiling: Tiling | None = None, *, extra_frames: str = "trim", progress: Progress | None = None
+        self,
+        x: Tensor,
+        tiling: Tiling | None = None,
+        *,
+        extra_frames: str = "trim",
+        progress: Progress | None = None,
+        on_plan: OnPlan | None = None,
     ) -> Tensor:
         """[B, 3, F, H, W] in [-1, 1] to [B, C, t, h, w], the values of ComfyUI's LATENT.
 
         Frames past the last whole group are dropped with a warning ("trim"), filled up ("pad"; then decode with
         `frames=F`), or refused ("error").
         """
-        job = _warned(EncodeJob(self, _channels_last_clips(x), extra_frames))
-        return job.run(job.plan(tiling or Tiling()), progress).movedim(4, 1).contiguous()
+        source = _warned(Pixels(self.layout, _channels_last_clips(x), extra_frames))
+        return self.job(source, Sink(), tiling).run(progress, on_plan).movedim(4, 1)
 
     def encode_stream(
         self,
@@ -73,10 +102,11 @@ class VideoVAE:
         *,
         extra_frames: str = "trim",
         progress: Progress | None = None,
+        on_plan: OnPlan | None = None,
     ) -> Iterator[Tensor]:
         """Like `encode`, for a clip that is read in pieces. Yields float32 [1, C, t, h, w] on the CPU, in order."""
-        job = _warned(EncodeJob(self, reader, extra_frames))
-        return _channels_first(job.stream(job.plan(tiling or Tiling()), progress))
+        source = _warned(Pixels(self.layout, reader, extra_frames))
+        return _channels_first(self.job(source, Sink(stream=True), tiling).stream(progress, on_plan))
 
     def decode(
         self,
@@ -88,10 +118,11 @@ class VideoVAE:
         seed: int = 0,
         frames: int | None = None,
         progress: Progress | None = None,
+        on_plan: OnPlan | None = None,
     ) -> Tensor:
         """[B, C, t, h, w] to [B, 3, F, H, W] in about [-1, 1], unclamped. `frames` keeps only the first so many."""
-        job = DecodeJob(self, z, self.conditioning(timestep, noise_scale, seed), frames=frames)
-        return job.run(job.plan(tiling or Tiling()), progress).movedim(4, 1)
+        source = Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames)
+        return self.job(source, Sink(), tiling).run(progress, on_plan).movedim(4, 1)
 
     def decode_stream(
         self,
@@ -103,20 +134,21 @@ class VideoVAE:
         seed: int = 0,
         frames: int | None = None,
         progress: Progress | None = None,
+        on_plan: OnPlan | None = None,
     ) -> Iterator[Tensor]:
         """Like `decode`, but yields [B, 3, f, H, W] in order, so that memory does not grow with the clip."""
-        job = DecodeJob(self, z, self.conditioning(timestep, noise_scale, seed), frames=frames, stream=True)
-        return _channels_first(job.stream(job.plan(tiling or Tiling()), progress))
+        source = Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames)
+        return _channels_first(self.job(source, Sink(stream=True), tiling).stream(progress, on_plan))
 
     def plan_decode(self, shape: Sequence[int], tiling: Tiling | None = None, *, stream: bool = False) -> Plan:
         """What `decode`, or `decode_stream`, would do with a float32 latent of this shape in host memory."""
-        job = DecodeJob(self, placeholder(shape), self.conditioning(), stream=stream, device=_HOST)
-        return job.plan(tiling or Tiling())
+        source = Latents(self.layout, placeholder(shape), self.conditioning())
+        return self.job(source, Sink(_HOST, stream=stream), tiling).plan
 
     def plan_encode(self, shape: Sequence[int], tiling: Tiling | None = None, *, extra_frames: str = "trim") -> Plan:
         """What `encode` would do with a float32 clip of this shape in host memory."""
-        job = EncodeJob(self, _channels_last_clips(placeholder(shape)), extra_frames, device=_HOST)
-        return job.plan(tiling or Tiling())
+        source = Pixels(self.layout, _channels_last_clips(placeholder(shape)), extra_frames)
+        return self.job(source, Sink(_HOST), tiling).plan
 
     def conditioning(
         self, timestep: float | None = None, noise_scale: float | None = None, seed: int = 0
@@ -131,16 +163,13 @@ class VideoVAE:
 
     def with_scaling(self, latent_scaling: str) -> "VideoVAE":
         """The same weights, taking "raw" or "normalised" latents. Only a tiny Wan VAE leaves that open."""
-        if latent_scaling not in LATENT_SCALINGS:
-            raise InputError(f"latent_scaling is {latent_scaling!r}. Use one of {', '.join(LATENT_SCALINGS)}.")
-        if latent_scaling == "auto":
-            return self
-        if isinstance(self.layout, TinyLayout) and self.layout.has_statistics:
-            return replace(self, layout=self.layout.with_scaling(latent_scaling, "as set by latent_scaling"))
-        notes = dict.fromkeys(
-            (*self.layout.assumptions, "latent_scaling is ignored: it applies to tiny Wan VAEs only.")
-        )
-        return replace(self, layout=replace(self.layout, assumptions=tuple(notes)))
+        check_choice("latent_scaling", latent_scaling, LATENT_SCALINGS)
+        return self if latent_scaling == "auto" else replace(self, layout=self.layout.with_scaling(latent_scaling))
+
+
+def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} is {value!r}. Use one of {', '.join(choices)}.")
 
 
 def _channels_last_clips(x: Tensor) -> Tensor:
@@ -155,7 +184,7 @@ def _channels_first(slabs: Iterator[Tensor]) -> Iterator[Tensor]:
         yield slab.movedim(4, 1)
 
 
-def _warned(job: EncodeJob) -> EncodeJob:
-    for loss in job.losses:
+def _warned(source: Pixels) -> Pixels:
+    for loss in source.losses:
         warnings.warn(loss, stacklevel=3)
-    return job
+    return source

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..tiling.ops.conv import channels_last
+from ..tiling.running.prepared import PreparedStore
 
 
 class Weights(nn.Module):
@@ -13,7 +14,7 @@ class Weights(nn.Module):
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.prepared: dict[str, dict[str, Tensor]] = {}  # made from these by the fast paths, by device and dtype
+        self.prepared = PreparedStore()
         self._owners: dict[str, tuple[nn.Module, str]] = {}
         for name, tensor in tensors.items():
             *path, leaf = name.split(".")
@@ -31,10 +32,6 @@ class Weights(nn.Module):
 
     def are_on(self, device: torch.device) -> bool:
         return max(self.parameters(), key=Tensor.numel).device.type == device.type
-
-    def forget_prepared(self) -> None:
-        for cache in self.prepared.values():
-            cache.clear()
 
     def plain_tensors(self) -> dict[str, Tensor]:
         """Off the device, in the memory order that files use."""

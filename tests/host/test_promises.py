@@ -5,8 +5,8 @@ from support import ROOT
 TILING = "memory_gib=0 tile_frames=0 tile_size=0"
 # node id: its inputs in order, with the defaults of the optional ones; its outputs
 RELEASED = {
-    "TiledVideoVAELoader": ("vae_name precision=auto device=auto latent_scaling=auto", "VAE"),
-    "VideoVAETiling": (f"vae {TILING} latent_scaling=auto", "VAE"),
+    "TiledVideoVAELoader": ("vae_name precision=auto device=auto latent_scaling=auto kernels=auto", "VAE"),
+    "VideoVAETiling": (f"vae {TILING} latent_scaling=auto kernels=auto", "VAE"),
     "TiledTemporalDecode": (f"samples vae {TILING} temporal_overlap=-1", "IMAGE STRING"),
     "TiledSpatialEncode": (f"pixels vae {TILING} extra_frames=trim", "LATENT STRING"),
     "TimestepConditionedDecode": (
@@ -28,6 +28,7 @@ CHOICES = {
     "precision": "auto bfloat16 float16 float32",
     "device": "auto gpu cpu",
     "latent_scaling": "auto raw normalised",
+    "kernels": "auto plain",
     "extra_frames": "trim pad error",
     "quality": "best high medium low",
 }

@@ -7,11 +7,15 @@ from unittest import mock
 
 import torch
 
+from tiled_video_vae.vae.decoding import Latents
+from tiled_video_vae.vae.encoding import Pixels
 from tiled_video_vae.vae.families.ltx import LTXLayout
 from tiled_video_vae.vae.noise import block_noise, latent_noise
+from tiled_video_vae.vae.source import Sink
 from tiled_video_vae.vae.synthetic import RELEASED, narrowed, random_vae
 
 FAMILIES = list(RELEASED)
+FIVE_FAMILIES = ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3", "taew2_2"]  # between them, they have every operation
 ORDERS = list(itertools.permutations(range(3)))
 
 
@@ -37,6 +41,18 @@ def clip(vae, frames, height, width, batch=1, seed=0, dtype=None):
     size = vae.layout.pixel_frames(frames), height * vae.space_ratio, width * vae.space_ratio
     values = torch.rand(batch, vae.layout.input_channels, *size, generator=torch.Generator().manual_seed(seed))
     return (values * 2 - 1).to(dtype or vae.dtype)
+
+
+def job_for(vae, kind, size, tiling=None, dtype=None):
+    """`kind` is "decode", "stream" or "encode", and `size` is in latent cells."""
+    if kind == "encode":
+        return vae.job(Pixels(vae.layout, clip(vae, *size, dtype=dtype).movedim(1, 4)), tiling=tiling)
+    source = Latents(vae.layout, latent(vae, *size, dtype=dtype), vae.conditioning())
+    return vae.job(source, Sink(stream=kind == "stream"), tiling)
+
+
+def result_of(job):
+    return torch.cat(list(job.stream()), dim=1) if job.sink.stream else job.run()
 
 
 def distance(a, b):

@@ -90,8 +90,8 @@ class Reference:
         self.tensors, self.config = self.model.state_dict(), json.loads(self.model.to_json_string())
         self.original_tensors = {name: self.tensors[stored] for name, stored in vae_names(self.tensors).items()}
 
-    def ours(self, dtype=torch.float32):
-        return from_tensors(self.tensors, self.config, dtype)
+    def ours(self, dtype=torch.float32, device="cpu"):
+        return from_tensors(self.tensors, self.config, dtype, device)
 
     def _statistics(self):
         return (vector.view(1, -1, 1, 1, 1) for vector in (self.model.latents_mean, self.model.latents_std))

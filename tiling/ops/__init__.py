@@ -1,1 +1,1 @@
-"""Operations. Each holds weights and no state, and works on channels-last blocks [T, H, W, C]."""
+"""Operations: what each layer computes, as plain data. They work on channels-last blocks [T, H, W, C]."""

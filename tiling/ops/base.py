@@ -1,49 +1,49 @@
 """What the engine asks of an operation."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
 
-from ..span import POINTWISE, Box, Size, Spans
-from ..weight import Weight
+from ..graph.span import POINTWISE, Box, Spans
+from ..graph.weight import Lookup, Weight
+
+Figure = np.ndarray | float  # one number, or one for each candidate tile
 
 
-class Op(ABC):
-    """Holds weights and no state. Its box is in whole-clip coordinates, so first-frame rules need no flags."""
+@dataclass(frozen=True)
+class Op:
+    """Holds no tensor and no state. Its box is in whole-clip coordinates, so first-frame rules need no flags."""
 
     channels: int  # of the output
-    spans: tuple[Spans, ...] = (POINTWISE,)  # one per input
-    weights: tuple[Weight, ...] = ()
-    in_place = False  # the result is its first window, overwritten: that input must have no other consumer
-    whole_frames = False  # it cannot be tiled in space
 
-    # The rest is for the planner.
-    flops_per_cell: float = 0
-    launches = 1
-    unfolded_per_cell = 0  # the input elements under its kernel, which a library without workspace limits copies out
-    quantum: Size = (1, 1, 1)  # a box costs as much as the next multiple of this
+    in_place: ClassVar[bool] = False  # it may be given its first window to write into
+    whole_frames: ClassVar[bool] = False  # it cannot be tiled in space
+
+    @property
+    def spans(self) -> tuple[Spans, ...]:
+        """One for each input."""
+        return (POINTWISE,)
+
+    @property
+    def weights(self) -> list[Weight]:
+        fields = (field if isinstance(field, tuple) else [field] for field in vars(self).values())
+        return [item for field in fields for item in field if isinstance(item, Weight)]
+
+
+@dataclass(frozen=True)
+class SimpleOp(Op, ABC):
+    """An operation with only one way to run, which it brings along. The others have theirs in `kernels/`."""
+
+    launches: ClassVar[int] = 1
+    passes: ClassVar[int] = 2  # reads and writes of a tensor the size of its result
 
     @abstractmethod
-    def run(self, box: Box, *windows: Tensor) -> Tensor:
-        """The values of one output box, from exactly the padded input cells that its spans name."""
+    def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
+        """Fill `into` with the values of one box, from exactly the padded input cells that the spans name."""
 
-    def result_elements(self, window_cells: np.ndarray, box_cells: np.ndarray) -> np.ndarray:
-        """The size of the result's storage. `window_cells` are those of the last input."""
-        return box_cells * self.channels
-
-    def scratch_elements(self, window_cells: np.ndarray, box_cells: np.ndarray) -> np.ndarray | int:
-        """An upper bound on what `run` holds besides its windows and its result."""
+    def scratch_bytes(self, box_cells: Figure, window_cells: Figure, itemsize: int) -> Figure:
+        """An upper bound on what `write` allocates. `window_cells` are those of the last input."""
         return 0
-
-
-class Activation(ABC):
-    """A pointwise function on an edge. It writes straight into the consumer's window, which saves a copy."""
-
-    weights: tuple[Weight, ...] = ()
-    launches = 1
-    scratch_per_cell = 0
-
-    @abstractmethod
-    def write(self, block: Tensor, into: Tensor) -> None:
-        """Fill `into`, leaving `block` as it was."""

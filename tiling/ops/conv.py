@@ -1,103 +1,120 @@
-"""Convolution, and the two rewrites of it that need fewer multiplies."""
+"""Convolutions, and the ways in which their filters follow from stored weights."""
 
 import functools
+import math
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
-from einops import rearrange
 from torch import Tensor
-from torch.nn import functional
 
-from ..devices import torch_release
-from ..span import POINT, Box, Span, Spans
-from ..weight import Weight
+from ..graph.span import POINT, Size, Span, Spans
+from ..graph.weight import Weight
 from .base import Op
 from .resample import DepthToSpace
 
 
 def channels_last(weight: Tensor) -> Tensor:
-    """A 2-D or 3-D kernel in the memory order of the blocks, so that no backend has to transpose either."""
+    """A 2-D or 3-D filter in the memory order of the blocks, so that no backend has to transpose either."""
     return weight.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
+@dataclass(frozen=True)
 class Conv(Op):
-    """`weight` is [out, in, kt, kh, kw], or [out, in, kh, kw] where it is one frame long."""
+    """`weight` is [out, in, kt, kh, kw], or [out, in, kh, kw]. Outputs past `channels` are not computed."""
 
-    launches = 2  # cuDNN adds the bias separately
+    in_channels: int
+    weight: Weight
+    bias: Weight | None
+    reach: Spans
+    tolerant: bool = False  # in half precision, the network stays exact if this layer rounds a few times more
+    still: Span | None = None  # the time span that a clip of one frame made needless
 
-    def __init__(self, weight: Weight, bias: Weight | None, spans: Spans) -> None:
-        self.weight, self.bias, self.spans = weight, bias, (spans,)
-        self.weights = (weight, bias) if bias else (weight,)
-        self.channels, self.in_channels = weight.shape[:2]
-        self.kernel = tuple(span.kernel for span in spans)
-        self.stride = tuple(span.stride for span in spans)
-        self.flops_per_cell = 2 * weight.elements
-        self.unfolded_per_cell = 0 if self.kernel == (1, 1, 1) else weight.elements // self.channels
+    @property
+    def spans(self) -> tuple[Spans, ...]:
+        return (self.reach,)
 
-    def run(self, box: Box, *windows: Tensor) -> Tensor:
-        (window,) = windows
-        weight, bias = self.weight.get(), self.bias.get() if self.bias else None
-        if self.kernel == (1, 1, 1):
-            rows = functional.linear(window.reshape(-1, self.in_channels), weight.flatten(1), bias)
-            return rows.unflatten(0, window.shape[:3])
-        window = window.contiguous()
-        if self.kernel[0] == 1:
-            return functional.conv2d(window.movedim(3, 1), weight, bias, self.stride[1:]).movedim(1, 3)
-        return _conv3d(window[None].movedim(4, 1), weight, bias, self.stride)[0].movedim(0, 3)
+    @functools.cached_property
+    def filter_size(self) -> Size:
+        return self.reach[0].kernel, self.reach[1].kernel, self.reach[2].kernel
 
-    def scratch_elements(self, window_cells: np.ndarray, box_cells: np.ndarray) -> np.ndarray | int:
-        # A padded window of stride 1 is a fresh, whole buffer. Any other may have to be made contiguous.
-        padded = any(span.before for span in self.spans[0]) and self.stride == (1, 1, 1)
-        return 0 if padded else window_cells * self.in_channels
+    @functools.cached_property
+    def stride(self) -> Size:
+        return self.reach[0].stride, self.reach[1].stride, self.reach[2].stride
+
+    @functools.cached_property
+    def depth(self) -> int:
+        """The products in one output."""
+        return math.prod(self.filter_size) * self.in_channels
 
     def for_one_frame(self) -> "Conv":
         """The 2-D convolution that gives the same result on a clip of one frame."""
-        time, *space = self.spans[0]
+        return replace(self, reach=(POINT, self.reach[1], self.reach[2]), still=self.reach[0])
 
-        def flatten(weight: Tensor) -> Tensor:
-            return channels_last(weight[:, :, time.before] if time.mode == "zeros" else weight.sum(2))
+    def filters(self, stored: Tensor, outputs: slice) -> Tensor:
+        """[outputs, kt, kh, kw, in], contiguous."""
+        filters = self._rearranged(
+            stored.movedim(1, -1) if stored.ndim == 5 else stored.movedim(1, -1)[:, None], outputs
+        )
+        if self.still and self.still.mode == "zeros":
+            filters = filters[:, self.still.before, None]
+        elif self.still:
+            filters = filters.sum(1, keepdim=True)
+        return filters.contiguous()
 
-        shape = (self.channels, self.in_channels, *self.kernel[1:])
-        return Conv(self.weight.derive("still", shape, flatten), self.bias, (POINT, space[0], space[1]))
+    def _rearranged(self, stored: Tensor, outputs: slice) -> Tensor:
+        return stored[outputs]
+
+    def filter_bytes(self, outputs: int, itemsize: int) -> int:
+        """The most that `filters` allocates for so many outputs. With 0, it gives a view."""
+        if not self.still:
+            return 0
+        widened = self.still.mode != "zeros" and itemsize < 4  # a CPU sums half precision in float32 copies
+        return outputs * self.depth * (itemsize + widened * (self.still.kernel + 1) * 4)
 
 
-def fold_upsampling(weight: Weight, bias: Weight | None) -> tuple[Conv, DepthToSpace]:
+@dataclass(frozen=True)
+class PairedConv(Conv):
+    """Stored as a 2-D convolution of this frame and the one before, side by side in its channels."""
+
+    def _rearranged(self, stored: Tensor, outputs: slice) -> Tensor:
+        return torch.cat(stored[outputs].chunk(2, dim=4)[::-1], dim=1)
+
+    def filter_bytes(self, outputs: int, itemsize: int) -> int:
+        return 2 * outputs * self.weight.elements // self.channels * itemsize
+
+
+@dataclass(frozen=True)
+class FoldedConv(Conv):
     """Nearest 2x and a zero-padded 3x3 convolution, as a 2x2 one with four times the outputs: 4/9 of the multiplies.
 
     Along one axis, outputs 2i - 1 and 2i both read inputs i - 1 and i, with taps (a + b, c) and (a, b + c).
     """
+
+    def _rearranged(self, stored: Tensor, outputs: slice) -> Tensor:
+        filters = stored.new_empty(outputs.stop - outputs.start, 1, 2, 2, self.in_channels)
+        for place in range(outputs.start // len(stored), math.ceil(outputs.stop / len(stored))):
+            first = place * len(stored)
+            lo, hi = max(outputs.start, first), min(outputs.stop, first + len(stored))
+            taps = stored[lo - first : hi - first].to(torch.promote_types(stored.dtype, torch.float32))
+            for axis, second in (2, place // 2), (3, place % 2):
+                a, b, c = taps.unbind(axis)
+                taps = torch.stack([a, b + c] if second else [a + b, c], dim=axis)
+            filters[lo - outputs.start : hi - outputs.start] = taps
+            del a, b, c
+        return filters
+
+    def filter_bytes(self, outputs: int, itemsize: int) -> int:
+        taps = min(outputs, self.channels // 4) * self.in_channels * (4 + 9 + 3 + 6) * max(4, itemsize)
+        return outputs * self.depth * itemsize + taps
+
+
+def fold_upsampling(weight: Weight, bias: Weight | None) -> tuple[FoldedConv, DepthToSpace]:
     channels, in_channels = weight.shape[:2]
-
-    def fold(kernel: Tensor) -> Tensor:
-        wide = kernel.to(torch.promote_types(kernel.dtype, torch.float32))
-        taps = wide.new_tensor([[[1, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]])  # [output, input, tap]
-        # Sums, not a matrix product, which a GPU may round to TF32.
-        rows = (wide[:, :, None, None] * taps[..., None]).sum(4)  # [out, in, dy, ky, 3]
-        both = (rows[..., None, None, :] * taps).sum(-1)
-        return channels_last(rearrange(both, "o i dy ky dx kx -> (dy dx o) i ky kx").to(kernel.dtype))
-
-    pair = Span(kernel=2, before=1, after=1)
-    conv = Conv(
-        weight.derive("folded", (4 * channels, in_channels, 2, 2), fold),
-        bias.derive("folded", (4 * channels,), lambda values: values.repeat(4)) if bias else None,
-        (POINT, pair, pair),
-    )
-    double = Span(up=2, drop=1, drop_after=1)
-    return conv, DepthToSpace(conv.channels, (POINT, double, double), "dt dy dx c")
+    pair, double = Span(kernel=2, before=1, after=1), Span(up=2, drop=1, drop_after=1)
+    bias = bias and Weight(f"{bias.name} x4", (4 * channels,), _four_times, (bias,))
+    conv = FoldedConv(4 * channels, in_channels, weight, bias, (POINT, pair, pair))
+    return conv, DepthToSpace(channels, (POINT, double, double), "dt dy dx c")
 
 
-def _conv3d(clip: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, ...]) -> Tensor:
-    if clip.is_cuda and not torch.backends.cudnn.enabled:
-        result = functional.conv3d(clip, weight, None, stride)  # torch's own kernel takes a launch per bias value
-    elif clip.is_cuda and clip.dtype in (torch.float16, torch.bfloat16) and _torch_avoids_cudnn():
-        result = torch.cudnn_convolution(clip, weight, (0, 0, 0), stride, (1, 1, 1), 1, False, False, True)
-    else:
-        return functional.conv3d(clip, weight, bias, stride)
-    return result if bias is None else result.add_(bias.view(-1, 1, 1, 1))
-
-
-@functools.cache
-def _torch_avoids_cudnn() -> bool:
-    """These versions send half-precision conv3d to a kernel that takes 3x the memory (pytorch/pytorch#166643)."""
-    cudnn = (torch.backends.cudnn.version() or 0) if torch.version.cuda else 0
-    return (2, 9) <= torch_release() <= (2, 10) and 91002 <= cudnn < 91500
+def _four_times(bias: Tensor) -> Tensor:
+    return bias.repeat(4)

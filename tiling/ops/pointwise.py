@@ -1,58 +1,84 @@
 """Operations that look at one position at a time."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from ..span import POINTWISE, Box
-from ..weight import Weight
-from .base import Op
+from ..graph.span import POINTWISE, Box, Spans
+from ..graph.weight import Lookup, Weight
+from .base import Figure, SimpleOp
 
 
-class Pointwise(Op):
-    """`function(block, *weights)` returns a new tensor, and makes at most one temporary of that size."""
+@dataclass(frozen=True)
+class Pointwise(SimpleOp):
+    """`function(block, into, *vectors)` allocates nothing. It is a module's function, never a closure."""
 
+    function: Callable[..., object]
+    vectors: tuple[Weight, ...] = ()
+
+    in_place = True
     launches = 2
 
-    def __init__(self, channels: int, function: Callable[..., Tensor], *weights: Weight) -> None:
-        self.channels, self.function, self.weights = channels, function, weights
-
-    def run(self, box: Box, *windows: Tensor) -> Tensor:
-        return self.function(windows[0], *(weight.get() for weight in self.weights))
-
-    def scratch_elements(self, window_cells: np.ndarray, box_cells: np.ndarray) -> np.ndarray | int:
-        return box_cells * (self.channels + 4)  # and a norm's mean and deviation, in float32
+    def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
+        self.function(windows[0], into, *map(lookup, self.vectors))
 
 
-def affine(block: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
-    return torch.addcmul(shift, block, gain)
+def affine(block: Tensor, into: Tensor, gain: Tensor, shift: Tensor) -> None:
+    torch.addcmul(shift, block, gain, out=into)
 
 
-def inverse_affine(block: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
-    return (block - shift).div_(gain)
+def inverse_affine(block: Tensor, into: Tensor, gain: Tensor, shift: Tensor) -> None:
+    torch.sub(block, shift, out=into).div_(gain)
 
 
-class Add(Op):
+def relu(block: Tensor, into: Tensor) -> None:
+    torch.clamp_min(block, 0, out=into)
+
+
+@dataclass(frozen=True)
+class LayerNorm(SimpleOp):
+    eps: float
+    gain: Weight
+    shift: Weight
+
+    launches, passes = 2, 4
+
+    def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
+        into.copy_(functional.layer_norm(windows[0], (self.channels,), lookup(self.gain), lookup(self.shift), self.eps))
+
+    def scratch_bytes(self, box_cells: Figure, window_cells: Figure, itemsize: int) -> Figure:
+        return box_cells * (2 * self.channels * itemsize + 16)  # a dense input, the result, and two statistics
+
+
+@dataclass(frozen=True)
+class Add(SimpleOp):
+    relu: bool = False
+    bias: Weight | None = None  # see `Wiring`
+
     in_place = True
-    spans = (POINTWISE, POINTWISE)
+    passes = 3
 
-    def __init__(self, channels: int, relu: bool = False) -> None:
-        self.channels, self.relu = channels, relu
+    @property
+    def spans(self) -> tuple[Spans, ...]:
+        return POINTWISE, POINTWISE
 
-    def run(self, box: Box, *windows: Tensor) -> Tensor:
-        total = windows[0].add_(windows[1])
-        return total.relu_() if self.relu else total
+    def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
+        torch.add(windows[0], windows[1], out=into)
+        if self.relu:
+            into.relu_()
 
 
-class AddPlane(Op):
-    """Adds the same [H, W, 1] plane to every frame, scaled for each channel."""
+@dataclass(frozen=True)
+class AddPlane(SimpleOp):
+    """Adds the same [H, W] plane to every frame, scaled for each channel."""
+
+    plane: Weight
+    scale: Weight
 
     in_place = True
 
-    def __init__(self, plane: Weight, scale: Weight) -> None:
-        self.channels, self.plane, self.scale, self.weights = scale.elements, plane, scale, (plane, scale)
-
-    def run(self, box: Box, *windows: Tensor) -> Tensor:
-        return windows[0].addcmul_(self.plane.get()[box[1:]], self.scale.get().view(-1))
+    def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
+        torch.addcmul(windows[0], lookup(self.plane)[box[1], box[2], None], lookup(self.scale).view(-1), out=into)

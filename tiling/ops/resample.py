@@ -3,74 +3,126 @@
 An `order` names the parts of the channel index, slowest first: "c dt dy dx" is torch's pixel shuffle.
 """
 
+import functools
+import itertools
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-import numpy as np
 import torch
-from einops import rearrange
 from torch import Tensor
 
-from ..span import POINTWISE, Box, Spans, extent
-from ..weight import Weight
-from .base import Op
+from ..graph.span import POINTWISE, Box, Size, Spans
+from ..graph.weight import Lookup, Weight
+from .base import Figure, SimpleOp
 
 
-def spread(window: Tensor, box: Box, spans: Spans, order: str) -> Tensor:
-    """Depth-to-space of `window`, cut to `box`."""
-    dt, dy, dx = (span.up for span in spans)
-    groups = rearrange(window, f"t y x ({order}) -> (t dt) (y dy) (x dx) c", dt=dt, dy=dy, dx=dx)
-    starts = [(part.start + span.drop) % span.up for part, span in zip(box, spans, strict=True)]
-    return groups[tuple(slice(start, start + extent(part)) for start, part in zip(starts, box, strict=True))]
+@functools.cache
+def _channel_strides(order: str, factors: Size, channels: int) -> tuple[int, ...]:
+    """Of dt, dy, dx and c."""
+    lengths, names = dict(zip(("dt", "dy", "dx", "c"), (*factors, channels), strict=True)), order.split()
+    return tuple(math.prod(lengths[inner] for inner in names[names.index(name) + 1 :]) for name in lengths)
 
 
-class DepthToSpace(Op):
-    def __init__(self, in_channels: int, spans: Spans, order: str) -> None:
-        self.in_channels, self.spans, self.order = in_channels, (spans,), order
-        self.channels = in_channels // math.prod(span.up for span in spans)
-
-    def run(self, box: Box, *windows: Tensor) -> Tensor:
-        return spread(windows[0], box, self.spans[0], self.order)
-
-    def result_elements(self, window_cells: np.ndarray, box_cells: np.ndarray) -> np.ndarray:
-        return window_cells * self.in_channels
-
-
-class SpaceToDepth(Op):
-    """With `average_to`, runs of consecutive channels are then averaged down to that many."""
-
-    launches = 2
-
-    def __init__(self, in_channels: int, spans: Spans, order: str, average_to: int | None = None) -> None:
-        self.spans, self.order = (spans,), order
-        self.depth = in_channels * math.prod(span.stride for span in spans)
-        self.channels = average_to or self.depth
-
-    def run(self, box: Box, *windows: Tensor) -> Tensor:
-        dt, dy, dx = (span.stride for span in self.spans[0])
-        deep = rearrange(windows[0], f"(t dt) (y dy) (x dx) c -> t y x ({self.order})", dt=dt, dy=dy, dx=dx)
-        return deep if self.channels == self.depth else deep.unflatten(3, (self.channels, -1)).mean(4)
-
-    def scratch_elements(self, window_cells: np.ndarray, box_cells: np.ndarray) -> np.ndarray | int:
-        return 0 if self.channels == self.depth else box_cells * self.depth
+def _runs(skipped: int, length: int, factor: int) -> list[tuple[int, int, int, int, int]]:
+    """Along one axis: (groups, places in each, first group, first place, first wide cell). Where the wide cells start
+    or end inside a group, each place is a run of its own."""
+    if skipped == 0 and length % factor == 0:
+        return [(length // factor, factor, 0, 0, 0)]
+    return [
+        (len(range(cell, length, factor)), 1, *divmod(skipped + cell, factor), cell)
+        for cell in range(min(factor, length))
+    ]
 
 
-class AddUpsampled(Op):
+def _matching(deep: Tensor, wide: list[Tensor], factors: Size, order: str, skipped: Size) -> Iterator[list[Tensor]]:
+    """Views [t, dt, y, dy, x, dx, c] of the same values in `deep` and in each of `wide`. Together they cover `wide`."""
+    *lengths, channels = wide[0].shape
+    *place_strides, channel_stride = _channel_strides(order, factors, channels)
+    for runs in itertools.product(*map(_runs, skipped, lengths, factors)):
+        shape = [length for run in runs for length in run[:2]] + [channels]
+        strides = [stride for pair in zip(deep.stride(), place_strides, strict=False) for stride in pair]
+        start = sum(run[2] * strides[2 * axis] + run[3] * strides[2 * axis + 1] for axis, run in enumerate(runs))
+        views = [deep.as_strided(shape, [*strides, channel_stride], deep.storage_offset() + start)]
+        for tensor in wide:
+            steps = tensor.stride()
+            strides = [stride for axis in range(3) for stride in (steps[axis] * factors[axis], steps[axis])]
+            start = sum(run[4] * steps[axis] for axis, run in enumerate(runs))
+            views.append(tensor.as_strided(shape, [*strides, 1], tensor.storage_offset() + start))
+        yield views
+
+
+def spread(window: Tensor, wide: list[Tensor], box: Box, spans: Spans, order: str) -> Iterator[list[Tensor]]:
+    """`_matching` for the depth-to-space of `window`, cut to `box`."""
+    t, y, x = ((part.start + span.drop) % span.up for part, span in zip(box, spans, strict=True))
+    return _matching(window, wide, (spans[0].up, spans[1].up, spans[2].up), order, (t, y, x))
+
+
+@dataclass(frozen=True)
+class DepthToSpace(SimpleOp):
+    reach: Spans
+    order: str
+
+    launches = 3
+
+    @property
+    def spans(self) -> tuple[Spans, ...]:
+        return (self.reach,)
+
+    def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
+        for source, target in spread(windows[0], [into], box, self.reach, self.order):
+            target.copy_(source)
+
+
+@dataclass(frozen=True)
+class SpaceToDepth(SimpleOp):
+    """Runs of `averaged` consecutive channels then become one."""
+
+    reach: Spans
+    order: str
+    averaged: int = 1
+
+    launches, passes = 2, 4
+
+    @property
+    def spans(self) -> tuple[Spans, ...]:
+        return (self.reach,)
+
+    def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
+        wide = torch.promote_types(into.dtype, torch.float32)
+        deep = into if self.averaged == 1 else into.new_empty(*into.shape, self.averaged, dtype=wide)
+        dt, dy, dx = (span.stride for span in self.reach)
+        for target, source in _matching(deep, [windows[0]], (dt, dy, dx), self.order, (0, 0, 0)):
+            target.copy_(source)
+        if deep is not into:
+            into.copy_(deep.mean(4))
+
+    def scratch_bytes(self, box_cells: Figure, window_cells: Figure, itemsize: int) -> Figure:
+        return 0 if self.averaged == 1 else box_cells * self.channels * (self.averaged + 1) * max(4, itemsize)
+
+
+@dataclass(frozen=True)
+class AddUpsampled(SimpleOp):
     """Adds a low-resolution skip connection, spread out by a table of its channels.
 
     It is one operation so that the skip waits for the main path at the low resolution, where its tails are small.
     """
 
+    reach: Spans
+    table: Weight  # [dt * dy * dx * channels]: which channel of the skip goes to each place
+
     in_place = True
-    launches = 3
+    launches, passes = 3, 5
 
-    def __init__(self, channels: int, spans: Spans, table: Weight) -> None:
-        """`table` is [dt * dy * dx * channels]: which channel of the skip goes to each place."""
-        self.channels, self.spans, self.table, self.weights = channels, (POINTWISE, spans), table, (table,)
+    @property
+    def spans(self) -> tuple[Spans, ...]:
+        return POINTWISE, self.reach
 
-    def run(self, box: Box, *windows: Tensor) -> Tensor:
+    def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
         main, skip = windows
-        picked = torch.gather(skip, 3, self.table.get().expand(*skip.shape[:3], -1))
-        return main.add_(spread(picked, box, self.spans[1], "dt dy dx c"))
+        picked = torch.gather(skip, 3, lookup(self.table).expand(*skip.shape[:3], -1))
+        for source, base, target in spread(picked, [main, into], box, self.reach, "dt dy dx c"):
+            torch.add(base, source, out=target)
 
-    def scratch_elements(self, window_cells: np.ndarray, box_cells: np.ndarray) -> np.ndarray | int:
-        return 2 * window_cells * self.table.elements
+    def scratch_bytes(self, box_cells: Figure, window_cells: Figure, itemsize: int) -> Figure:
+        return window_cells * self.table.elements * itemsize

@@ -1,55 +1,53 @@
-"""Time resamplers that let the first frame pass, so that 1 + n frames become 1 + 2n, and back."""
+"""The steps around a time convolution that let the first frame pass, so that 1 + n frames become 1 + 2n, and back."""
 
-import numpy as np
+from dataclasses import dataclass
+
 from torch import Tensor
 
-from ..span import POINT, Box, Span
-from ..weight import Weight
-from .base import Op
-from .conv import Conv
+from ..graph.span import POINT, POINTWISE, Box, Span, Spans
+from ..graph.weight import Lookup
+from .base import SimpleOp
 from .resample import spread
 
+_DOUBLE = (Span(up=2, drop=1), POINT, POINT)
 
-class TimeDown(Conv):
-    """Output 0 is frame 0. Output j is the kernel over frames 2j - 2 to 2j."""
 
-    def __init__(self, weight: Weight, bias: Weight | None) -> None:
-        super().__init__(weight, bias, (Span(kernel=3, stride=2, before=2), POINT, POINT))
+@dataclass(frozen=True)
+class BlankFirstFrame(SimpleOp):
+    """Keeps frame 0 out of a causal convolution's history."""
 
-    def run(self, box: Box, *windows: Tensor) -> Tensor:
-        result = super().run(box, *windows)
+    def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
+        into.copy_(windows[0])
         if box[0].start == 0:
-            result[0] = windows[0][2]
-        return result
+            into[0].zero_()
 
 
-class TimeUp(Op):
-    """Output 0 is frame 0. Each later frame gives two, from a causal kernel whose history leaves frame 0 out."""
+@dataclass(frozen=True)
+class DoubleTime(SimpleOp):
+    """Each later frame of the first input holds two. Frame 0 is the second input's."""
 
-    launches = 3
+    @property
+    def spans(self) -> tuple[Spans, ...]:
+        return _DOUBLE, _DOUBLE
 
-    def __init__(self, weight: Weight, bias: Weight | None) -> None:
-        self.conv = Conv(weight, bias, (Span(kernel=3, before=2), POINT, POINT))
-        self.spans = ((Span(kernel=3, before=2, up=2, drop=1), POINT, POINT),)
-        self.channels, self.weights = self.conv.in_channels, self.conv.weights
-        self.flops_per_cell, self.unfolded_per_cell = self.conv.flops_per_cell / 2, self.conv.unfolded_per_cell
-
-    def run(self, box: Box, *windows: Tensor) -> Tensor:
-        (window,) = windows
-        first = -self.spans[0][0].needs(box[0].start, box[0].stop)[0]  # where frame 0 lies in the window
-        history = window
-        if first >= 0:
-            history = window.clone()
-            history[first] = 0
-        pairs = self.conv.run(box, history)
-        del history
-        result = spread(pairs, box, self.spans[0], "dt dy dx c")
+    def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
+        for source, target in spread(windows[0], [into], box, _DOUBLE, "dt dy dx c"):
+            target.copy_(source)
         if box[0].start == 0:
-            result[0] = window[first]
-        return result
+            into[0] = windows[1][0]
 
-    def result_elements(self, window_cells: np.ndarray, box_cells: np.ndarray) -> np.ndarray:
-        return 2 * window_cells * self.channels
 
-    def scratch_elements(self, window_cells: np.ndarray, box_cells: np.ndarray) -> np.ndarray | int:
-        return 2 * window_cells * self.channels
+@dataclass(frozen=True)
+class RestoreFirstFrame(SimpleOp):
+    """The first input, with frame 0 of the second, which is twice as long."""
+
+    in_place = True
+
+    @property
+    def spans(self) -> tuple[Spans, ...]:
+        return POINTWISE, (Span(stride=2), POINT, POINT)
+
+    def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
+        into.copy_(windows[0])
+        if box[0].start == 0:
+            into[0] = windows[1][0]

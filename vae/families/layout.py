@@ -4,14 +4,16 @@ import math
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
-from ...tiling.errors import FileError
+from ...errors import FileError
 from ..network import Conditioning, Network
 
 Shapes = Mapping[str, tuple[int, ...]]
+Config = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +35,47 @@ class Layout(ABC):
     assumptions: tuple[str, ...] = ()  # about what the file cannot tell
 
     @abstractmethod
-    def decoder(self, net: Network, conditioning: Conditioning) -> None:
+    def decoder(self, net: Network) -> None:
         """Append the layers from a LATENT's values (value 0) to pixels in [-1, 1]."""
 
     @abstractmethod
     def encoder(self, net: Network) -> None:
         """Append the layers from pixels in [-1, 1] to a LATENT's values."""
+
+    @abstractmethod
+    def narrowed(self, divisor: int) -> "Layout":
+        """The same layers with fewer channels inside."""
+
+    def named(self, file_name: str) -> "Layout":
+        """With what only the file's name can tell."""
+        return self
+
+    def as_stock_loads_it(self, takes_raw_latents: bool) -> "Layout":
+        """With what ComfyUI's loader, which hides the file's name, made of it."""
+        return self
+
+    def with_scaling(self, scaling: str) -> "Layout":
+        """Taking "raw" or "normalised" latents, where the family leaves that open."""
+        notes = dict.fromkeys((*self.assumptions, "latent_scaling is ignored: it applies to tiny Wan VAEs only."))
+        return replace(self, assumptions=tuple(notes))
+
+    @property
+    def stock_runs_it(self) -> bool:
+        """Whether ComfyUI's own `VAE`, if it can build this network at all, gives the right picture."""
+        return self.output_scale == 1
+
+    @property
+    def statistics(self) -> tuple[str, str] | None:
+        """The names of the latent's stored deviation and mean."""
+        return None
+
+    def implied_tensors(self) -> dict[str, float]:
+        """Scalars that a file may leave out, but ComfyUI's loader needs."""
+        return {}
+
+    def facts(self) -> dict[str, str]:
+        """For `inspect`, beyond what every family has."""
+        return {}
 
     def pixel_frames(self, latent_frames: int) -> int:
         return (latent_frames - 1) * self.time_ratio + 1
@@ -50,7 +87,7 @@ class Layout(ABC):
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that the network reads, found by building it."""
         net = Network((2, 2, 2), self.latent_channels)
-        self.decoder(net, self.conditioning)
+        self.decoder(net)
         if not self.has_encoder:
             return net.expected
         back = Network((self.encoder_frames(2), 2 * self.space_ratio, 2 * self.space_ratio), self.input_channels)

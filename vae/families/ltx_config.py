@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...tiling.errors import FileError
+from ...errors import FileError
 from ..network import Conditioning
 from .ltx import Block, LTXLayout
 

@@ -4,9 +4,10 @@ import math
 import statistics
 from dataclasses import replace
 
-from ...tiling.errors import FileError
-from .layout import Shapes, agreed_width, count_numbered, elements, missing
+from ...errors import FileError
+from .layout import Config, Shapes, agreed_width, count_numbered, elements, missing
 from .ltx import DEVIATION, MEAN, MULTIPLIER, Block, LTXLayout
+from .ltx_config import with_config
 
 FACTORS = {2: (2, 1, 1), 4: (1, 2, 2), 8: (2, 2, 2)}  # by the number of places that a resampler gathers or spreads
 _TAPS = 27
@@ -16,7 +17,12 @@ def matches(shapes: Shapes) -> bool:
     return any(name.startswith("decoder.up_blocks.") and ".res_blocks." in name and ".conv." in name for name in shapes)
 
 
-def recognise(shapes: Shapes) -> LTXLayout:
+def recognise(shapes: Shapes, config: Config) -> LTXLayout:
+    layout = _from_shapes(shapes)
+    return with_config(layout, config) if config else layout
+
+
+def _from_shapes(shapes: Shapes) -> LTXLayout:
     has_encoder = any(name.startswith("encoder.") for name in shapes)
     decoder = _blocks(shapes, "decoder")
     conditioned = any(name.startswith("decoder.") and "scale_shift_table" in name for name in shapes)

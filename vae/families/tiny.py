@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...tiling.errors import FileError
-from ...tiling.ops.activation import ReLU
-from ...tiling.ops.conv import Conv, channels_last
-from ...tiling.ops.pointwise import Add, Pointwise, affine, inverse_affine
+from ...errors import FileError
+from ...tiling.graph.span import POINT, POINTWISE, Span
+from ...tiling.graph.weight import Weight
+from ...tiling.ops.conv import PairedConv
+from ...tiling.ops.pointwise import Add, Pointwise, affine, inverse_affine, relu
 from ...tiling.ops.resample import DepthToSpace, SpaceToDepth
-from ...tiling.span import POINT, POINTWISE, Span
-from ...tiling.weight import Weight
-from ..network import Conditioning, Network
-from .layout import Layout, Shapes, agreed_width, elements
+from ..network import Network
+from .layout import Config, Layout, Shapes, agreed_width, elements
 from .wan_statistics import DEVIATIONS, MEANS
 
 _SAME = Span(kernel=3, before=1, after=1)
@@ -41,72 +40,80 @@ class TinyLayout(Layout):
     def encoder_frames(self, latent_frames: int) -> int:
         return latent_frames * self.time_ratio  # it pads the end of the clip, not the start
 
-    def decoder(self, net: Network, conditioning: Conditioning) -> None:
+    def decoder(self, net: Network) -> None:
         x, channels = 0, self.latent_channels
-        if statistics := self._statistics(net):
-            x = net.add(Pointwise(channels, inverse_affine, *statistics), x)
-        x = net.add(Pointwise(channels, lambda block: (block / 3).tanh_().mul_(3)), x)
-        x = net.add(Conv(*net.pair("decoder.1", self.decoder_widths[0], channels, 3, 3), _FRAME), x)
-        x = net.add(Pointwise(net.width(x), torch.relu), x)
+        if statistics := self._statistics():
+            x = net.add(Pointwise(channels, inverse_affine, statistics), x)
+        x = net.add(Pointwise(channels, _soft_clamp), x)
+        x = _relu(net, net.flat_conv(x, "decoder.1", self.decoder_widths[0], _FRAME))
         for stage, after in enumerate(self.decoder_widths[1:]):
             first, width = 3 + 6 * stage, net.width(x)
             for number in range(first, first + 3):
                 x = _memory_block(net, x, f"decoder.{number}")
             # The original upsamples first. A 1x1 convolution before that is the same, at a quarter of the work.
             growth = 2 if stage > 0 or self.time_ratio == 8 else 1
-            grow = net.take(f"decoder.{first + 4}.conv.weight", growth * width, width, 1, 1)
-            x = net.add(Conv(grow, None, POINTWISE), x)
+            x = net.flat_conv(x, f"decoder.{first + 4}.conv", growth * width, POINTWISE, bias=False)
             if growth > 1:
-                x = net.add(DepthToSpace(net.width(x), (Span(up=growth), POINT, POINT), "dt dy dx c"), x)
+                x = net.add(DepthToSpace(width, (Span(up=growth), POINT, POINT), "dt dy dx c"), x)
             x = net.upsample_conv(x, net.take(f"decoder.{first + 5}.weight", after, width, 3, 3), None)
-            net.graph.allow_break(x)
-        head = net.pair("decoder.22", 3 * self.patch**2, net.width(x), 3, 3)
-        x = net.add(Conv(*head, _FRAME), x, activation=ReLU())
+            net.graph.allow_break()
+        x = net.flat_conv(_relu(net, x), "decoder.22", 3 * self.patch**2, _FRAME)
         spread = (Span(drop=self.time_ratio - 1), Span(up=self.patch), Span(up=self.patch))
-        x = net.add(DepthToSpace(net.width(x), spread, "c dt dy dx"), x)
-        net.add(Pointwise(3, lambda block: (block * 2).sub_(1)), x)
+        net.add(Pointwise(3, _from_unit_range), net.add(DepthToSpace(3, spread, "c dt dy dx"), x))
 
     def encoder(self, net: Network) -> None:
         width, patch = self.encoder_width, Span(kernel=self.patch, stride=self.patch)
-        x = net.add(Pointwise(3, lambda block: (block + 1).div_(2)), 0)
-        x = net.add(SpaceToDepth(3, (POINT, patch, patch), "c dt dy dx"), x)
-        x = net.add(Conv(*net.pair("encoder.0", width, net.width(x), 3, 3), _FRAME), x)
+        x = net.add(Pointwise(3, _to_unit_range), 0)
+        x = net.add(SpaceToDepth(3 * self.patch**2, (POINT, patch, patch), "c dt dy dx"), x)
+        x = _relu(net, net.flat_conv(x, "encoder.0", width, _FRAME))
         for stage in range(3):
             first, pool = 2 + 5 * stage, 2 if stage < 2 or self.time_ratio == 8 else 1
-            x = net.add(
-                SpaceToDepth(width, (Span(pool, pool), POINT, POINT), "dt dy dx c"),
-                x,
-                activation=None if stage else ReLU(),
-            )
-            x = net.add(Conv(net.take(f"encoder.{first}.conv.weight", width, pool * width, 1, 1), None, POINTWISE), x)
+            x = net.add(SpaceToDepth(pool * width, (Span(pool, pool), POINT, POINT), "dt dy dx c"), x)
+            x = net.flat_conv(x, f"encoder.{first}.conv", width, POINTWISE, bias=False)
             down = replace(_SAME, stride=2)
-            x = net.add(Conv(net.take(f"encoder.{first + 1}.weight", width, width, 3, 3), None, (POINT, down, down)), x)
-            net.graph.allow_break(x)
+            x = net.flat_conv(x, f"encoder.{first + 1}", width, (POINT, down, down), bias=False)
+            net.graph.allow_break()
             for number in range(first + 2, first + 5):
                 x = _memory_block(net, x, f"encoder.{number}")
-        x = net.add(Conv(*net.pair("encoder.17", self.latent_channels, width, 3, 3), _FRAME), x)
-        if statistics := self._statistics(net):
-            net.add(Pointwise(self.latent_channels, affine, *statistics), x)
+        x = net.flat_conv(x, "encoder.17", self.latent_channels, _FRAME)
+        if statistics := self._statistics():
+            net.add(Pointwise(self.latent_channels, affine, statistics), x)
 
-    def _statistics(self, net: Network) -> list[Weight]:
+    def _statistics(self) -> tuple[Weight, ...]:
         """The gain and shift from this VAE's latents to a LATENT's values, where they differ."""
         channels = self.latent_channels
         if not (self.normalised and self.has_statistics):
-            return []
+            return ()
+        vectors = {"deviation": DEVIATIONS[channels], "mean": MEANS[channels]}
+        return tuple(Weight(name, (channels,), _vector, (values,)) for name, values in vectors.items())
 
-        def vector(name: str, values: tuple[float, ...]) -> Weight:
-            return net.computed(name, (channels,), lambda: torch.tensor(values, dtype=torch.float64))
+    def narrowed(self, divisor: int) -> "TinyLayout":
+        widths = tuple(width // divisor for width in self.decoder_widths)
+        return replace(self, encoder_width=self.encoder_width // divisor, decoder_widths=widths)
 
-        return [vector("deviation", DEVIATIONS[channels]), vector("mean", MEANS[channels])]
+    @property
+    def stock_runs_it(self) -> bool:
+        return False  # it gets the ratios or the scaling wrong
 
-    def with_scaling(self, scaling: str, reason: str) -> "TinyLayout":
-        """`scaling` is "raw" or "normalised". `reason` is shown to the user."""
+    def with_scaling(self, scaling: str) -> Layout:
+        return (
+            self._scaled(scaling, "as set by latent_scaling") if self.has_statistics else super().with_scaling(scaling)
+        )
+
+    def as_stock_loads_it(self, takes_raw_latents: bool) -> "TinyLayout":
+        # The stock loader takes an fp16 file of 16 channels for HunyuanVideo's. For Wan, that is taew2_1.
+        # HunyuanVideo's own taehv looks the same, and only the note can warn of that.
+        reason = "assumed, like Wan, as the stock loader hides the file's name; see VideoVAETiling"
+        return self._scaled("raw" if takes_raw_latents else "normalised", reason)
+
+    def _scaled(self, scaling: str, reason: str) -> "TinyLayout":
+        """`reason` is shown to the user."""
         note = f"Latent scaling: {scaling} ({reason})."
         if not self.has_statistics:
             note = "A tiny VAE's file does not say which LTX version it belongs to: match it by its name."
         return replace(self, normalised=scaling == "normalised", assumptions=(note,))
 
-    def scaled_by_name(self, file_name: str) -> "TinyLayout":
+    def named(self, file_name: str) -> "TinyLayout":
         plain = "".join(letter for letter in unicodedata.normalize("NFKD", file_name).casefold() if letter.isalnum())
         if (
             self.latent_channels == 16
@@ -118,21 +125,35 @@ class TinyLayout(Layout):
                 "Use taew2_1; if that is what this file holds, give it that name."
             )
         scaling = "raw" if "lighttae" in plain else "normalised"
-        return self.with_scaling(scaling, "assumed from the file's name; latent_scaling overrides it")
+        return self._scaled(scaling, "assumed from the file's name; latent_scaling overrides it")
+
+
+def _soft_clamp(block: Tensor, into: Tensor) -> None:
+    torch.div(block, 3, out=into).tanh_().mul_(3)
+
+
+def _from_unit_range(block: Tensor, into: Tensor) -> None:
+    torch.mul(block, 2, out=into).sub_(1)
+
+
+def _to_unit_range(block: Tensor, into: Tensor) -> None:
+    torch.add(block, 1, out=into).div_(2)
+
+
+def _vector(values: tuple[float, ...]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def _relu(net: Network, x: int) -> int:
+    return net.add(Pointwise(net.width(x), relu), x)
 
 
 def _memory_block(net: Network, x: int, name: str) -> int:
     """Its first convolution sees this frame and the one before, side by side: a time kernel of 2."""
-    width = net.width(x)
-    weight, bias = net.pair(f"{name}.conv.0", width, 2 * width, 3, 3)
-
-    def in_time(kernel: Tensor) -> Tensor:
-        return channels_last(torch.stack([kernel[:, width:], kernel[:, :width]], dim=2))
-
-    spans = (Span(kernel=2, before=1), _SAME, _SAME)
-    inner = net.add(Conv(weight.derive("in time", (width, width, 2, 3, 3), in_time), bias, spans), x)
+    width, spans = net.width(x), (Span(kernel=2, before=1), _SAME, _SAME)
+    inner = net.add(PairedConv(width, width, *net.pair(f"{name}.conv.0", width, 2 * width, 3, 3), spans), x)
     for number in (2, 4):
-        inner = net.add(Conv(*net.pair(f"{name}.conv.{number}", width, width, 3, 3), _FRAME), inner, activation=ReLU())
+        inner = net.flat_conv(_relu(net, inner), f"{name}.conv.{number}", width, _FRAME)
     return net.add(Add(width, relu=True), inner, x)
 
 
@@ -140,7 +161,7 @@ def matches(shapes: Shapes) -> bool:
     return "decoder.22.bias" in shapes or "decoder.19.conv.weight" in shapes
 
 
-def recognise(shapes: Shapes) -> TinyLayout:
+def recognise(shapes: Shapes, config: Config) -> TinyLayout:
     def block_width(name: str) -> int:
         return agreed_width(shapes, *(f"{name}.conv.{number}.bias" for number in (0, 2, 4)))
 

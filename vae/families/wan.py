@@ -1,19 +1,19 @@
 """Wan 2.1 and 2.2, and the VAEs that share their layouts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from ...tiling.errors import FileError
-from ...tiling.ops.activation import NormSiLU
+from ...errors import FileError
+from ...tiling.graph.span import POINT, POINTWISE, Span
+from ...tiling.graph.weight import Weight
 from ...tiling.ops.attention import FrameAttention
-from ...tiling.ops.conv import Conv
+from ...tiling.ops.norm import NormSiLU
 from ...tiling.ops.pointwise import Add
 from ...tiling.ops.resample import AddUpsampled, DepthToSpace, SpaceToDepth
-from ...tiling.ops.time_resample import TimeDown, TimeUp
-from ...tiling.span import POINT, POINTWISE, Span
-from ..network import Conditioning, Network
-from .layout import Layout, Shapes, agreed_width, elements
+from ...tiling.ops.time_resample import BlankFirstFrame, DoubleTime, RestoreFirstFrame
+from ..network import Network
+from .layout import Config, Layout, Shapes, agreed_width, elements
 
 _CAUSAL = (Span(kernel=3, before=2), Span(kernel=3, before=1, after=1), Span(kernel=3, before=1, after=1))
 _HALVE = Span(kernel=2, stride=2)
@@ -29,7 +29,7 @@ class WanLayout(Layout):
     time_ratio: int = 4
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
 
-    def decoder(self, net: Network, conditioning: Conditioning) -> None:
+    def decoder(self, net: Network) -> None:
         x = net.conv(0, "conv2", self.latent_channels, POINTWISE)
         x = _middle(net, net.conv(x, "decoder.conv1", self.decoder_widths[0], _CAUSAL), "decoder")
         for stage, width in enumerate(self.decoder_widths[1:]):
@@ -39,20 +39,23 @@ class WanLayout(Layout):
             if stage < _STAGES - 1:
                 name, in_time = _block_name("decoder", self.nested, stage, 3), stage < 2
                 if in_time and net.graph.sizes[x][0] > 1:
-                    x = net.add(TimeUp(*net.pair(f"{name}.time_conv", 2 * width, width, 3, 1, 1)), x)
+                    history = net.add(BlankFirstFrame(width), x)
+                    pairs = net.conv(history, f"{name}.time_conv", 2 * width, (_CAUSAL[0], POINT, POINT))
+                    x = net.add(DoubleTime(width), pairs, x)
                 after = width if self.nested else width // 2
                 x = net.upsample_conv(x, *net.pair(f"{name}.resample.1", after, width, 3, 3))
                 if self.nested:
                     x = _add_repeated(net, x, entry, in_time)
-                net.graph.allow_break(x)
+                net.graph.allow_break()
         patch = 2 if self.nested else self.output_scale
-        x = net.conv(x, "decoder.head.2", self.output_channels * patch**2, _CAUSAL, _norm(net, x, "decoder.head.0"))
+        x = net.conv(_norm(net, x, "decoder.head.0"), "decoder.head.2", self.output_channels * patch**2, _CAUSAL)
         if patch > 1:
             order = _PATCH_ORDER if self.nested else "c dt dy dx"
-            net.add(DepthToSpace(net.width(x), (POINT, Span(up=patch), Span(up=patch)), order), x)
+            net.add(DepthToSpace(self.output_channels, (POINT, Span(up=patch), Span(up=patch)), order), x)
 
     def encoder(self, net: Network) -> None:
-        x = net.add(SpaceToDepth(self.input_channels, (POINT, _HALVE, _HALVE), _PATCH_ORDER), 0) if self.nested else 0
+        patches = (POINT, _HALVE, _HALVE)
+        x = net.add(SpaceToDepth(4 * self.input_channels, patches, _PATCH_ORDER), 0) if self.nested else 0
         x = net.conv(x, "encoder.conv1", self.encoder_widths[0], _CAUSAL)
         for stage, width in enumerate(self.encoder_widths[1:]):
             entry, last = x, stage == _STAGES - 1
@@ -60,20 +63,26 @@ class WanLayout(Layout):
                 x = _res_block(net, x, _block_name("encoder", self.nested, stage, block), width)
             if not last:
                 name, down = _block_name("encoder", self.nested, stage, 2), Span(kernel=3, stride=2, after=1)
-                x = net.add(Conv(*net.pair(f"{name}.resample.1", width, width, 3, 3), (POINT, down, down)), x)
+                x = net.flat_conv(x, f"{name}.resample.1", width, (POINT, down, down))
                 if stage > 0 and net.graph.sizes[x][0] > 1:
-                    x = net.add(TimeDown(*net.pair(f"{name}.time_conv", width, width, 3, 1, 1)), x)
+                    halved = net.conv(x, f"{name}.time_conv", width, (Span(kernel=3, stride=2, before=2), POINT, POINT))
+                    x = net.add(RestoreFirstFrame(width), halved, x)
             if self.nested:
                 space = POINT if last else _HALVE
                 time = Span(kernel=2, stride=2, before=1) if stage in (1, 2) else POINT
-                skip = net.add(SpaceToDepth(net.width(entry), (time, space, space), "c dt dy dx", width), entry)
+                averaged = net.width(entry) * time.stride * space.stride**2 // width
+                skip = net.add(SpaceToDepth(width, (time, space, space), "c dt dy dx", averaged), entry)
                 x = net.add(Add(width), x, skip)
             if not last:
-                net.graph.allow_break(x)
+                net.graph.allow_break()
         x = _middle(net, x, "encoder")
         moments = 2 * self.latent_channels  # the mean, then a log-variance that nobody samples from
-        x = net.conv(x, "encoder.head.2", moments, _CAUSAL, _norm(net, x, "encoder.head.0"))
+        x = net.conv(_norm(net, x, "encoder.head.0"), "encoder.head.2", moments, _CAUSAL)
         net.conv(x, "conv1", moments, POINTWISE, keep=self.latent_channels)
+
+    def narrowed(self, divisor: int) -> "WanLayout":
+        encoder, decoder = (tuple(w // divisor for w in half) for half in (self.encoder_widths, self.decoder_widths))
+        return replace(self, encoder_widths=encoder, decoder_widths=decoder)
 
 
 def _block_name(half: str, nested: bool, stage: int, block: int) -> str:
@@ -85,22 +94,23 @@ def _eps(width: int) -> float:
     return 1e-24 / width  # the original divides by max(L2 norm, 1e-12)
 
 
-def _norm(net: Network, x: int, name: str) -> NormSiLU:
-    return NormSiLU(_eps(net.width(x)), net.take(f"{name}.gamma", net.width(x), 1, 1, 1))
+def _norm(net: Network, x: int, name: str) -> int:
+    width = net.width(x)
+    return net.add(NormSiLU(width, _eps(width), net.take(f"{name}.gamma", width, 1, 1, 1)), x)
 
 
 def _res_block(net: Network, x: int, name: str, width: int) -> int:
     skip = x if net.width(x) == width else net.conv(x, f"{name}.shortcut", width, POINTWISE)
-    x = net.conv(x, f"{name}.residual.2", width, _CAUSAL, _norm(net, x, f"{name}.residual.0"))
-    x = net.conv(x, f"{name}.residual.6", width, _CAUSAL, _norm(net, x, f"{name}.residual.3"))
+    x = net.conv(_norm(net, x, f"{name}.residual.0"), f"{name}.residual.2", width, _CAUSAL, tolerant=True)
+    x = net.conv(_norm(net, x, f"{name}.residual.3"), f"{name}.residual.6", width, _CAUSAL, tolerant=True)
     return net.add(Add(width), x, skip)
 
 
 def _middle(net: Network, x: int, half: str) -> int:
-    width, (_, height, frame_width) = net.width(x), net.graph.sizes[x]
+    width = net.width(x)
     x = _res_block(net, x, f"{half}.middle.0", width)
     attention = FrameAttention(
-        height * frame_width,
+        width,
         _eps(width),
         net.take(f"{half}.middle.1.norm.gamma", width, 1, 1),
         net.pair(f"{half}.middle.1.to_qkv", 3 * width, width, 1, 1),
@@ -111,20 +121,21 @@ def _middle(net: Network, x: int, half: str) -> int:
 
 def _add_repeated(net: Network, x: int, skip: int, in_time: bool) -> int:
     """Wan 2.2's skip repeats each channel until there are enough for a depth-to-space."""
-    width, places, skip_width = net.width(x), 8 if in_time else 4, net.width(skip)
-
-    def table() -> torch.Tensor:
-        return (torch.arange(width * places) * skip_width // (width * places)).view(width, places).T.flatten()
-
+    width, places = net.width(x), 8 if in_time else 4
+    table = Weight(f"skip {x}", (width * places,), _repeating_table, (width, places, net.width(skip)), indices=True)
     spans = (Span(up=2, drop=1) if in_time else POINT, Span(up=2), Span(up=2))
-    return net.add(AddUpsampled(width, spans, net.computed(f"skip {x}", (width * places,), table)), x, skip)
+    return net.add(AddUpsampled(width, spans, table), x, skip)
+
+
+def _repeating_table(width: int, places: int, skip_width: int) -> torch.Tensor:
+    return (torch.arange(width * places) * skip_width // (width * places)).view(width, places).T.flatten()
 
 
 def matches(shapes: Shapes) -> bool:
     return any(name.startswith("decoder.middle.") and ".residual." in name for name in shapes)
 
 
-def recognise(shapes: Shapes) -> WanLayout:
+def recognise(shapes: Shapes, config: Config) -> WanLayout:
     nested = any(name.startswith("decoder.upsamples.0.upsamples.") for name in shapes)
     has_encoder = any(name.startswith("encoder.") for name in shapes)
 
@@ -151,11 +162,17 @@ def recognise(shapes: Shapes) -> WanLayout:
         encoder_widths = (agreed_width(shapes, "encoder.conv1.bias", first_norm), *stage_widths("encoder"))
         stored_channels = elements(shapes, "encoder.conv1.weight") // (27 * encoder_widths[0] * (4 if nested else 1))
         input_channels = max(1, stored_channels)
+    latent_channels = elements(shapes, "conv2.bias")
+    if config and config.get("z_dim", latent_channels) != latent_channels:  # the shapes tell everything else
+        raise FileError(
+            f"does not match its config: z_dim is {config['z_dim']!r} in the config but {latent_channels} "
+            "in the tensors. Use the config that was released with these weights."
+        )
     traits = {"RGBA": output_channels == 4, "2x upscaling": output_scale == 2}
     return WanLayout(
         name=", ".join(["Wan 2.2" if nested else "Wan 2.1", *(trait for trait, has in traits.items() if has)]),
         nested=nested,
-        latent_channels=elements(shapes, "conv2.bias"),
+        latent_channels=latent_channels,
         space_ratio=16 if nested else 8,
         encoder_widths=encoder_widths,
         decoder_widths=decoder_widths,

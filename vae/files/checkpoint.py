@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ...tiling.errors import FileError
+from ...errors import FileError
 
 _WRAPPERS = ("state_dict", "model_state", "model", "module")
 _DAMAGED = "is cut short or damaged ({}). Download it again."

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ...tiling.errors import FileError
+from ...errors import FileError
 
 _STEM = "diffusion_pytorch_model"
 _SUFFIXES = (".safetensors", ".sft", ".gguf", ".pth", ".pt", ".bin", ".ckpt")

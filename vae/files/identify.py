@@ -2,21 +2,19 @@
 
 import math
 import re
-from collections.abc import Mapping
-from typing import Any
 
-from ...tiling.errors import FileError
+from ...errors import FileError
 from ..families import ltx_shapes, tiny, wan
-from ..families.layout import Layout, Shapes, missing
-from ..families.ltx_config import with_config
+from ..families.layout import Config, Layout, Shapes, missing
 
+_FAMILIES = wan, ltx_shapes, tiny
 KNOWN = "Wan 2.1, Wan 2.2, the convolutional LTX VAEs (0.9.0 to 2.5) and their tiny VAEs (taew, taeltx, lighttae)"
 _VIDEO_FILES = "wan_2.1_vae, wan2.2_vae or an LTX video VAE such as LTX23_video_vae_bf16"
 _DIFFUSION_DECODER = re.compile(r"(decoder\.)?(conv_in_x_t|det_stages|diff_blocks)\.")
 _UNUSED = re.compile(r"per_channel_statistics\.")  # older LTX files carry more statistics than anything reads
 
 
-def identify(shapes: Shapes, stored: Shapes, config: Mapping[str, Any] | None) -> Layout:
+def identify(shapes: Shapes, stored: Shapes, config: Config) -> Layout:
     """`shapes` are the VAE's tensors under their original names; `stored` is all that the file holds."""
     named = (config or {}).get("_class_name") == "CausalDiffusionVAE"
     if named or any(_DIFFUSION_DECODER.match(name) for name in (*shapes, *stored)):
@@ -24,28 +22,12 @@ def identify(shapes: Shapes, stored: Shapes, config: Mapping[str, Any] | None) -
             "is the LTX-2.5 VAE with the diffusion decoder, which is not convolutional. "
             "Use ltx-2.5-video-vae-conv-bf16.safetensors: it decodes the same latents."
         )
-    layout: Layout
-    if wan.matches(shapes):
-        layout = wan.recognise(shapes)
-        _check_wan_config(layout, config or {})
-    elif ltx_shapes.matches(shapes):
-        layout = ltx_shapes.recognise(shapes)
-        layout = with_config(layout, config) if config else layout
-    elif tiny.matches(shapes):
-        layout = tiny.recognise(shapes)
-    else:
+    family = next((family for family in _FAMILIES if family.matches(shapes)), None)
+    if family is None:
         raise FileError(_what_else(shapes, stored))
+    layout: Layout = family.recognise(shapes, config)
     _check_tensors(layout, shapes)
     return layout
-
-
-def _check_wan_config(layout: Layout, config: Mapping[str, Any]) -> None:
-    """Wan's shapes tell everything, so its config can only disagree."""
-    if config.get("z_dim", layout.latent_channels) != layout.latent_channels:
-        raise FileError(
-            f"does not match its config: z_dim is {config['z_dim']!r} in the config but {layout.latent_channels} "
-            "in the tensors. Use the config that was released with these weights."
-        )
 
 
 def _check_tensors(layout: Layout, shapes: Shapes) -> None:

@@ -1,7 +1,7 @@
 """Nodes for the tests alone: they carry values into and out of a running ComfyUI, and run checks inside it."""
 
+import importlib
 import json
-import runpy
 import sys
 from pathlib import Path
 
@@ -61,8 +61,8 @@ def ProbeSave(value, name):
 @probe(name="STRING", args="STRING")
 def ProbeCheck(name, args):
     if "tiled_video_vae" not in sys.modules:
-        runpy.run_path(str(TESTS / "conftest.py"))
         sys.path.append(str(TESTS))
+        importlib.import_module("support")
     from . import checks
 
     getattr(checks, name)(*json.loads(args))

@@ -1,0 +1,1 @@
+"""Counting and timing what torch code does, for checks, comparisons and benchmarks."""

@@ -1,0 +1,76 @@
+"""Agreeing with ComfyUI on how much of the device a job gets, and giving back what is kept between jobs."""
+
+from typing import Any
+
+import comfy.model_management as management
+import comfy.model_patcher
+import torch
+
+from ..tiling.device.memory import Memory, free_host_bytes
+from ..vae.lender import Lender
+from . import host
+
+_WEIGHT_ALLOWANCE = 1.1  # the host frees this multiple of the weights it loads
+
+
+class Patcher(comfy.model_patcher.ModelPatcher):
+    """Drops the prepared weights whenever the host asks this model for memory."""
+
+    def partially_unload(self, *arguments: Any, **options: Any) -> Any:
+        self.model.vae.weights.prepared.clear()
+        return super().partially_unload(*arguments, **options)
+
+    def detach(self, unpatch_all: bool = True) -> Any:
+        if unpatch_all:  # else the host is only about to load it again
+            self.model.vae.weights.prepared.clear()
+        return super().detach(unpatch_all)
+
+
+class HostLender(Lender):
+    """What other models hold is reclaimable, and the host is asked for no more than the plan takes."""
+
+    def __init__(self, patcher: Any, device: torch.device, stock_patcher: Any = None) -> None:
+        super().__init__(device)
+        self.patcher, self.stock_patcher = patcher, stock_patcher
+
+    def _memory(self, free_bytes: float, most_bytes: float) -> Memory:
+        reserve = management.extra_reserved_memory()
+        return Memory(free_bytes - reserve, free_host_bytes(), max(0, most_bytes - free_bytes), reserve)
+
+    def offer(self) -> Memory:
+        if self.stock_patcher is not None:
+            unload(self.stock_patcher)
+        unloaded_bytes = _WEIGHT_ALLOWANCE * (self.patcher.model_size() - self.patcher.loaded_size())
+        return self._memory(management.get_free_memory(self.device) - unloaded_bytes, self._empty_card_bytes())
+
+    def _empty_card_bytes(self) -> float:
+        return float(management.get_total_memory(self.device) - self.patcher.model_size())
+
+    def release_host_memory(self) -> bool:
+        host.release_pinned_weights(self.device)
+        return True
+
+    def lend(self, device_bytes: float) -> Memory:
+        management.load_models_gpu([self.patcher], memory_required=device_bytes, force_full_load=True)
+        self.weights_resident = self.patcher.model.vae.weights.are_on(self.device)
+        # Newer hosts leave idle models where they are until pushed out: push no further than was asked for.
+        asked = max(management.get_free_memory(self.device), device_bytes + 1 + management.extra_reserved_memory())
+        free_bytes = host.free_bytes(self.patcher, self.device)
+        return self._memory(min(asked, free_bytes), free_bytes)
+
+
+class Estimator(HostLender):
+    """For callers who ask before they load, to learn what to evict: what is free now does not count."""
+
+    def offer(self) -> Memory:
+        return self._memory(-_WEIGHT_ALLOWANCE * self.patcher.model_size(), self._empty_card_bytes())
+
+    def lend(self, device_bytes: float) -> None:  # type: ignore[override]
+        return None
+
+
+def unload(patcher: Any) -> None:
+    """Move one model off its device, and no other."""
+    others = [loaded for loaded in management.current_loaded_models if loaded.model is not patcher]
+    if len(others) < len(management.current_loaded_models) and patcher.load_device != patcher.offload_device:
+        management.free_memory(1e30, patcher.load_device, keep_loaded=others)

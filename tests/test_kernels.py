@@ -1,0 +1,208 @@
+"""Each kernel against torch's own operation, and the memory that it declares against the allocator's peak."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from support.models import FIVE_FAMILIES, distance, job_for, small_vae
+from support.plans import with_half_convolutions
+from tiled_video_vae.measuring.measure import allocator_peak
+from tiled_video_vae.tiling.device import abilities
+from tiled_video_vae.tiling.graph.span import POINT, Span, whole
+from tiled_video_vae.tiling.graph.weight import Weight
+from tiled_video_vae.tiling.kernels import KERNELS, norm, offers
+from tiled_video_vae.tiling.kernels.base import Lengths, Work
+from tiled_video_vae.tiling.ops.attention import FrameAttention
+from tiled_video_vae.tiling.ops.conv import Conv, PairedConv, channels_last, fold_upsampling
+from tiled_video_vae.tiling.ops.norm import NormSiLU
+from tiled_video_vae.tiling.running.tensors import Tensors
+
+DTYPES = [torch.float64, torch.float32, torch.bfloat16]
+SCRATCH_BYTES = 2**12, 2**19, 2**30
+
+
+def noise(*shape):
+    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+class Stored(dict):
+    """Weights whose values every dtype holds exactly."""
+
+    def add(self, *shape):
+        values = (noise(len(self) + 1, *shape)[-1] * (torch.Size(shape[1:]).numel() ** -0.5)).bfloat16().double()
+        self[name := str(len(self))] = channels_last(values) if len(shape) > 3 else values
+        return Weight(name, shape)
+
+
+def machine_for(device, dtype, **fields):
+    return replace(abilities.describe(torch.empty(0, device=device).device, dtype), **fields)
+
+
+def results(op, stored, machine, window, size):
+    """Of every kernel on offer, loose and into a part of a buffer."""
+    lookup, window = Tensors(stored.__getitem__, {}, machine), window.to(machine.device, machine.dtype)
+    for kernel in {kernel for scratch in SCRATCH_BYTES for kernel in offers(op, machine, scratch)}:
+        if getattr(kernel, "cells", 99) * getattr(kernel, "outputs", 99) > 16:  # the leanest are only slow
+            prepared, buffer = kernel.prepare(lookup, machine), window.new_zeros(*(n + 2 for n in size), op.channels)
+            loose = kernel.run(lookup, prepared, whole(size), None, window)
+            kernel.run(lookup, prepared, whole(size), buffer[2:, 1:-1, 1:-1], window)
+            assert loose.is_contiguous()
+            yield kernel, loose.cpu().double()
+            yield kernel, buffer[2:, 1:-1, 1:-1].cpu().double()
+            assert not buffer[:2].any() and not buffer[:, :, 0].any() and not buffer[:, -1].any()
+
+
+def assert_all_give(expected, op, stored, machine, window):
+    """Returns the kernels' names."""
+    found = list(results(op, stored, machine, window, expected.shape[:3]))
+    limit = {8: 1e-11, 4: 1e-4, 2: 0.02}[machine.itemsize] * float(expected.abs().max())
+    assert {kernel for kernel, result in found if not distance(result, expected) < limit} == set()
+    return {kernel.name for kernel, _ in found}
+
+
+def convolved(window, weight, bias=None, stride=1):
+    return functional.conv3d(window.movedim(3, 0), weight, bias, stride).movedim(0, 3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_convolutions(monkeypatch, device, dtype):
+    if dtype.itemsize < 4:
+        with_half_convolutions(monkeypatch)
+    machine, names = machine_for(device, dtype), set()
+    for seed in range(10):
+        rng, stored = random.Random(seed), Stored()
+        taps, side = rng.choice((1, 2, 3, 3)), rng.choice((1, 2, 3, 3, 3))
+        stride = rng.choice([(1, 1, 1)] * 4 + [(2, 1, 1), (1, 2, 2)])
+        size = rng.choice((1, 2, 5, 35 if seed == 3 else 4)), rng.randint(1, 11), rng.randint(1, 13)
+        spans = tuple(map(Span, (taps, side, side), stride))
+        weight, bias = stored.add(25, 16, *(taps,) * (taps > 1), side, side), rng.choice([None, stored.add(25)])
+        window = noise(*map(Span.window, spans, size), 16).bfloat16().double()
+        expected = convolved(
+            window, stored[weight.name].view(25, 16, taps, side, side), bias and stored[bias.name], stride
+        )
+        names |= assert_all_give(expected[..., :24], Conv(24, 16, weight, bias, spans, True), stored, machine, window)
+    if device == "cpu" and machine.onednn:
+        assert names >= {"library", "patches", "Winograd", "oneDNN Winograd"}
+    assert ("time Winograd" in names) == (dtype.itemsize < 4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_folded_upsampling(device, dtype):
+    stored, frames = Stored(), noise(2, 5, 6, 16)
+    weight, bias = stored.add(6, 16, 3, 3), stored.add(6)
+    folded, spread = fold_upsampling(weight, bias)
+    doubled = functional.interpolate(frames.movedim(3, 1), scale_factor=2)
+    expected = functional.conv2d(doubled, stored[weight.name], stored[bias.name], padding=1).movedim(1, 3)
+    padded, result = functional.pad(frames, (0, 0, 1, 1, 1, 1)), torch.empty_like(expected).contiguous()
+    for _, deep in results(folded, stored, machine_for(device, dtype), padded, (2, 6, 7)):
+        spread.write(None, whole((2, 10, 12)), result, deep.contiguous())
+        assert distance(result, expected) < (1e-11 if dtype == torch.float64 else 1e-4)
+
+
+@pytest.mark.parametrize("time", [Span(3, before=2), Span(3, 1, 1, 1, "replicate"), Span(3, 2, 2, 0, "replicate")])
+def test_one_frame_as_a_2d_convolution(device, time):
+    stored, frame = Stored(), noise(1, 5, 6, 16)
+    weight = stored.add(8, 16, 3, 3, 3)
+    window = torch.cat([frame * (time.mode != "zeros")] * time.before + [frame] + [frame] * time.after)
+    still = Conv(8, 16, weight, None, (time, Span(3), Span(3))).for_one_frame()
+    assert still.reach[0] == POINT
+    assert_all_give(convolved(window, stored[weight.name]), still, stored, machine_for(device, torch.float64), frame)
+
+
+def test_a_frame_paired_with_the_one_before(device):
+    stored, frames = Stored(), noise(3, 5, 6, 16)
+    weight = stored.add(8, 32, 3, 3)
+    expected = convolved(torch.cat([frames[1:], frames[:-1]], dim=3), stored[weight.name][:, :, None])
+    op = PairedConv(8, 16, weight, None, (Span(2), Span(3), Span(3)))
+    assert_all_give(expected, op, stored, machine_for(device, torch.float64), frames)
+
+
+@pytest.mark.parametrize("vectors", range(3))
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16], ids=str)
+def test_norms(monkeypatch, device, dtype, vectors):
+    stored, block = Stored(), (noise(3, 7, 9, 24) * 3000).bfloat16().double()  # whose squares overflow float16
+    block[0, 0, 0], block[0, 0, 1] = 0, 2**-10
+    op = NormSiLU(24, 1e-6, *(stored.add(24) for _ in range(vectors)))
+    expected = functional.silu(functional.rms_norm(block, [24], stored.get("0"), 1e-6) + stored.get("1", 0))
+    machine = machine_for(device, dtype, fused_norm=True, triton=False)
+    assert len(assert_all_give(expected, op, stored, machine, block)) == 2
+    # The calls that a GPU makes, which a CPU can make too, at the cost of copies.
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(norm, "_mixes_dtypes_freely", lambda _: True)
+    assert assert_all_give(expected, op, stored, replace(machine, fused_norm=False), block) == {"torch norm"}
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_attention(device, dtype):
+    stored, block = Stored(), noise(2, 5, 7, 16).bfloat16().double()
+    op = FrameAttention(
+        16, 1e-20, stored.add(16), (stored.add(48, 16), stored.add(48)), (stored.add(16, 16), stored.add(16))
+    )
+    gain, *qkv, project, project_bias = stored.values()
+    queries, keys, values = functional.linear(functional.rms_norm(block, [16], gain, 1e-20).flatten(1, 2), *qkv).chunk(
+        3, 2
+    )
+    mixed = (queries @ keys.mT / 4).softmax(2) @ values
+    expected = block + functional.linear(mixed, project, project_bias).view_as(block)
+    machine = machine_for(device, dtype)
+    assert len(assert_all_give(expected, op, stored, machine, block)) == 1 + machine.fused_attention
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("family", [*FIVE_FAMILIES, "ltx0.9.0"])
+def test_no_kernel_allocates_more_than_it_declares(family, dtype):
+    """For every kind of layer that the families have, with the copies inside torch and its libraries."""
+    rng, vae, seen = random.Random(family), small_vae(family, dtype, divisor=8), set()
+    for kind, frames in ("decode", 1), ("decode", 2), ("encode", 2):
+        plan = job_for(vae, kind, (frames, 2, 2)).plan
+        graph, machine, lookup = (
+            plan.graph,
+            plan.machine,
+            Tensors(vae.weights.tensor, vars(vae.conditioning()), plan.machine),
+        )
+        for value, op in graph.ops.items():
+            for kernel in offers(op, machine, rng.choice([2**17, 2**21, 2**30])):
+                buffered, dense = rng.random() < 0.5, rng.random() < 0.5
+                variety = type(kernel), type(op), op.spans, getattr(kernel, "kept", None), buffered
+                if variety not in seen:
+                    seen.add(variety)
+                    size = [rng.randint(1, min(length, 9)) for length in graph.sizes[value]]
+                    depths = [graph.channels[source] for source in graph.sources(value)]
+                    assert_within_declared(kernel, machine, lookup, size, depths, buffered, dense)
+
+
+def assert_within_declared(kernel, machine, lookup, size, depths, buffered, dense):
+    op, box, windows = kernel.op, whole(size), []
+    for spans, depth in zip(op.spans, depths, strict=True):
+        t, h, w = (hi - lo for lo, hi in (span.needs(0, length) for span, length in zip(spans, size, strict=True)))
+        windows.append(torch.ones(t, h, w + (not dense), depth, dtype=machine.dtype)[:, :, :w])
+    into = (
+        torch.ones(*(length + 1 for length in size), op.channels, dtype=machine.dtype)[1:, 1:, 1:] if buffered else None
+    )
+    for weight in op.weights:
+        lookup(weight)
+    with allocator_peak(machine.device) as preparing:
+        prepared = kernel.prepare(lookup, machine)
+    with allocator_peak(machine.device) as running:
+        result = kernel.run(lookup, prepared, box, into, *windows)
+    cost = kernel.cost(Work([Lengths(length, length) for length in size], buffered, dense), machine)
+    assert preparing.size_bytes <= kernel.prepared_bytes(machine) + kernel.preparing_bytes(machine) + 16, kernel
+    assert running.size_bytes <= cost.scratch_bytes + (not buffered) * result.nbytes + 32, (
+        kernel,
+        size,
+        buffered,
+        dense,
+    )
+
+
+def test_plain_turns_every_optional_kernel_off():
+    vae = small_vae("wan2.1", torch.float32, divisor=2)
+    plans = [job_for(replace(vae, kernels=kernels), "decode", (3, 8, 8)).plan for kernels in ("auto", "plain")]
+    assert [any(kernel.optional for kernel in plan.kernels.values()) for plan in plans] == [True, False]
+    assert {kind.name for kind in KERNELS if not kind.optional} == {
+        *("direct", "library", "patches", "float32 patches"),
+        *("torch norm", "float32 norm", "fused attention", "chunked attention"),
+    }

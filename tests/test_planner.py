@@ -1,0 +1,227 @@
+"""The planner is pure and follows the machine that it is given; the probe and torch describe that machine."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from support.models import job_for, latent, small_vae
+from support.plans import pretend
+from tiled_video_vae import InputError, Tiling
+from tiled_video_vae.measuring.counter import Counter
+from tiled_video_vae.measuring.measure import allocator_peak
+from tiled_video_vae.tiling.device import abilities, probe
+from tiled_video_vae.tiling.device.machine import Machine, Rate
+from tiled_video_vae.tiling.device.memory import GIB, Memory
+from tiled_video_vae.tiling.kernels.base import machine_seconds
+from tiled_video_vae.tiling.planning import planner
+from tiled_video_vae.vae import lender
+from tiled_video_vae.vae.job import ONE_TILE
+from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+
+CPU, META, CUDA = map(torch.device, ("cpu", "meta", "cuda"))
+DRY = Machine(META, torch.bfloat16)
+
+
+def released(family="wan2.1", dtype=torch.bfloat16):
+    return random_vae(RELEASED[family], "meta", dtype)
+
+
+def request_for(size, tiling=None, family="wan2.1"):
+    vae = released(family)
+    return vae.plan_decode((1, vae.latent_channels, *size), tiling).request
+
+
+def share_of(name, plan):
+    """Of the multiplies of a direct convolution, in the layers that have this kernel."""
+    convs = [
+        (k, k.op.depth * k.op.channels * math.prod(plan.graph.sizes[v]))
+        for v, k in plan.kernels.items()
+        if hasattr(k.op, "depth")
+    ]
+    return sum(work for kernel, work in convs if kernel.name == name) / sum(work for _, work in convs)
+
+
+def test_a_plan_depends_on_nothing_but_its_arguments():
+    vae, plans = small_vae("wan2.2", torch.float32, divisor=8), []
+    vae.weights.prepared.clear()
+    for _ in range(2):
+        vae.decode(latent(vae, 2, 3, 3), on_plan=plans.append)
+    with Counter("cpu") as counter:
+        again = planner.plan(plans[0].request, plans[0].machine, Memory())
+    assert plans[0].prepared_bytes and counter.launches == counter.peak_bytes == 0
+    assert len({(plan.segments, tuple(plan.kernels.values()), plan.working_bytes) for plan in (*plans, again)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("rates", "winner"),
+    [
+        ({"Winograd": 170e9, "oneDNN Winograd": 100e9, "library": 170e9}, "Winograd"),
+        ({"Winograd": 30e9, "oneDNN Winograd": 140e9, "library": 170e9, "patches": 30e9}, "oneDNN Winograd"),
+        ({"Winograd": 30e9, "oneDNN Winograd": 30e9, "library": 170e9, "patches": 30e9}, "library"),
+    ],
+)
+def test_each_layers_kernel_follows_the_measured_rates(rates, winner):
+    rates = {name: Rate(rate, 1e10, 1e-4) for name, rate in rates.items()}
+    machine = replace(Machine.cpu(torch.float32, 2), onednn=True, library_dims=frozenset({2, 3}), rates=rates)
+    assert share_of(winner, planner.plan(request_for((5, 16, 24)), machine, Memory())) > 0.8
+
+
+def test_the_kernel_depends_on_the_tile():
+    machine = replace(Machine.cpu(torch.float32, 2), onednn=True, library_dims=frozenset({2, 3}))
+    large, small = (
+        planner.plan(request_for((3, 8, 8), t, "wan2.2"), machine, Memory()) for t in (ONE_TILE, Tiling(None, 1, 16))
+    )
+    assert share_of("patches", large) < 0.3 < share_of("patches", small)
+
+
+@pytest.mark.parametrize(("family", "size", "most"), [("wan2.1", (21, 90, 160), 1), ("ltx2.3", (16, 22, 40), 0.5)])
+def test_time_winograd_is_used_only_where_tolerated_and_measured_faster(family, size, most):
+    request, library = request_for(size, Tiling(2), family), Rate(3e13)
+    rates = [{}, *({"library": library, "time Winograd": Rate(share * 3e13)} for share in (0.6, 1))]
+    unmeasured, slower, faster = (planner.plan(request, replace(DRY, rates=each), Memory()) for each in rates)
+    assert share_of("time Winograd", unmeasured) == share_of("time Winograd", slower) == 0
+    assert 0.7 * most < share_of("time Winograd", faster) < most and faster.flops < 0.9 * slower.flops
+    assert all(kernel.op.tolerant for kernel in faster.kernels.values() if kernel.name == "time Winograd")
+
+
+def test_another_model_is_evicted_only_for_a_much_faster_plan():
+    request = request_for((21, 90, 160))
+    fastest = planner.plan(request, DRY, Memory(24 * GIB))
+    spared, evicting = (planner.plan(request, DRY, Memory(free * GIB, math.inf, 20 * GIB)) for free in (0.7, 0.05))
+    assert spared.working_bytes <= 0.7 * GIB < fastest.working_bytes and spared.seconds <= 1.1 * fastest.seconds
+    assert 0.05 * GIB < evicting.working_bytes <= fastest.working_bytes and evicting.seconds <= 1.1 * fastest.seconds
+
+
+def test_the_reserve_is_used_only_rather_than_refuse():
+    request = request_for((21, 90, 160))
+    assert planner.plan(request, DRY, Memory(0.2 * GIB, reserve_bytes=GIB)).working_bytes <= 0.2 * GIB
+    assert planner.plan(request, DRY, Memory(0, reserve_bytes=GIB)).working_bytes <= GIB
+    assert planner.plan(request, DRY, Memory(0)) is None
+
+
+def test_the_flops_of_the_largest_clips_do_not_overflow():
+    vae = released("wan2.2")
+    shorter, longer = (vae.plan_decode((1, 48, frames, 1024, 1024), stream=True).flops for frames in (22, 2200))
+    assert longer > 2**63 and longer == pytest.approx(100 * shorter, rel=0.03)
+
+
+def test_the_flops_of_a_plan_are_the_counted_ones():
+    job = job_for(released("ltx2.3"), "decode", (4, 6, 7), Tiling(None, 2, 128))
+    with Counter("meta") as counter:
+        job.run()
+    assert job.plan.flops == counter.flops
+
+
+def test_a_probe_recovers_the_rates_behind_its_timings():
+    machine, truth = abilities.describe(CPU, torch.float32), Rate(1.1e11, 4e9, 2e-4)
+    for name, trials in probe._trials(machine, probe._CPU, torch.ones(2**20)).items():
+        costs = [(trial, trial.kernel.cost(trial.work, machine)) for trial in trials]
+        seconds = [
+            machine_seconds(c, t.work, t.kernel.op.channels, machine)
+            + c.work / truth[0]
+            + c.weight_bytes / truth[1]
+            + c.calls * truth[2]
+            for t, c in costs
+        ]
+        if "norm" not in name:
+            assert probe.fit(trials, seconds, machine) == pytest.approx(truth, rel=0.1), name
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dry", [False, True])
+def test_a_probe_measures_every_kernel_within_its_own_memory(device, dtype, dry):
+    machine = (
+        Machine(META, dtype, fused_norm=True)
+        if dry
+        else abilities.describe(torch.empty(0, device=device).device, dtype)
+    )
+    with allocator_peak(machine.device) as peak:
+        rates = probe.probe(machine)["rates"]
+    assert peak.size_bytes <= probe.peak_bytes(machine)
+    assert len(rates) >= 2 and all(0 < rate.work_per_second < math.inf for rate in rates.values())
+    assert ("time Winograd" in rates) == (dtype == torch.bfloat16 and 2 in machine.library_dims)
+
+
+@pytest.mark.probing
+def test_the_probe_runs_once_and_only_for_a_job_that_repays_it_and_has_room(monkeypatch):
+    runs, dry = [], released(dtype=torch.float32)
+    monkeypatch.setattr(probe, "_measured", {})
+    monkeypatch.setattr(probe, "probe", lambda _: runs.append(1) or {"rates": {"library": Rate(1e11)}})
+    vae, small, large = replace(dry, device=CPU), (1, 16, 1, 4, 4), (1, 16, 5, 16, 24)
+    unprobed = [vae.plan_decode(small), vae.plan_decode(large, Tiling(0.05)), dry.plan_decode(large)]
+    unprobed.append(replace(vae, kernels="plain").plan_decode(large))
+    assert not runs and all("nominal speeds" in str(plan) for plan in unprobed)
+    assert all("measured speeds" in str(vae.plan_decode(large, tiling)) for tiling in (None, Tiling(1), Tiling(0.05)))
+    assert len(runs) == 1 and "nominal speeds" in str(vae.plan_decode(small))
+
+
+def card(monkeypatch, dtype, capability, backend, efficient_attention, optional_kernels=True):
+    """Describes a card from these answers of torch's."""
+    asked, empty = [], torch.empty
+
+    def select(x, *_):
+        asked.append(x)
+        return getattr(torch._C._ConvBackend, backend)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", lambda *shape, device, dtype: empty(*shape, dtype=dtype))
+        patch.setattr(torch.version, "cuda", "12.8")
+        patch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        patch.setattr(torch._C, "_select_conv_backend", select)
+        patch.setattr(torch.backends.cuda, "can_use_efficient_attention", lambda _: efficient_attention)
+        patch.setattr(abilities, "triton_works", lambda *_: capability >= (8, 0))
+        machine = abilities.describe(CUDA, dtype, optional_kernels)
+    assert all(x.dtype == dtype and x.stride(1) == 1 for x in asked) and len(asked) == 2
+    return machine
+
+
+def test_an_old_card_in_bfloat16_gets_kernels_whose_memory_is_planned(monkeypatch):
+    machine = card(monkeypatch, torch.bfloat16, (7, 5), "Slow3d", efficient_attention=False)
+    assert not machine.has_bfloat16 and not machine.native
+    pretend(monkeypatch, **vars(machine) | {"device": META, "staged_copies": False, "fused_norm": False})
+    job = job_for(released(), "decode", (3, 30, 52), Tiling(0.25))
+    with Counter("meta") as counter:
+        job.run()
+    assert not counter.conv_shapes and counter.peak_bytes <= 0.85 * 0.25 * GIB
+    assert "fused attention" not in {kernel.name for kernel in job.plan.kernels.values()}
+
+
+def test_a_new_card_gets_the_library_triton_and_a_margin_unless_plain(monkeypatch):
+    request = request_for((2, 30, 30), ONE_TILE)
+    machines = (card(monkeypatch, torch.bfloat16, (8, 9), "Cudnn", True, optional) for optional in (True, False))
+    auto, plain = (planner.plan(request, machine, Memory()) for machine in machines)
+    assert {kernel.name for kernel in auto.kernels.values()} >= {"library", "Triton", "fused attention"}
+    assert not any(kernel.optional for kernel in plain.kernels.values()) and not plain.machine.staged_copies
+    assert plain.working_bytes > planner.plan(request, DRY, Memory()).working_bytes / 0.9
+
+
+def test_torch_answers_the_questions_that_describe_a_card():
+    """The calls are private or have changed between releases, so they are made for real, on a CPU."""
+    assert not abilities._library_convolves(CPU, torch.float32, 3) and not abilities._attends_fused(CPU, torch.float32)
+
+
+def test_apple_gpus_share_the_hosts_memory_and_need_a_recent_torch(monkeypatch):
+    vae = replace(released(), device=torch.device("mps"))
+    monkeypatch.setattr(lender, "free_bytes", lambda _: 1.5 * GIB)
+    plan = vae.plan_decode((1, 16, 21, 60, 104))
+    assert plan.parked_bytes == 0 and plan.working_bytes + 81 * 480 * 832 * 12 <= 1.5 * GIB
+    monkeypatch.setattr(torch, "__version__", "2.5.1")
+    with pytest.raises(InputError, match="Update to torch 2.6"):
+        vae.plan_decode((1, 16, 2, 8, 8))
+
+
+def test_cudnns_autotuning_is_off_inside_our_work_and_nowhere_else(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    vae, inside, outside = small_vae("wan2.1"), [], []
+
+    def look(done, total):
+        inside.append(torch.backends.cudnn.benchmark)
+        if done == total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        for _ in vae.decode_stream(latent(vae, 3, 2, 2), Tiling(tile_frames=1), progress=look):
+            outside.append(torch.backends.cudnn.benchmark)
+    assert set(inside) == {False} and outside == [True, True] and torch.backends.cudnn.benchmark

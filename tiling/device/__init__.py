@@ -1,0 +1,1 @@
+"""What a device can do, how fast, and how much memory it has free."""

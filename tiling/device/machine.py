@@ -1,0 +1,86 @@
+"""What the planner knows about a device in one dtype: what it can do, and how fast."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+MIB = 2**20
+
+
+class Rate(NamedTuple):
+    """Of one kernel, whose time is about the sum of three terms: for its work, its weights and its calls."""
+
+    work_per_second: float  # FLOPs, for a convolution
+    weight_bytes_per_second: float = math.inf
+    seconds_per_call: float = 0
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The defaults describe the GPU of a dry run, with nominal speeds."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    # What it can do.
+    optional_kernels: bool = True  # False leaves only what torch itself would run
+    native: bool = True  # it multiplies matrices in this dtype without emulation
+    has_bfloat16: bool = True
+    library_dims: frozenset[int] = frozenset({2, 3})  # of the convolutions that cuDNN, oneDNN or their like take
+    onednn: bool = False  # for float32, whatever the dtype
+    fused_attention: bool = False
+    fused_norm: bool = False
+    triton: bool = False
+    threads: int = 1
+
+    # Its memory.
+    separate_memory: bool = True  # from the host's, so that parking helps
+    weights_resident: bool = True  # else each use uploads them, as under ComfyUI's --novram
+    usable_share: float = 1.0  # of the budget; the rest is left for cuDNN's workspace and for fragmentation
+    staged_copies: bool = False  # through pinned memory, on side streams
+    chunk_bytes: int = 256 * MIB  # a kernel gains nothing from larger scratch tensors
+    cache_bytes: float = math.inf  # passes over larger blocks are slower
+    fresh_block_bytes: float = math.inf  # the C allocator maps larger blocks afresh each time, and every page faults
+
+    # How fast it is. A probe measures the first three.
+    rates: Mapping[str, Rate] = field(default_factory=dict)  # by kernel; one that is missing has its nominal rate
+    seconds_per_launch: float = 1e-5
+    memory_bytes_per_second: float = 8e11
+    seconds_per_shape: float = 5e-3  # a library plans or compiles each new shape of convolution
+    bus_bytes_per_second: float = 1e10
+    fresh_bytes_per_second: float = 2e9  # of new host memory
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def wide(self) -> torch.dtype:
+        """The dtype for sums that half precision cannot hold."""
+        return torch.promote_types(self.dtype, torch.float32)
+
+    @staticmethod
+    def cpu(dtype: torch.dtype, threads: int) -> "Machine":
+        """Any processor, with nominal speeds and no library."""
+        return Machine(
+            torch.device("cpu"),
+            dtype,
+            library_dims=frozenset(),
+            fused_attention=True,
+            threads=threads,
+            separate_memory=False,
+            chunk_bytes=28 * MIB,
+            cache_bytes=8 * MIB,
+            fresh_block_bytes=32 * MIB,
+            seconds_per_launch=8e-6,
+            memory_bytes_per_second=4e10,
+            seconds_per_shape=1e-3,
+            bus_bytes_per_second=1.5e10,
+        )

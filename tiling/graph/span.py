@@ -1,0 +1,70 @@
+"""Which input cells an output cell reads, along one axis.
+
+Blocks are laid out [T, H, W, C] throughout the engine, and axes 0, 1 and 2 are time, height and width.
+"""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+Index = TypeVar("Index", int, np.ndarray)
+Size = tuple[int, int, int]
+Box = tuple[slice, slice, slice]  # whole-clip coordinates
+
+
+@dataclass(frozen=True)
+class Span:
+    """A kernel slides over the padded input, and each of its positions yields `up` outputs."""
+
+    kernel: int = 1
+    stride: int = 1
+    before: int = 0  # padding
+    after: int = 0
+    mode: str = "zeros"  # or "replicate", or "reflect"
+    up: int = 1
+    drop: int = 0  # outputs thrown away at the start of the clip
+    drop_after: int = 0  # and at its end
+
+    @property
+    def slides(self) -> bool:
+        """Whether it reads other cells than those that have just arrived."""
+        return self.kernel > 1 or self.stride > 1
+
+    def size(self, inputs: Index) -> Index:
+        """The output length for an input of this length."""
+        return self.ready(inputs + self.after) - self.drop_after
+
+    def ready(self, inputs: Index) -> Index:
+        """How many outputs can be computed from the first `inputs` cells of an endless clip."""
+        if self is POINT:  # most are, and a schedule asks thousands of times
+            return inputs
+        return ((inputs + self.before - self.kernel) // self.stride + 1) * self.up - self.drop
+
+    def needs(self, lo: Index, hi: Index) -> tuple[Index, Index]:
+        """The input range that outputs [lo, hi) read. What lies outside the clip is padding."""
+        if self is POINT:
+            return lo, hi
+        first, last = (lo + self.drop) // self.up, (hi - 1 + self.drop) // self.up
+        return first * self.stride - self.before, last * self.stride - self.before + self.kernel
+
+    def window(self, outputs: Index) -> Index:
+        """The most input cells that so many consecutive outputs read."""
+        return (outputs + self.up - 2) // self.up * self.stride + self.kernel
+
+
+Spans = tuple[Span, Span, Span]
+POINT = Span()
+POINTWISE: Spans = (POINT, POINT, POINT)
+
+
+def extent(part: slice) -> int:
+    return int(part.stop - part.start)
+
+
+def whole(size: Size) -> Box:
+    return slice(0, size[0]), slice(0, size[1]), slice(0, size[2])
+
+
+def size_of(box: Box) -> Size:
+    return extent(box[0]), extent(box[1]), extent(box[2])

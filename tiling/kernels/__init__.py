@@ -1,0 +1,38 @@
+"""Kernels: the ways to run each operation, each with what it needs and what it costs."""
+
+from typing import Any
+
+from ..device.machine import Machine
+from ..ops.base import Op
+from .attention import ChunkedAttention, FusedAttention
+from .base import Kernel
+from .direct import Direct
+from .library_conv import LibraryConv
+from .norm import FusedNorm, TorchNorm, WideNorm
+from .patch_conv import PatchConv, WidePatchConv
+from .time_winograd import TimeWinograd
+from .triton_fused import TritonAdd, TritonNorm
+from .winograd import GroupedWinograd, Winograd
+
+KERNELS: tuple[type[Kernel[Any]], ...] = (
+    Direct,
+    LibraryConv,
+    PatchConv,
+    WidePatchConv,
+    Winograd,
+    GroupedWinograd,
+    TimeWinograd,
+    TorchNorm,
+    WideNorm,
+    FusedNorm,
+    TritonNorm,
+    TritonAdd,
+    FusedAttention,
+    ChunkedAttention,
+)
+
+
+def offers(op: Op, machine: Machine, scratch_bytes: float) -> list[Kernel[Any]]:
+    """Every way to run `op` here, measured or not."""
+    allowed = (kind for kind in KERNELS if machine.optional_kernels or not kind.optional)
+    return [kernel for kind in allowed for kernel in kind.offers(op, machine, scratch_bytes)]

@@ -1,0 +1,86 @@
+"""The norm and the sum as Triton programs. Where Triton works they are the only kernels for those two, because only
+they take the bias and the norm that `Wiring` then gives them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..device.machine import Machine
+from ..graph.span import Box, size_of, whole
+from ..graph.weight import Lookup, Weight
+from ..ops.base import Op
+from ..ops.norm import NormSiLU
+from ..ops.pointwise import Add
+from .base import AnOp, Cost, Kernel, Work
+
+
+@dataclass(frozen=True)
+class _Triton(Kernel[AnOp]):
+    name, optional = "Triton", True
+
+    def prepare(self, lookup: Lookup, machine: Machine) -> Any:
+        from . import triton_programs
+
+        return triton_programs
+
+    def cost(self, work: Work, machine: Machine) -> Cost:
+        passes = 1 + len(self.op.spans)
+        return Cost(launches=3 * work.calls, traffic_bytes=work.cells * (passes * self.op.channels * machine.itemsize))
+
+
+@dataclass(frozen=True)
+class TritonNorm(_Triton[NormSiLU]):
+    @classmethod
+    def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["TritonNorm"]:
+        if isinstance(op, NormSiLU) and machine.triton:
+            yield cls(op)
+
+    def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
+        (block,) = windows
+        into = block.new_empty(block.shape) if into is None else into
+        prepared.norm_silu(block, _vector(lookup, self.op.bias), _norm(prepared, lookup, self.op), into)
+        return into
+
+
+@dataclass(frozen=True)
+class TritonAdd(_Triton[Add]):
+    @staticmethod
+    def takes(op: Op, machine: Machine) -> bool:
+        return machine.triton and isinstance(op, Add) and not op.relu
+
+    @classmethod
+    def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["TritonAdd"]:
+        if isinstance(op, Add) and cls.takes(op, machine):
+            yield cls(op)
+
+    def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
+        into = torch.empty_like(windows[0], memory_format=torch.contiguous_format) if into is None else into
+        prepared.add(*windows, _vector(lookup, self.op.bias), into, whole(size_of(box)))
+        return into
+
+    def run_joined(
+        self,
+        lookup: Lookup,
+        prepared: Any,
+        buffer: Tensor,
+        block: Box | None,
+        norm: NormSiLU,
+        into: Tensor | None,
+        window: Box | None,
+        *windows: Tensor,
+    ) -> None:
+        """Write the sum to buffer[block], and the norm of buffer[window] to `into`."""
+        main, skip = windows or (None, None)
+        bias = _vector(lookup, self.op.bias)
+        prepared.add(main, skip, bias, buffer, block, _norm(prepared, lookup, norm), into, window)
+
+
+def _vector(lookup: Lookup, weight: Weight | None) -> Tensor | None:
+    return lookup(weight) if weight else None
+
+
+def _norm(programs: Any, lookup: Lookup, op: NormSiLU) -> Any:
+    return programs.Norm(op.eps, _vector(lookup, op.gain), _vector(lookup, op.shift))

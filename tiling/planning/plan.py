@@ -1,0 +1,94 @@
+"""What the planner decides."""
+
+import collections
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..device.machine import Machine
+from ..device.memory import gib_text
+from ..graph.graph import Graph
+from ..graph.span import Size
+from ..graph.wiring import Wiring
+from ..kernels.base import Kernel
+from ..ops.conv import Conv
+from .request import Request
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of layers that is tiled together."""
+
+    values: range
+    tile: Size  # latent cells
+    order: Size  # the axes of its loops, outermost first
+    parked_axes: int = 0  # how many of those, from the outermost, keep their tails in host memory
+    parked_slab: bool = False  # its result waits for the next segment in host memory
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph = field(repr=False)
+    device: torch.device
+    dtype: torch.dtype
+    segments: tuple[Segment, ...]
+    chained: bool  # each time step passes through all segments, so that frames come out as it goes
+    overlap: int | None
+    cell_pixels: int  # the side of a latent cell
+
+    # Predictions. All but the memory figures are for one batch item.
+    working_bytes: int  # all that the call allocates on its device apart from its result, and never less
+    host_bytes: int  # parked tails and slabs, and the output
+    parked_bytes: int
+    prepared_bytes: int  # the part of the working memory that holds weights rearranged for a faster kernel
+    flops: float
+    tiles: int  # of the segment that has most
+    seconds: float  # good for comparing plans, not for telling the time
+    notes: tuple[str, ...] = ()
+
+    kernels: Mapping[int, Kernel[Any]] = field(kw_only=True, repr=False)  # by layer
+    keeps_buffers: bool = field(kw_only=True)  # a segment holds on to its buffers while the others run
+    request: Request = field(kw_only=True, repr=False)
+    machine: Machine = field(kw_only=True, repr=False)
+    wiring: Wiring = field(kw_only=True, repr=False)
+
+    @property
+    def exact(self) -> bool:
+        return self.overlap is None
+
+    def __str__(self) -> str:
+        result = "Exact" if self.exact else f"Approximate (temporal_overlap {self.overlap})"
+        precision = str(self.dtype).removeprefix("torch.")
+        tiles = "1 tile" if self.tiles == 1 else f"{self.tiles} tiles"
+        lines = [f"{result}: {tiles}, {_flops_text(self.flops)}, {precision} on {self.device}"]
+        memory = f"Working memory {gib_text(self.working_bytes)}"
+        if self.prepared_bytes:
+            memory += f" ({gib_text(self.prepared_bytes)} of prepared weights)"
+        memory += f", host memory {gib_text(self.host_bytes)}"
+        if self.parked_bytes:
+            memory += f" ({gib_text(self.parked_bytes)} parked)"
+        return "\n".join([*lines, memory, *map(self._segment_text, self.segments), self._kernel_text(), *self.notes])
+
+    def _segment_text(self, segment: Segment) -> str:
+        first, last = segment.values[0], segment.values[-1]
+        if first == last and self.graph.ops[first].whole_frames:
+            return f"Layer {first}: attention, frame by frame"
+        frames, height, width = segment.tile
+        size = f"{frames} latent frames x {height * self.cell_pixels} x {width * self.cell_pixels} px"
+        order = "".join("THW"[axis] for axis in segment.order)
+        parked = f", {order[: segment.parked_axes]} parked" if segment.parked_axes else ""
+        return f"Layers {first}-{last}: {size}, order {order}{parked}"
+
+    def _kernel_text(self) -> str:
+        counts = collections.Counter(kernel.name for kernel in self.kernels.values() if isinstance(kernel.op, Conv))
+        convolutions = ", ".join(f"{count} {name}" for name, count in counts.most_common())
+        triton = "; norms in Triton" if self.machine.triton else ""
+        return f"Convolutions: {convolutions}{triton}; {'measured' if self.machine.rates else 'nominal'} speeds"
+
+
+def _flops_text(flops: float) -> str:
+    power = min(4, max(2, int(math.log10(max(flops, 1)) // 3)))
+    return f"{flops / 1000**power:,.1f} {'MGT'[power - 2]}FLOP"

@@ -1,0 +1,153 @@
+"""One pure function from a request, a machine and the free memory to a plan. What counts as good enough is here."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..device.machine import MIB, Machine
+from ..device.memory import Memory
+from ..running.prepared import MAX_PREPARED_BYTES
+from .layers import Allowance
+from .plan import Plan
+from .request import Request
+from .search import Search
+from .segments import Mode
+
+# Twice the memory must save this share of the time:
+_WITHIN_A_BUDGET, _AUTOMATIC, _EVICTING = 0.002, 0.02, 0.05
+_SMALL_BYTES = 8 * MIB  # less than this is not worth saving
+_WORTH_EVICTING = 1.1  # how much slower a plan may be, if it leaves another model where it is
+_SHARES = (1 / 3, 1 / 4), (1 / 3, 1 / 32), (1 / 10, 1 / 32)  # of a tight room: for scratch, and for prepared weights
+_LEAST_SCRATCH_SHARE = 1 / 64  # with less, kernels would work cell by cell to save next to nothing
+_AMPLE_BYTES = 2.0**40
+
+
+class _Found(NamedTuple):
+    score: float  # its seconds, with the price of its memory
+    plan: Plan
+    allowance: Allowance
+    mode: Mode
+
+
+def plan(request: Request, machine: Machine, memory: Memory) -> Plan | None:
+    """Tiles, loop orders, parking and a kernel for each layer. None if nothing fits."""
+    requests = [request]
+    if not request.at_most and (request.tile_frames or request.tile_side):
+        requests.append(replace(request, at_most=True))
+    searches = functools.cache(lambda number: Search(requests[number], machine))
+    for reserve_bytes in dict.fromkeys([0, memory.reserve_bytes]):
+        free_bytes = memory.device_bytes + reserve_bytes - request.output_device_bytes
+        for number in range(len(requests)):
+            if found := _sparing_others(searches(number), free_bytes, memory):
+                note = "The tiles asked for do not fit in memory, so smaller ones are used."
+                return replace(found, notes=(note,)) if number else found
+    return _just_over_budget(request, machine, memory)
+
+
+def smallest(request: Request, machine: Machine, host_bytes: float) -> Plan | None:
+    """The plan that takes the least working memory. None if the host's memory is what is short."""
+    search = Search(replace(request, at_most=True), machine)
+    allowance = _least_allowance(search, host_bytes)
+    return _leanest(search, allowance, host_bytes) if allowance else None
+
+
+def _just_over_budget(request: Request, machine: Machine, memory: Memory) -> Plan | None:
+    """Release 1.0.0 left small tables and copies out of its count. So that every budget that it took still works,
+    one that is a few mebibytes short gets the leanest plan, which says so."""
+    if request.budget_bytes == math.inf or machine.device.type == "meta":
+        return None
+    lean = smallest(request, machine, memory.host_bytes)
+    if lean is None or lean.working_bytes > memory.device_bytes + memory.reserve_bytes - request.output_device_bytes:
+        return None
+    excess = lean.working_bytes - request.budget_bytes
+    note = f"No plan is leaner than this one, which takes {math.ceil(excess / 1024)} KiB more than memory_gib."
+    return replace(lean, notes=(note,)) if 0 < excess <= min(4 * MIB, 0.4 * lean.working_bytes) else None
+
+
+def _sparing_others(search: Search, free_bytes: float, memory: Memory) -> Plan | None:
+    budget, host = search.request.budget_bytes, memory.host_bytes
+    price = _AUTOMATIC if budget == math.inf else _WITHIN_A_BUDGET
+    all_bytes = min(budget, free_bytes + memory.reclaimable_bytes)
+    best = _fastest(search, all_bytes, host, price)
+    if best is None or best.working_bytes <= free_bytes:
+        return best
+    sparing = _fastest(search, free_bytes, host, price)
+    if sparing and sparing.seconds <= _WORTH_EVICTING * best.seconds:
+        return sparing
+    return _fastest(search, all_bytes, host, _EVICTING)
+
+
+def _fastest(search: Search, room_bytes: float, host_bytes: float, price: float) -> Plan | None:
+    if room_bytes <= 0:
+        return None
+
+    def score(seconds: np.ndarray, device_bytes: np.ndarray) -> np.ndarray:
+        return seconds * (1 + price * np.log2(np.maximum(device_bytes / _SMALL_BYTES, 1), dtype=np.float32))
+
+    def attempts(allowances: list[Allowance], modes: list[Mode]) -> Iterator[_Found]:
+        for allowance, mode in itertools.product(allowances, modes):
+            if plan := search.best(allowance, mode, room_bytes, host_bytes, score):
+                scored = score(np.array(plan.seconds), np.array(plan.working_bytes - plan.prepared_bytes))
+                yield _Found(float(scored), plan, allowance, mode)
+
+    def best_of(modes: list[Mode]) -> _Found | None:
+        ample = Allowance(_AMPLE_BYTES, min(MAX_PREPARED_BYTES, room_bytes / 4))
+        found = _best(attempts([ample], modes))
+        if room_bytes < _AMPLE_BYTES and (found is None or found.plan.working_bytes > room_bytes / 2):
+            tight = [Allowance(room_bytes * a, min(MAX_PREPARED_BYTES, room_bytes * b)) for a, b in _SHARES]
+            found = _best([found, *attempts(tight, [found.mode] if found else modes)])
+            if found is None and (least := _least_allowance(search, host_bytes)):
+                scratch = dict.fromkeys([room_bytes / 32, least.scratch_bytes, 0])
+                found = next(filter(None, (_best(attempts([Allowance(each, 0)], modes)) for each in scratch)), None)
+        return found
+
+    found = _in_the_better_mode(search, best_of)
+    if found is None or len(found.plan.segments) == 1:
+        return found and found.plan
+    # The largest segment sets the memory, so the others may take as much.
+    best, room_bytes = found.plan, min(room_bytes, found.plan.working_bytes + 2)
+    again = search.best(found.allowance, found.mode, room_bytes, best.host_bytes, lambda seconds, _: seconds)
+    return again if again and again.seconds < best.seconds else best
+
+
+def _in_the_better_mode(search: Search, best_of: Callable[[list[Mode]], _Found | None]) -> _Found | None:
+    request = search.request
+    chained_modes, unchained_modes = ([mode for mode in search.modes() if mode.chained == c] for c in (True, False))
+    if request.slab_frames:
+        # A stream is decoded whole only where its tails would outweigh the clip itself.
+        chained = best_of(chained_modes)
+        if chained and (request.tile_frames or chained.plan.host_bytes < request.output_host_bytes):
+            return chained
+        whole = best_of(unchained_modes) if unchained_modes else None
+        return (
+            chained
+            if chained and whole and whole.plan.host_bytes > chained.plan.host_bytes
+            else _best([chained, whole])
+        )
+    # Chaining only ties the segments' hands, unless their slabs are what fills the memory.
+    whole = best_of(unchained_modes) if unchained_modes else None
+    slab_bytes = (
+        whole.plan.host_bytes - request.output_host_bytes if whole and not search.machine.separate_memory else 0
+    )
+    if whole and slab_bytes < max(_SMALL_BYTES, (whole.plan.working_bytes - whole.plan.prepared_bytes) / 4):
+        return whole
+    return _best([whole, best_of(chained_modes)])
+
+
+def _best(found: Iterable[_Found | None]) -> _Found | None:
+    return min(filter(None, found), key=lambda each: each.score, default=None)
+
+
+def _leanest(search: Search, allowance: Allowance, host_bytes: float) -> Plan | None:
+    plans = (search.best(allowance, mode, math.inf, host_bytes, None) for mode in search.modes())
+    return min(filter(None, plans), key=lambda plan: plan.working_bytes, default=None)
+
+
+def _least_allowance(search: Search, host_bytes: float) -> Allowance | None:
+    floor = _leanest(search, Allowance(0, 0), host_bytes)
+    return Allowance(floor.working_bytes * _LEAST_SCRATCH_SHARE, 0) if floor else None

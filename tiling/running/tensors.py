@@ -1,0 +1,40 @@
+"""The tensors behind a graph's weights, for one call."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..device.machine import Machine
+from ..graph.weight import Setting, Weight
+
+
+class Tensors:
+    """A `Lookup`. Stored tensors are asked for anew in each call, because a host may move them between calls."""
+
+    def __init__(self, stored: Callable[[str], Tensor], settings: Mapping[str, Any], machine: Machine) -> None:
+        self._stored, self._settings, self._machine = stored, settings, machine
+        self._known: dict[str, Tensor] = {}
+
+    def __call__(self, weight: Weight, /) -> Tensor:
+        if (known := self._known.get(weight.name)) is not None:
+            return known
+        machine = self._machine
+        tensor = weight.make(*map(self._argument, weight.arguments)) if weight.make else self._stored(weight.name)
+        tensor = tensor.to(machine.device, None if weight.indices else machine.dtype)
+        if weight.make or machine.weights_resident:
+            self._known[weight.name] = tensor
+        return tensor
+
+    def _argument(self, argument: Any) -> Any:
+        if isinstance(argument, Setting):
+            return self._settings[argument.name]
+        if not isinstance(argument, Weight):
+            return argument
+        if self._machine.weights_resident or self._machine.device.type == "meta":
+            return self(argument)
+        # A large weight that the host left behind is used where it lies.
+        return (self(argument) if argument.make else self._stored(argument.name)).to(
+            torch.device("cpu"), self._machine.dtype
+        )

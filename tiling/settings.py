@@ -1,0 +1,50 @@
+"""What the user asks for."""
+
+import numbers
+from dataclasses import astuple, dataclass
+
+from ..errors import InputError
+
+OVERLAP_TILE_FRAMES = 4  # stable-diffusion.cpp's default
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The settings of one call. None lets the planner choose.
+
+    Tile sizes are used as given where they fit the memory, and are upper limits where they do not.
+    """
+
+    memory_gib: float | None = None  # all that the call allocates on the compute device, apart from its result
+    tile_frames: int | None = None  # latent frames, for encoding too
+    tile_size: int | None = None  # pixels, rounded down to whole latent cells
+    temporal_overlap: int | None = None  # latent frames. Any value selects the approximate scheme
+
+    def __post_init__(self) -> None:
+        memory = self.memory_gib
+        if memory is not None and not (isinstance(memory, numbers.Real) and memory > 0):
+            raise InputError(f"memory_gib is {memory!r}. Give a number above 0, or leave it automatic.")
+        for name, least in (("tile_frames", 1), ("tile_size", 1), ("temporal_overlap", 0)):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= least):
+                raise InputError(f"{name} is {value!r}. Give a whole number from {least} up, or leave it automatic.")
+        window = self.tile_frames or OVERLAP_TILE_FRAMES
+        if self.temporal_overlap is not None and self.temporal_overlap >= window:
+            raise InputError(
+                f"temporal_overlap ({self.temporal_overlap}) must be smaller than tile_frames ({window}). "
+                "Lower it, raise tile_frames, or turn the overlap off for the exact result."
+            )
+
+    @staticmethod
+    def from_inputs(
+        memory_gib: float = 0, tile_frames: int = 0, tile_size: int = 0, temporal_overlap: int = -1
+    ) -> "Tiling":
+        """From widgets or flags, where 0 is automatic and an overlap of -1 is off."""
+        overlap = None if temporal_overlap == -1 else temporal_overlap
+        return Tiling(memory_gib or None, tile_frames or None, tile_size or None, overlap)
+
+    def over(self, base: "Tiling") -> "Tiling":
+        """These settings, with `base`'s where these are automatic."""
+        return Tiling(
+            *(theirs if ours is None else ours for ours, theirs in zip(astuple(self), astuple(base), strict=True))
+        )

@@ -1,0 +1,69 @@
+"""Where a job's input comes from, and where its result goes."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..tiling.graph.graph import Graph
+from ..tiling.running.executor import Reader
+from .families.layout import Layout
+
+MAX_FRAMES = 100_000
+MAX_SIDE_PIXELS = 16_384
+
+
+class Sink(NamedTuple):
+    device: torch.device | None = None  # by default, the input's
+    dtype: torch.dtype | None = None
+    stream: bool = False  # it takes slabs of frames as they come
+    lockstep: bool = True  # a stream's slabs carry all batch items, or else one item after another
+
+
+class Source(ABC):
+    """A checked input, and the graph that it goes through."""
+
+    verb: str
+    too_long_remedy: str
+    channels_first = False  # the memory order that the result's users expect
+
+    def __init__(self, layout: Layout, graph: Graph, batch: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.layout, self.graph, self.batch, self.device, self.dtype = layout, graph, batch, device, dtype
+        self.frames = graph.sizes[-1][0]  # of the result
+        self.conditioning = layout.conditioning
+        self.notes = list(layout.assumptions)
+        # What a reader allocates: in host memory for the whole item, and for each frame of a time step; and how many
+        # copies of a tile, where the input lies.
+        self.copy_bytes = self.frame_bytes = self.tile_copies = 0
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """[B, T, H, W, C]"""
+        return self.batch, self.frames, *self.graph.sizes[-1][1:], self.graph.channels[-1]
+
+    @abstractmethod
+    def reader(self, item: int, dtype: torch.dtype) -> Reader:
+        """Of one batch item, for a network that runs in `dtype`."""
+
+    def overlap(self, asked: int | None) -> tuple[int | None, str | None]:
+        """The temporal overlap that applies, and what to tell the user about it."""
+        return None, None
+
+
+def check_size(frames: int, height: int, width: int) -> None:
+    if frames > MAX_FRAMES or max(height, width) > MAX_SIDE_PIXELS:
+        raise InputError(
+            f"A clip of {frames} frames of {width} x {height} pixels is past the limits of {MAX_FRAMES:,} frames and "
+            f"{MAX_SIDE_PIXELS:,} pixels a side. Split it or scale it down."
+        )
+
+
+def first_bad_frame(clip: Tensor, time_axis: int) -> int | None:
+    """The first frame that holds NaN or infinity. It makes no copy of the clip."""
+    if clip.is_meta or not clip.is_floating_point():
+        return None
+    others = [axis for axis in range(clip.ndim) if axis != time_axis]
+    bad = (~(clip.amin(others).isfinite() & clip.amax(others).isfinite())).nonzero()
+    return int(bad[0]) if len(bad) else None
