@@ -40,11 +40,19 @@ def stock_vae(vae, config):
     return comfy.sd.VAE(sd=vae.weights.plain_tensors(), device=vae.device, dtype=vae.dtype, metadata=metadata)
 
 
+def processor():
+    if sys.platform != "linux":
+        return platform.processor()
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    facts = {key.strip(): value.strip() for key, _, value in lines}
+    return f"{facts.get('model name', platform.machine())} (family {facts.get('cpu family', '?')})"
+
+
 def machine(device):
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
     capability = torch.backends.cpu.get_cpu_capability()
-    return f"{platform.machine()} with {capability}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    return f"{processor()} with {capability}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def print_row(*cells):

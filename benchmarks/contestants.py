@@ -9,7 +9,7 @@ import common
 from support.references import diffusers_model
 from tiled_video_vae.vae.files.naming import vae_names
 
-PLAIN, OURS = "ComfyUI plain", "Ours"
+PLAIN, OURS, LEAN = "ComfyUI plain", "Ours", "Ours, in stock's memory"
 
 
 class Models(NamedTuple):

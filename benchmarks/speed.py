@@ -9,7 +9,6 @@ import argparse
 import functools
 import gc
 import math
-import re
 import statistics
 from pathlib import Path
 from typing import NamedTuple
@@ -19,22 +18,23 @@ import torch
 import common
 import contestants
 from common import GIB, MIB
-from contestants import OURS, PLAIN
+from contestants import LEAN, OURS, PLAIN
 from support.comfyui import MISSING
 from support.files import METADATA, released_config
 from support.models import clip, distance, latent
 from tiled_video_vae import BudgetError, Tiling, load
-from tiled_video_vae.tiling.counter import Counter
-from tiled_video_vae.tiling.measure import measure, timed
+from tiled_video_vae.measuring.counter import Counter
+from tiled_video_vae.measuring.measure import measure, timed
 from tiled_video_vae.vae.loading import DTYPES, opened, usable_device
 from tiled_video_vae.vae.synthetic import RELEASED, random_vae
 
+KINDS = "decode", "encode"
 SIZES = {"wan2.1": (17, 128, 192), "wan2.2": (17, 96, 128), "ltx2.3": (25, 256, 384)}
 
 
 class Result(NamedTuple):
     seconds: float
-    working_bytes: int
+    working_bytes: int  # of a first call
     flops: int
     error: float  # the largest distance from ComfyUI's plain result
 
@@ -50,33 +50,33 @@ def input_for(vae, kind, size):
 
 
 def race(models, kind, size, args):
-    """Everyone runs once to be counted, which also warms up. Then all are timed in turn, and the mean counts."""
+    """Everyone runs once to be counted, which also warms up. Then all are timed in turn, and the median counts."""
     vae, data = models.ours, input_for(models.ours, kind, size)
-    ours, planning = functools.partial(contestants.ours, vae, kind, data), getattr(vae, f"plan_{kind}")
+    ours = functools.partial(contestants.ours, vae, kind, data)
     others = contestants.others(models, kind, data, size)
-    plan = planning(data.shape)
-    preparing = timed(plan.prepare, vae.device)[1]
 
     def counted(call):
+        vae.weights.prepared.clear()
         with Counter(vae.device) as counter:
             measured = measure(call, vae.device)
-        return measured, counter.flops
+        return measured, counter
 
     if vae.device.type != "cpu":
         others[PLAIN]()  # loads ComfyUI's weights, which are not working memory
+    first_seconds = timed(ours, vae.device)[1]
     counts, note = {PLAIN: counted(others[PLAIN])}, ""
     main_calls = {PLAIN: others.pop(PLAIN), OURS: ours}
-    for label, share in ("a third", 1 / 3), ("two thirds", 2 / 3):
-        tiling = Tiling(counts[PLAIN][0].working_bytes * share / GIB)
-        try:
-            planning(data.shape, tiling).prepare()
-        except BudgetError as error:
-            note += f" In {label} of the memory: {error}"
-        else:
-            main_calls[f"Ours, in {label} of the memory"] = functools.partial(ours, tiling)
-            break
+    # Stock's tensors alone, without the copies inside its libraries, which our budget has to cover.
+    run, counter = counts[PLAIN]
+    lean = Tiling(min(run.working_bytes, counter.peak_bytes - run.result.nbytes * (vae.device.type == "cpu")) / GIB)
+    try:
+        getattr(vae, f"plan_{kind}")(data.shape, lean)
+        main_calls[LEAN] = functools.partial(ours, lean)
+    except BudgetError as error:
+        note = f" {LEAN}: {error}"
     calls = main_calls if args.quick else main_calls | others
     counts |= {name: counted(call) for name, call in calls.items() if name != PLAIN}
+    ours()  # so that its prepared weights are there again
     # On a CPU the rest take too long to run twice, and counting their few, large operations adds little.
     raced = main_calls if vae.device.type == "cpu" else calls
     rounds = [{name: timed(call, vae.device)[1] for name, call in raced.items()} for _ in range(args.rounds)]
@@ -84,15 +84,20 @@ def race(models, kind, size, args):
 
     results = {
         name: Result(
-            statistics.mean(times[name]), run.working_bytes, flops, distance(run.result, counts[PLAIN][0].result)
+            statistics.median(times[name]),
+            run.working_bytes,
+            counter.flops,
+            distance(run.result, counts[PLAIN][0].result),
         )
-        for name, (run, flops) in counts.items()
+        for name, (run, counter) in counts.items()
     }
-    ratios = ", ".join(f"{plain / own:.2f}" for plain, own in zip(times[PLAIN], times[OURS], strict=True))
-    prepared = (
-        f"{plan.prepared_bytes / GIB:.2f} GiB, made once in {preparing / results[PLAIN].seconds:.2f} of a plain run"
+    ratios = [plain / own for plain, own in zip(times[PLAIN], times[OURS], strict=True)]
+    plan = getattr(vae, f"plan_{kind}")(data.shape)
+    return results, (
+        f"Ours ran at {min(ratios):.2f}x to {max(ratios):.2f}x, and {results[PLAIN].seconds / first_seconds:.2f}x in "
+        f"its first call. {plan.prepared_bytes / MIB:.0f} MiB of its memory are prepared weights. "
+        f"{str(plan).splitlines()[-1]}.{note}"
     )
-    return results, f"Our speed by round: {ratios}. Prepared weights: {prepared}.{note}"
 
 
 def report(title, results, note, rate):
@@ -113,7 +118,7 @@ def report_scaling(vae, size, seconds):
     frames, height, width = size
     large = frames, *(math.ceil(side * 10**0.5 / vae.space_ratio) * vae.space_ratio for side in (height, width))
     data, pixels = input_for(vae, "decode", large), math.prod(large) / math.prod(size)
-    vae.plan_decode(data.shape).prepare()
+    vae.decode(data[:, :, :2])
     ratio = timed(lambda: vae.decode(data), vae.device)[1] / seconds / pixels
     print(f"\nAt {' x '.join(map(str, large))} ({pixels:.1f} times the pixels), our time per pixel is {ratio:.2f}x.")
 
@@ -135,7 +140,7 @@ def draw(decodes, caption, path):
                 color=colour,
                 markersize=10,
                 alpha=0.8,
-                label=re.sub("in .* of the memory", "in less memory", name),
+                label=name,
                 clip_on=False,
             )
         axis.set(
@@ -179,10 +184,11 @@ def main():
     parser.add_argument("--precision", choices=DTYPES, default="float32")
     parser.add_argument("--vae", type=Path, help="a real checkpoint, in place of random weights")
     parser.add_argument("--family", choices=SIZES, action="append")
+    parser.add_argument("--kind", choices=KINDS, action="append")
     parser.add_argument("--size", type=int, nargs=3, metavar=("FRAMES", "HEIGHT", "WIDTH"))
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--quick", action="store_true", help="only ours and ComfyUI plain, and no larger size")
-    parser.add_argument("--chart", type=Path, default=Path("speed.png"))
+    parser.add_argument("--chart", type=Path, help="a .png file to draw the decodes in")
     args = parser.parse_args()
 
     device, dtype = usable_device(args.device), DTYPES[args.precision]
@@ -195,7 +201,7 @@ def main():
     print(f"{caption}. Matrix multiply: {rate / 1e9:,.0f} GFLOP/s.")
     for vae, family, config, size in entrants(args, device, dtype):
         models = contestants.build(vae, None if args.quick else family, config)
-        for kind in "decode", "encode":
+        for kind in args.kind or KINDS:
             title = f"{vae.name} {kind}, {' x '.join(map(str, size))}"
             with torch.inference_mode():
                 results, note = race(models, kind, size, args)
@@ -204,10 +210,11 @@ def main():
                     if not (decodes or args.quick):
                         report_scaling(vae, size, results[OURS].seconds)
                     decodes[title] = results
-            vae.weights.forget_prepared()
+            vae.weights.prepared.clear()
         del models, vae
         gc.collect()
-    draw(decodes, caption, args.chart)
+    if args.chart:
+        draw(decodes, caption, args.chart)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ _NO_KERNEL = {aten.empty, aten.new_empty, aten.empty_like, aten.empty_strided, a
 class Counter(TorchDispatchMode):
     """`peak_bytes` is the most that tensors created on `device` inside the `with` block held at once.
 
-    Workspace that a kernel takes and frees inside one operation is not seen.
+    Workspace that a kernel takes and frees inside one operation is not seen, nor are oneDNN's packed filters.
     """
 
     def __init__(self, device: torch.device | str) -> None:
@@ -48,7 +48,7 @@ class Counter(TorchDispatchMode):
             self.launches += 1
         if func.overloadpacket in (aten.copy_, aten._to_copy) and 0 < len(here) < len(inputs + outputs):
             self.transferred_bytes += here[0].nbytes
-        if "convolution" in func.name():
+        if "convolution" in func.name() and "reorder" not in func.name():
             self.conv_shapes.add((args[0].shape, args[1].shape))
             self.flops += 2 * result.numel() * math.prod(args[1].shape[1:])
         elif formula := flop_registry.get(_SAME_FLOPS.get(func.overloadpacket, func.overloadpacket)):
@@ -56,8 +56,8 @@ class Counter(TorchDispatchMode):
         elif "scaled_dot_product" in func.name():  # the CPU's fused attention, which torch's table lacks
             self.flops += 4 * args[0].numel() * args[1].shape[-2]
 
-        old = {id(tensor.untyped_storage()) for tensor in inputs}
-        for tensor in outputs:
+        old = {id(tensor.untyped_storage()) for tensor in inputs if not tensor.is_mkldnn}
+        for tensor in (tensor for tensor in outputs if not tensor.is_mkldnn):
             storage = tensor.untyped_storage()
             if tensor.device.type == self.device_type and id(storage) not in old and id(storage) not in self._storages:
                 self._storages.add(id(storage))

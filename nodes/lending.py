@@ -41,7 +41,10 @@ class HostLender(Lender):
         if self.stock_patcher is not None:
             unload(self.stock_patcher)
         unloaded_bytes = _WEIGHT_ALLOWANCE * (self.patcher.model_size() - self.patcher.loaded_size())
-        return self._memory(management.get_free_memory(self.device) - unloaded_bytes, self._empty_card_bytes())
+        free_bytes, most_bytes = management.get_free_memory(self.device) - unloaded_bytes, self._empty_card_bytes()
+        if self.device.type != "cpu":  # the host clears this much for any model, so a leaner plan would spare nothing
+            free_bytes = max(free_bytes, min(management.minimum_inference_memory(), most_bytes))
+        return self._memory(free_bytes, most_bytes)
 
     def _empty_card_bytes(self) -> float:
         return float(management.get_total_memory(self.device) - self.patcher.model_size())

@@ -154,7 +154,7 @@ def test_with_room_only_the_input_and_the_output_cross_the_bus():
 
 def test_memory_does_not_grow_with_the_length_of_a_stream():
     vae = small_vae("wan2.1", torch.float32)
-    jobs = [job_for(vae, "stream", (frames, 2, 2), Tiling(memory_gib=0.002)) for frames in (51, 201)]
+    jobs = [job_for(vae, "stream", (frames, 2, 2), Tiling(0.002, tile_frames=4)) for frames in (51, 201)]
     short, long = map(first_call_peak, jobs)
     assert long == pytest.approx(short, rel=0.1) and long <= 0.002 * GIB
 

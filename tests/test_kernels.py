@@ -42,9 +42,11 @@ def machine_for(device, dtype, **fields):
 
 
 def results(op, stored, machine, window, size):
-    """Of every kernel on offer, loose and into a part of a buffer."""
+    """Of every kernel on offer, loose and into a part of a buffer. Each is also fitted to a larger box."""
     lookup, window = Tensors(stored.__getitem__, {}, machine), window.to(machine.device, machine.dtype)
-    for kernel in {kernel for scratch in SCRATCH_BYTES for kernel in offers(op, machine, scratch)}:
+    offered = {kernel for scratch in SCRATCH_BYTES for kernel in offers(op, machine, scratch)}
+    larger = size[0] + 1, size[1] + 5, size[2] + 3
+    for kernel in {kernel.fitted(largest, machine) for kernel in offered for largest in (size, larger)}:
         if getattr(kernel, "cells", 99) * getattr(kernel, "outputs", 99) > 16:  # the leanest are only slow
             prepared, buffer = kernel.prepare(lookup, machine), window.new_zeros(*(n + 2 for n in size), op.channels)
             loose = kernel.run(lookup, prepared, whole(size), None, window)
@@ -78,14 +80,16 @@ def test_convolutions(monkeypatch, device, dtype):
         stride = rng.choice([(1, 1, 1)] * 4 + [(2, 1, 1), (1, 2, 2)])
         size = rng.choice((1, 2, 5, 35 if seed == 3 else 4)), rng.randint(1, 11), rng.randint(1, 13)
         spans = tuple(map(Span, (taps, side, side), stride))
-        weight, bias = stored.add(25, 16, *(taps,) * (taps > 1), side, side), rng.choice([None, stored.add(25)])
+        outputs = 136 if seed % 4 == 1 else 24  # the stored weight has one more, as in LTX's encoder
+        weight = stored.add(outputs + 1, 16, *(taps,) * (taps > 1), side, side)
+        bias = rng.choice([None, stored.add(outputs + 1)])
         window = noise(*map(Span.window, spans, size), 16).bfloat16().double()
-        expected = convolved(
-            window, stored[weight.name].view(25, 16, taps, side, side), bias and stored[bias.name], stride
-        )
-        names |= assert_all_give(expected[..., :24], Conv(24, 16, weight, bias, spans, True), stored, machine, window)
+        filters = stored[weight.name].view(-1, 16, taps, side, side)
+        expected = convolved(window, filters, bias and stored[bias.name], stride)[..., :outputs]
+        names |= assert_all_give(expected, Conv(outputs, 16, weight, bias, spans, True), stored, machine, window)
     if device == "cpu" and machine.onednn:
-        assert names >= {"library", "patches", "Winograd", "oneDNN Winograd"}
+        assert names >= {"library", "patches", "Winograd", "oneDNN Winograd", "packed Winograd"}
+        assert ("swapped patches" in names) == (dtype == torch.float32)
     assert ("time Winograd" in names) == (dtype.itemsize < 4)
 
 
@@ -171,7 +175,7 @@ def test_no_kernel_allocates_more_than_it_declares(family, dtype):
                     seen.add(variety)
                     size = [rng.randint(1, min(length, 9)) for length in graph.sizes[value]]
                     depths = [graph.channels[source] for source in graph.sources(value)]
-                    assert_within_declared(kernel, machine, lookup, size, depths, buffered, dense)
+                    assert_within_declared(kernel.fitted(size, machine), machine, lookup, size, depths, buffered, dense)
 
 
 def assert_within_declared(kernel, machine, lookup, size, depths, buffered, dense):

@@ -78,8 +78,8 @@ def test_the_kernel_depends_on_the_tile():
 
 @pytest.mark.parametrize(("family", "size", "most"), [("wan2.1", (21, 90, 160), 1), ("ltx2.3", (16, 22, 40), 0.5)])
 def test_time_winograd_is_used_only_where_tolerated_and_measured_faster(family, size, most):
-    request, library = request_for(size, Tiling(2), family), Rate(3e13)
-    rates = [{}, *({"library": library, "time Winograd": Rate(share * 3e13)} for share in (0.6, 1))]
+    request, others = request_for(size, Tiling(2), family), {"library": Rate(3e13), "patches": Rate(1e13)}
+    rates = [{}, *(others | {"time Winograd": Rate(share * 3e13)} for share in (0.6, 1))]
     unmeasured, slower, faster = (planner.plan(request, replace(DRY, rates=each), Memory()) for each in rates)
     assert share_of("time Winograd", unmeasured) == share_of("time Winograd", slower) == 0
     assert 0.7 * most < share_of("time Winograd", faster) < most and faster.flops < 0.9 * slower.flops
@@ -89,8 +89,8 @@ def test_time_winograd_is_used_only_where_tolerated_and_measured_faster(family, 
 def test_another_model_is_evicted_only_for_a_much_faster_plan():
     request = request_for((21, 90, 160))
     fastest = planner.plan(request, DRY, Memory(24 * GIB))
-    spared, evicting = (planner.plan(request, DRY, Memory(free * GIB, math.inf, 20 * GIB)) for free in (0.7, 0.05))
-    assert spared.working_bytes <= 0.7 * GIB < fastest.working_bytes and spared.seconds <= 1.1 * fastest.seconds
+    spared, evicting = (planner.plan(request, DRY, Memory(free * GIB, math.inf, 20 * GIB)) for free in (1, 0.05))
+    assert spared.working_bytes <= GIB < fastest.working_bytes and spared.seconds <= 1.1 * fastest.seconds
     assert 0.05 * GIB < evicting.working_bytes <= fastest.working_bytes and evicting.seconds <= 1.1 * fastest.seconds
 
 

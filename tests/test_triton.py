@@ -21,7 +21,8 @@ from tiled_video_vae import Tiling
 from tiled_video_vae.tiling.device.triton_support import triton_works
 
 assert triton_works(torch.device("cpu"), torch.float32) and triton_works(torch.device("cpu"), torch.float16)
-for family, kind, size in ("wan2.1", "decode", (2, 1, 2)), ("ltx0.9.5", "decode", (2, 2, 2)), ("wan2.2", "encode", (1, 2, 1)):
+jobs = ("wan2.1", "decode", (2, 1, 2)), ("ltx0.9.5", "decode", (2, 2, 2)), ("wan2.2", "encode", (1, 2, 1))
+for family, kind, size in jobs:
     vae = small_vae(family, torch.float32)
     expected = job_for(vae, kind, size).run()
     with pytest.MonkeyPatch.context() as patch:

@@ -133,10 +133,10 @@ class Job:
 
     def _empty(self, batch: int, frames: int) -> Tensor:
         _, _, height, width, channels = self.source.output_shape
-        place = {"dtype": self.sink.dtype, "device": self.sink.device}
+        dtype, device = self.sink.dtype, self.sink.device
         if self.source.channels_first:
-            return torch.empty(batch, channels, frames, height, width, **place).movedim(1, 4)  # type: ignore[call-overload]
-        return torch.empty(batch, frames, height, width, channels, **place)  # type: ignore[call-overload]
+            return torch.empty(batch, channels, frames, height, width, dtype=dtype, device=device).movedim(1, 4)
+        return torch.empty(batch, frames, height, width, channels, dtype=dtype, device=device)
 
     def run(self, progress: Progress | None = None, on_plan: Callable[[Plan], None] | None = None) -> Tensor:
         output = self._empty(self.source.batch, self.source.frames)

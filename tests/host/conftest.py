@@ -46,9 +46,8 @@ def models(tmp_path_factory):
         )
         vae = small_vae(family, torch.float32, divisor=1 if family.startswith("tae") else 16, shallow=False)
         save(folder / "vae" / f"{family}.safetensors", vae.weights.plain_tensors(), config)
-    for family in "wan2.1", "wan2.2":  # the stock loader fixes these widths, Wan 2.1's in older versions only
-        tensors = random_vae(RELEASED[family], "cpu", torch.bfloat16).weights.plain_tensors()
-        save(folder / "vae" / f"{family}-wide.safetensors", tensors)
+    wide = folder / "vae" / "wan2.1-wide.safetensors"  # older stock loaders build no other width
+    save(wide, random_vae(RELEASED["wan2.1"], "cpu", torch.bfloat16).weights.plain_tensors())
     tensors, config = slim_ltx()
     save(folder / "vae" / "ltx-slim.safetensors", tensors, config)
     quiet = {name: tensor for name, tensor in tensors.items() if "time" not in name and "scale_shift" not in name}
@@ -59,8 +58,7 @@ def models(tmp_path_factory):
     )
     save_gguf(folder / "vae" / "wan2.1.GGUF", small_vae("wan2.1", torch.float32, divisor=16).weights.plain_tensors())
     yield folder
-    for path in folder.glob("vae/*-wide.safetensors"):
-        path.unlink()
+    wide.unlink()
 
 
 @pytest.fixture(scope="session", params=installations() or [None], ids=lambda folder: folder.name if folder else "none")

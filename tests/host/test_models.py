@@ -1,4 +1,4 @@
-"""Against ComfyUI's own models, and the contract of its VAE object. The checks are in probe/checks.py."""
+"""Against ComfyUI's own models, and the contract of its VAE object. The checks are in probe/."""
 
 import pytest
 
@@ -28,6 +28,7 @@ def test_exact_against_the_hosts_model(server, family):
         ("stock_nodes_stay_within_the_budget", ["wan2.1"]),
         ("memory_requests", []),
         ("the_stock_model_is_copied_once_unloaded_and_let_go", ["ltx-slim"]),
+        ("prepared_weights_go_when_the_host_asks_for_memory", ["ltx-quiet"]),
         ("host_memory_is_reclaimed_before_a_refusal", ["wan2.1"]),
         ("features_of_newer_hosts", ["wan2.1"]),
         ("unknown_vaes", []),

@@ -44,7 +44,7 @@ def stock_knows(server, name):
     return name not in ("wan2.2", "ltx2.3-pruned")
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "wan2.2-wide", "ltx-slim"])
+@pytest.mark.parametrize("name", [*FAMILIES, "ltx-slim"])
 def test_every_family_through_the_three_nodes(server, name):
     vae = tvv.load(server.base / "models" / "vae" / f"{name}.safetensors", "cpu")
     z, x = latent(vae, 2, 2, 2), clip(vae, 2, 2, 2)

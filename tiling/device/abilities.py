@@ -65,7 +65,7 @@ def _library_convolves(device: torch.device, dtype: torch.dtype, dims: int) -> b
     """Else torch would copy out every patch at once: on AMD under ComfyUI, or in bfloat16 on an older card."""
     x = torch.empty(1, *[3] * dims, 8, device=device, dtype=dtype).movedim(-1, 1)  # serves as the filter too
     ones, zeros = [1] * dims, [0] * dims
-    backend = torch._C._select_conv_backend(x, x, None, ones, zeros, ones, False, zeros, 1)  # type: ignore[attr-defined]
+    backend = torch._C._select_conv_backend(x, x, None, ones, zeros, ones, False, zeros, 1)
     return backend.name in ("Cudnn", "Miopen")
 
 

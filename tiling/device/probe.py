@@ -32,7 +32,7 @@ class _Sizes(NamedTuple):
 
 
 _CPU = _Sizes(128, (8, 16, 16), 2**19, 64 * MIB, 2e11)
-_GPU = _Sizes(192, (8, 64, 96), 2**24, 320 * MIB, 2e13)
+_GPU = _Sizes(192, (8, 64, 96), 2**24, 384 * MIB, 2e13)
 _measured: dict[Hashable, dict[str, Any]] = {}
 
 
@@ -136,7 +136,7 @@ def _trials(machine: Machine, sizes: _Sizes, pool: torch.Tensor) -> dict[str, li
                 nominal, kept = kernel.nominal_rate(machine), getattr(kernel, "kept", True)
                 emulated = not machine.native and getattr(kernel, "dtype", None) == machine.dtype
                 if kept and not emulated and (nominal is None or nominal.work_per_second < math.inf):
-                    add(kernel, size)
+                    add(kernel.fitted(size, machine), size)
     return {name: group for name, group in trials.items() if len(group) == 3}
 
 

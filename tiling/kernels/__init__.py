@@ -9,18 +9,21 @@ from .base import Kernel
 from .direct import Direct
 from .library_conv import LibraryConv
 from .norm import FusedNorm, TorchNorm, WideNorm
-from .patch_conv import PatchConv, WidePatchConv
+from .onednn_winograd import GroupedWinograd, PackedWinograd
+from .patch_conv import PatchConv, SwappedPatchConv, WidePatchConv
 from .time_winograd import TimeWinograd
 from .triton_fused import TritonAdd, TritonNorm
-from .winograd import GroupedWinograd, Winograd
+from .winograd import Winograd
 
 KERNELS: tuple[type[Kernel[Any]], ...] = (
     Direct,
     LibraryConv,
     PatchConv,
     WidePatchConv,
+    SwappedPatchConv,
     Winograd,
     GroupedWinograd,
+    PackedWinograd,
     TimeWinograd,
     TorchNorm,
     WideNorm,

@@ -86,7 +86,7 @@ class _Attention(Kernel[FrameAttention]):
             tokens.view(frame.shape).copy_(frame)
             for piece in pieces:
                 wide = piece.to(gain.dtype)
-                normalise(wide, wide, *prepared, gain, None)
+                normalise(wide, wide, prepared, gain, None)
                 piece.copy_(wide)
                 del wide
             keys, values = functional.linear(tokens, qkv[width:].flatten(1), qkv_bias[width:]).chunk(2, dim=1)

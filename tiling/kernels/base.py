@@ -84,6 +84,10 @@ class Kernel(ABC, Generic[AnOp]):
         """For when no probe has run. With None, the kernel is used only once it has been measured."""
         return Rate(math.inf)
 
+    def fitted(self, size: Size, machine: Machine) -> "Kernel[AnOp]":
+        """Called once it is chosen, with the size of its largest box. No cost changes."""
+        return self
+
     def prepared_bytes(self, machine: Machine) -> int:
         """What `prepare` keeps."""
         return 0

@@ -62,15 +62,17 @@ class ConvKernel(Kernel[Conv]):
 
     def variants(self: AConvKernel, machine: Machine, scratch_bytes: float) -> Iterator[AConvKernel]:
         """With its banks kept, and with each made when it is used."""
-        channels, sample = self.op.channels, min(self.op.channels, 64)
+        channels, sample = self.op.channels, min(self.op.channels, 192)
         making, using = self._making_bytes(sample, machine) / sample, self.use_bytes(sample, machine) / sample
         largest = max(self._bank_bytes(sample, machine) / sample, using, 1)
+        rearranging = self.op.filter_bytes(sample, machine.itemsize) / sample
 
         def sized(kept: bool, bytes_per_output: float) -> AConvKernel:
-            most = min(scratch_bytes / max(bytes_per_output, 1e-9), machine.chunk_bytes / largest, channels)
+            in_a_chunk = machine.chunk_bytes / (largest if kept else max(largest, rearranging))
+            most = min(scratch_bytes / max(bytes_per_output, 1e-9), in_a_chunk, channels)
             outputs = even_step(channels, int(most))
-            if 16 < outputs < channels:  # whole vector registers
-                outputs = outputs // 16 * 16
+            if 16 < outputs < channels:  # whole vector registers, in fours if there are so many
+                outputs -= outputs % (64 if outputs > 64 else 16)
             return replace(self, outputs=outputs if bytes_per_output or making else channels, kept=kept)
 
         if making or machine.weights_resident:
@@ -83,7 +85,8 @@ class ConvKernel(Kernel[Conv]):
         return -(-self.op.channels // self.outputs)
 
     def prepared_bytes(self, machine: Machine) -> int:
-        return self.kept * self.bank_count * self._bank_bytes(self.outputs, machine)
+        whole, rest = divmod(self.op.channels, self.outputs)
+        return self.kept * (whole * self._bank_bytes(self.outputs, machine) + (rest and self._bank_bytes(rest, machine)))
 
     def preparing_bytes(self, machine: Machine) -> int:
         return self.kept * self._making_bytes(self.outputs, machine)

@@ -55,22 +55,21 @@ class TorchNorm(_Norm):
 
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
         into = windows[0].new_empty(windows[0].shape) if into is None else into
-        normalise(windows[0], into, *prepared, *self._vectors(lookup))
+        normalise(windows[0], into, prepared, *self._vectors(lookup))
         return functional.silu(into, inplace=True)
 
 
 def norm_constants(channels: int, eps: float, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    wide = torch.promote_types(dtype, torch.float32)
-    return torch.full((), (channels * eps) ** 0.5, device=device, dtype=wide), torch.zeros(
-        (), device=device, dtype=dtype
-    )
+    floor = torch.full((), (channels * eps) ** 0.5, device=device, dtype=torch.promote_types(dtype, torch.float32))
+    return floor, torch.zeros((), device=device, dtype=dtype)
 
 
 def normalise(
-    block: Tensor, into: Tensor, floor: Tensor, zero: Tensor, gain: Tensor | None, shift: Tensor | None
+    block: Tensor, into: Tensor, constants: tuple[Tensor, Tensor], gain: Tensor | None, shift: Tensor | None
 ) -> None:
     """x / sqrt(mean of x^2 + eps) is x * sqrt(channels) / hypot(length of x, floor). Lengths are at least float32,
     because squares of activations overflow float16."""
+    floor, zero = constants
     lengths = torch.linalg.vector_norm(block, dim=-1, keepdim=True, dtype=floor.dtype).hypot_(floor)
     scale = block.shape[-1] ** 0.5
     if gain is None and block.is_cpu:  # a CPU vectorises no call that broadcasts two operands
@@ -112,7 +111,7 @@ class WideNorm(_Norm):
         gain, shift = (None if vector is None else vector.float() for vector in self._vectors(lookup))
         for part in chunks(block.shape, chunk_size(block.shape, self.cells)):
             wide = block[part].float()
-            normalise(wide, wide, *prepared, gain, shift)
+            normalise(wide, wide, prepared, gain, shift)
             into[part] = functional.silu(wide, inplace=True)
             del wide
         return into

@@ -19,9 +19,11 @@ from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
 from ..ops.base import Figure, Op
 from ..ops.conv import Conv
-from .base import Cost, Work, chunk_size, chunks
-from .conv import ConvKernel
-from .library_conv import padded_flops
+from .base import Cost, Work, chunk_size, chunks, rounded_up
+from .conv import Bank, ConvKernel
+from .library_conv import LibraryConv, convolve, padded_flops
+
+_MIN_SWAPPED = 128  # output channels
 
 
 def matmul_rate(machine: Machine, dtype: torch.dtype) -> Rate:
@@ -81,13 +83,16 @@ class PatchConv(ConvKernel):
         cost = Cost(
             scratch_bytes=np.minimum(work.box_cells, self.cells) * (op.depth + self.outputs) * itemsize,
             flops=work.cells * (2 * op.depth * op.channels),
-            work=work.cells * padded_flops(op, machine) * (1 + 16 / self.outputs),
+            work=work.cells * padded_flops(op, machine) * (1 + 8 / self.outputs),
             weight_bytes=pieces * (op.depth * op.channels * itemsize),
-            calls=pieces * self.bank_count,
+            calls=(pieces * self.bank_count + 3 * work.calls) / 4,
             launches=pieces * (1 + self.bank_count),
-            traffic_bytes=work.cells * ((1.5 * (not as_it_lies) * op.depth + 2 * op.channels) * itemsize),
+            traffic_bytes=work.cells * (((not as_it_lies) * op.depth + 2 * op.channels) * itemsize),
         )
         return self.with_banks(cost, pieces, machine)
+
+    def _multiply(self, rows: Tensor, bank: Bank) -> Tensor:
+        return functional.linear(rows, bank.form, bank.bias)
 
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
         op, (window,), size = self.op, windows, size_of(box)
@@ -97,13 +102,13 @@ class PatchConv(ConvKernel):
         alone = math.prod(size) <= self.cells and self.outputs == op.channels
         if into is None and alone and self.dtype == window.dtype:
             (bank,) = self.banks(lookup, prepared)
-            return functional.linear(patches.reshape(-1, op.depth), bank.form, bank.bias).view(*size, -1)
+            return self._multiply(patches.reshape(-1, op.depth), bank).contiguous().view(*size, -1)
         into = self.target(box, into, window)
         for part in chunks(size, chunk_size(size, self.cells)):
             rows = patches[part].to(self.dtype, memory_format=torch.contiguous_format).reshape(-1, op.depth)
             for bank in self.banks(lookup, prepared):
                 target = into[(*part, bank.outputs)]
-                target.copy_(functional.linear(rows, bank.form, bank.bias).view(target.shape))
+                target.copy_(self._multiply(rows, bank).view(target.shape))
                 del bank
             del rows
         return into
@@ -119,3 +124,35 @@ class WidePatchConv(PatchConv):
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator[PatchConv]:
         if isinstance(op, Conv) and machine.itemsize < 4 and (machine.is_cpu or not machine.native):
             yield from cls._sized(op, machine, torch.float32, scratch_bytes)
+
+
+@dataclass(frozen=True)
+class SwappedPatchConv(PatchConv):
+    """oneDNN repacks its filters at every call, so where there are more filters than cells, the filters are given to
+    it as the picture, and the patches as the filters."""
+
+    name, optional = "swapped patches", True
+
+    @classmethod
+    def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator[PatchConv]:
+        if isinstance(op, Conv) and machine.onednn and machine.itemsize == 4 and op.channels >= _MIN_SWAPPED:
+            yield from cls._sized(op, machine, machine.dtype, scratch_bytes / 2)
+
+    def rate(self, machine: Machine) -> Rate | None:
+        library = LibraryConv(self.op, self.dtype).rate(machine)
+        return library and library._replace(weight_bytes_per_second=machine.memory_bytes_per_second / 3)
+
+    def cost(self, work: Work, machine: Machine) -> Cost:
+        cost, depth_bytes = super().cost(work, machine), rounded_up(self.op.depth, 16) * 4
+        cells = np.minimum(work.box_cells, self.cells)
+        packed_bytes = (cells + 63) * depth_bytes + machine.threads * MIB
+        return cost._replace(
+            scratch_bytes=cost.scratch_bytes + packed_bytes + cells * self.outputs * 4,
+            traffic_bytes=cost.traffic_bytes + work.cells * (self.bank_count * 16 * depth_bytes),
+            shapes=work.shapes,
+        )
+
+    def _multiply(self, rows: Tensor, bank: Bank) -> Tensor:
+        as_filters = rows.view(-1, 1, 1, self.op.depth).movedim(3, 1)
+        product = convolve(bank.form[None, None], as_filters, None, (1, 1, 1))[0, 0].T
+        return product if bank.bias is None else product.add_(bank.bias)

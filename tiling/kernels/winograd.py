@@ -8,7 +8,7 @@ cache, whatever the matrix library.
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,18 +16,17 @@ import torch
 from torch import Tensor
 
 from ..device.machine import Machine, Rate
-from ..graph.span import Box, size_of
+from ..graph.span import Box, Size, size_of
 from ..graph.weight import Lookup
-from ..ops.base import Op
+from ..ops.base import Figure, Op
 from ..ops.conv import Conv
 from .base import Cost, Work, chunks, even_step, rounded_up
 from .conv import ConvKernel
-from .library_conv import packed_outputs
 
 PATCH = 4  # outputs along each side of a patch
 _POINTS = (0, 1, -1, 0.5, -2)  # small and of mixed size, which rounds better than 0, 1, -1, 2, -2
 _MIN_CHANNELS = 16  # of the input: with fewer, the transforms are all the work
-_MIN_ROWS, _MAX_ROWS = 12, 768  # patches in a chunk
+_MIN_ROWS, _MAX_ROWS = 12, 768  # patches in a chunk, over all its frames
 _MAX_FRAMES = 32
 _TABLE_BYTES = 9000  # for each patch: the indices and factors of the four sums
 
@@ -98,14 +97,18 @@ class Winograd(ConvKernel):
             fitting = min(scratch_bytes / 2 / kernel._row_bytes, machine.chunk_bytes / kernel._patch_bytes)
             rows = int(min(fitting, _MAX_ROWS))
             if rows >= _MIN_ROWS:
-                yield cls(op, kernel.dtype, kernel.outputs, kernel.kept, rows)
+                yield replace(kernel, rows=rows)
 
-    def nominal_rate(self, machine: Machine) -> Rate:
+    def nominal_rate(self, machine: Machine) -> Rate | None:
         return Rate(5.2e11 / self.dtype.itemsize, 1e10, 6e-4)
 
     @property
     def _side(self) -> int:
         return PATCH + self.op.filter_size[1] - 1
+
+    @property
+    def _halo(self) -> int:
+        return self.op.filter_size[0] - 1
 
     @property
     def _patch_bytes(self) -> int:
@@ -117,7 +120,7 @@ class Winograd(ConvKernel):
         sums = (self._side + PATCH) * self._side * self.outputs * self.dtype.itemsize
         return self._patch_bytes + max(self._patch_bytes, sums) + _TABLE_BYTES
 
-    def form(self, filters: Tensor) -> Tensor:
+    def form(self, filters: Tensor) -> Any:
         """[points, outputs, kt, in]"""
         outputs, frames, taps, _, channels = filters.shape
         matrix = torch.from_numpy(_matrices(taps).filters).to(self.dtype)
@@ -134,37 +137,51 @@ class Winograd(ConvKernel):
     def forming_bytes(self, outputs: int, machine: Machine) -> int:
         return self.form_bytes(outputs, machine) + outputs * self.op.filter_size[0] * _TABLE_BYTES + 2**14
 
+    def _step(self, frames: Figure) -> Figure:
+        """A chunk is as many frames as possible, because each chunk transforms its time halo again."""
+        return np.ceil(frames / np.ceil(frames / min(_MAX_FRAMES, self.rows - self._halo)))
+
+    def _chunking(self, work: Work) -> tuple[Figure, Figure]:
+        """About how many chunks there are in all, and how many patches they multiply."""
+        time, height, width = work.lengths
+        step = self._step(time.most)
+        filled = (step + self._halo) * np.ceil(height.most / PATCH) * np.ceil(width.most / PATCH) / self.rows
+        pieces = work.calls * np.ceil(time.most / step) * np.where(filled > 1, 1.2 * filled + 0.5, 1)
+        return pieces, time.total * height.groups(PATCH) * width.groups(PATCH)
+
     def cost(self, work: Work, machine: Machine) -> Cost:
-        op, (time, height, width), halo = self.op, work.lengths, self.op.filter_size[0] - 1
-        frame_patches = np.ceil(height.most / PATCH) * np.ceil(width.most / PATCH)
-        step = np.ceil(time.most / np.ceil(time.most / min(_MAX_FRAMES, self.rows - halo)))
-        patches = time.total * height.groups(PATCH) * width.groups(PATCH)
-        input_patches, box_rows = patches * (step + halo) / step, (step + halo) * frame_patches
-        pieces = (
-            work.calls * np.ceil(time.most / step) * np.where(box_rows > self.rows, 1.2 * box_rows / self.rows + 0.5, 1)
-        )
-        products = patches * (2 * self._side**2 * (halo + 1) * op.in_channels)
+        op, (time, height, width), (pieces, patches) = self.op, work.lengths, self._chunking(work)
+        step = self._step(time.most)
+        box_rows = (step + self._halo) * np.ceil(height.most / PATCH) * np.ceil(width.most / PATCH)
+        products = patches * (2 * self._side**2 * op.filter_size[0] * op.in_channels)
         cost = Cost(
             scratch_bytes=np.minimum(box_rows, self.rows) * self._row_bytes + 2**14,
             flops=products * op.channels,
             work=products * (rounded_up(op.channels, 8) + 12 * self.bank_count),
             weight_bytes=pieces * self.form_bytes(op.channels, machine),
             calls=(pieces * (1 + self.bank_count) + work.calls) / 3,
-            traffic_bytes=(input_patches * op.in_channels + patches * op.channels)
+            traffic_bytes=patches
+            * ((step + self._halo) / step * op.in_channels + op.channels)
             * (2.5 * self._side**2 * self.dtype.itemsize),
         )
         return self.with_banks(cost, pieces, machine)
 
+    def _chunk(self, size: Size) -> Size:
+        """For a box of this size: frames, patches down and patches across."""
+        step = int(self._step(size[0]))
+        return step, *fewest_chunks(size, self.rows // (step + self._halo))
+
+    def _multiplied(self, frames: int, patches: int) -> tuple[int, int]:
+        """The frames and patches that are multiplied for a chunk that has so many."""
+        return frames, patches
+
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
-        (window,), (frames, height, width) = windows, size_of(box)
-        into, halo, margin = self.target(box, into, window), self.op.filter_size[0] - 1, self._side - PATCH
-        # A chunk is as many frames as possible, because each chunk transforms its time halo again.
-        step = even_step(frames, min(_MAX_FRAMES, self.rows - halo))
-        across = even_step(math.ceil(width / PATCH), self.rows // (step + halo))
-        down = even_step(math.ceil(height / PATCH), self.rows // (step + halo) // across)
-        matrices, rows = _matrices(margin + 1), (step + halo) * down * across
+        (window,), halo, margin = windows, self._halo, self._side - PATCH
+        into, (step, down, across) = self.target(box, into, window), self._chunk(size_of(box))
+        frames, patches = self._multiplied(step, down * across)
+        matrices, rows = _matrices(margin + 1), (frames + halo) * patches
         sums = [_Sums.of(matrix, rows, self.dtype) for matrix in (*matrices.inputs, *matrices.outputs)]
-        for t, y, x in chunks((frames, height, width), (step, down * PATCH, across * PATCH)):
+        for t, y, x in chunks(size_of(box), (step, down * PATCH, across * PATCH)):
             source = window[t.start : t.stop + halo, y.start : y.stop + margin, x.start : x.stop + margin]
             inputs = self._transform(source, *sums[:2])
             for bank in self.banks(lookup, prepared):
@@ -180,68 +197,46 @@ class Winograd(ConvKernel):
         tall, wide = rounded_up(height - margin, PATCH) + margin, rounded_up(width - margin, PATCH) + margin
         cells = source.new_empty(frames, tall, wide, channels, dtype=self.dtype)
         (cells if (tall, wide) == (height, width) else cells.zero_())[:, :height, :width] = source
-        corners = np.arange(frames * tall * wide, dtype=np.int32).reshape(frames, tall, wide)
-        corners, within = corners[:, : tall - margin : PATCH, : wide - margin : PATCH], down.rows[0].numpy()
+        real = np.arange(frames * tall * wide).reshape(frames, tall, wide)
+        real = real[:, : tall - margin : PATCH, : wide - margin : PATCH].reshape(frames, -1)
+        step, patches = self._multiplied(frames - self._halo, real.shape[1])
+        corners, within = np.zeros((step + self._halo, patches), dtype=np.int32), down.rows[0].numpy()
+        corners[:frames, : real.shape[1]] = real
         rows = torch.from_numpy(corners.reshape(-1, 1) + (within // side * wide + within % side))
         columns = down.over(cells.view(-1, channels), len(rows), rows)
         del cells
-        return along.over(columns, len(rows)).view(frames, -1, side**2, channels)
+        return along.over(columns, len(rows)).view(*corners.shape, side**2, channels)
 
-    def _products(self, inputs: Tensor, form: Tensor) -> tuple[Tensor, bool]:
-        """[patches * points, outputs], and whether the points are its slower index instead."""
-        frames = len(inputs) - form.shape[2] + 1
-        products = inputs.new_empty(len(form), frames * inputs.shape[1], form.shape[1])
+    def _products(self, inputs: Tensor, form: Any) -> Tensor:
+        """[frames, patches, points, outputs], with the first three in any order in memory."""
+        frames, patches = len(inputs) - self._halo, inputs.shape[1]
+        products = inputs.new_empty(len(form), frames * patches, form.shape[1])
         for tap in range(form.shape[2]):
             later = inputs[tap : tap + frames].flatten(0, 1).transpose(0, 1)
             products.baddbmm_(later, form[:, :, tap].mT, beta=1 if tap else 0)
-        return products.flatten(0, 1), True
+        return products.transpose(0, 1).unflatten(0, (frames, patches))
 
-    def _finish(
-        self, inputs: Tensor, form: Tensor, bias: Tensor | None, into: Tensor, down: _Sums, along: _Sums
-    ) -> None:
+    def _finish(self, inputs: Tensor, form: Any, bias: Tensor | None, into: Tensor, down: _Sums, along: _Sums) -> None:
         frames, height, width, channels = into.shape
-        patches, across = frames * inputs.shape[1], math.ceil(width / PATCH)
-        table, by_point = self._products(inputs, form)
-        rows = down.rows[0] * patches + torch.arange(patches, dtype=torch.int32)[:, None] if by_point else None
-        table = down.over(table, patches, rows)
-        table = along.over(table, patches)
+        tall, across = math.ceil(height / PATCH), math.ceil(width / PATCH)
+        table = self._products(inputs, form)
+        by_frame, by_patch, by_point = (stride // channels for stride in table.stride()[:3])
+        firsts = np.add.outer(np.arange(frames) * by_frame, np.arange(tall * across) * by_patch).astype(np.int32)
+        rows = torch.from_numpy(firsts.reshape(-1, 1) + down.rows[0].numpy() * by_point)
+        table = down.over(table.as_strided((table.numel() // channels, channels), (channels, 1)), len(rows), rows)
+        table = along.over(table, len(rows))
         if bias is not None:
             table.add_(bias)
-        cells = table.view(frames, -1, across, PATCH, PATCH, channels).transpose(2, 3)
+        cells = table.view(frames, tall, across, PATCH, PATCH, channels).transpose(2, 3)
         if height % PATCH or width % PATCH:
             into.copy_(cells.reshape(frames, -1, across * PATCH, channels)[:, :height, :width])
         else:
             into.view(cells.shape).copy_(cells)
 
 
-@dataclass(frozen=True)
-class GroupedWinograd(Winograd):
-    """Its products are one grouped convolution along time in oneDNN, which on some processors is several times as
-    fast as the matrix library.
-
-    oneDNN packs the filters at every call. Packing them once does not pay: the layout that it wants depends on the
-    chunk's size, and going from one of its layouts to another takes longer than the convolution.
-    """
-
-    name = "oneDNN Winograd"
-
-    @classmethod
-    def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator[Winograd]:
-        if machine.onednn and op.channels % 8 == 0:
-            yield from super().offers(op, machine, scratch_bytes)
-
-    def use_bytes(self, outputs: int, machine: Machine) -> int:
-        padded = packed_outputs(outputs) * rounded_up(self.op.in_channels, 16)
-        return padded * self.op.filter_size[0] * self._side**2 * 4
-
-    def cost(self, work: Work, machine: Machine) -> Cost:
-        cost = super().cost(work, machine)
-        return cost._replace(scratch_bytes=cost.scratch_bytes + machine.threads * 2**17, shapes=work.shapes)
-
-    def _products(self, inputs: Tensor, form: Tensor) -> tuple[Tensor, bool]:
-        points, outputs, frames, channels = form.shape
-        x, grouped = inputs.flatten(2)[None], form.view(-1, frames, 1, channels)
-        products = torch.mkldnn_convolution(
-            x.permute(0, 3, 1, 2), grouped.permute(0, 3, 1, 2), None, (0, 0), (1, 1), (1, 1), points
-        )
-        return products.permute(0, 2, 3, 1).reshape(-1, outputs), False
+def fewest_chunks(size: Size, patches: int) -> tuple[int, int]:
+    """The patches down and across, at most so many together, that cover a frame of the box in the fewest chunks."""
+    tall, wide = math.ceil(size[1] / PATCH), math.ceil(size[2] / PATCH)
+    widths = range(min(wide, patches), 0, -1)
+    across = min(widths, key=lambda across: math.ceil(wide / across) * math.ceil(tall / (patches // across)))
+    return even_step(tall, patches // across), even_step(wide, across)

@@ -77,7 +77,8 @@ class PairedConv(Conv):
     """Stored as a 2-D convolution of this frame and the one before, side by side in its channels."""
 
     def _rearranged(self, stored: Tensor, outputs: slice) -> Tensor:
-        return torch.cat(stored[outputs].chunk(2, dim=4)[::-1], dim=1)
+        now, before = stored[outputs].chunk(2, dim=4)
+        return torch.cat([before, now], dim=1, out=stored.new_empty(len(now), 2, *now.shape[2:]))
 
     def filter_bytes(self, outputs: int, itemsize: int) -> int:
         return 2 * outputs * self.weight.elements // self.channels * itemsize

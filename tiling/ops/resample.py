@@ -120,7 +120,8 @@ class AddUpsampled(SimpleOp):
 
     def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
         main, skip = windows
-        picked = torch.gather(skip, 3, lookup(self.table).expand(*skip.shape[:3], -1))
+        bits = skip.view(torch.int16) if skip.itemsize == 2 else skip  # a CPU gathers half precision through float32
+        picked = torch.gather(bits, 3, lookup(self.table).expand(*skip.shape[:3], -1)).view(skip.dtype)
         for source, base, target in spread(picked, [main, into], box, self.reach, "dt dy dx c"):
             torch.add(base, source, out=target)
 

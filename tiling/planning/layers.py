@@ -4,7 +4,6 @@ Figures are arrays over the grid of candidates. A peak comes from the largest le
 too low.
 """
 
-import bisect
 import math
 from typing import Any, NamedTuple
 
@@ -39,7 +38,7 @@ class Priced(NamedTuple):
 
 class Choice(NamedTuple):
     options: list[Priced]
-    index: np.ndarray  # into those, for each tile
+    chosen: np.ndarray  # indices into those, for each tile
 
 
 class StageCost(NamedTuple):
@@ -78,14 +77,20 @@ class Layers:
                 k for k in kernels if k.rate(machine) and k.preparing_bytes(machine) <= 2 * allowance.prepared_bytes
             )
             offered[value] = [(kernel, kernel.prepared_bytes(machine)) for kernel in usable]
-        largest = _largest_admitted(
-            [[size for _, size in pairs] for pairs in offered.values()], allowance.prepared_bytes
-        )
+        admitted = self._admitted(offered, allowance.prepared_bytes)
         options = {
-            value: [self._price(value, kernel, size) for kernel, size in pairs if size <= largest]
+            value: [self._price(value, kernel, size) for kernel, size in pairs if size <= admitted[value]]
             for value, pairs in offered.items()
         }
         return [self._stage(layers, options, allowance.scratch_bytes) for layers in self.graph.stages()]
+
+    def _admitted(self, offered: dict[int, list[tuple[Kernel[Any], int]]], total_bytes: float) -> dict[int, int]:
+        """The most that each layer may keep. The layers with the most cells go first: they use their weights most."""
+        admitted = {}
+        for value in sorted(offered, key=lambda value: -math.prod(self.graph.sizes[value])):
+            admitted[value] = max((size for _, size in offered[value] if size <= total_bytes), default=0)
+            total_bytes -= admitted[value]
+        return admitted
 
     def _price(self, value: int, kernel: Kernel[Any], prepared_bytes: int) -> Priced:
         if (value, kernel) in self._priced:
@@ -153,13 +158,3 @@ class Layers:
             return 0
         fills = sum(count / lengths.boxes for count, lengths in zip(sides, work.lengths, strict=True))
         return work.calls * fills * self.machine.seconds_per_launch
-
-
-def _largest_admitted(sizes: list[list[int]], total_bytes: float) -> float:
-    """The largest prepared weights that any layer may keep. The smallest go first: they are also used most often."""
-
-    def needed(limit: int) -> int:
-        return sum(max((size for size in layer if size <= limit), default=0) for layer in sizes)
-
-    limits = sorted({0, *(size for layer in sizes for size in layer)})
-    return limits[bisect.bisect_right(limits, total_bytes, key=needed) - 1] if total_bytes < math.inf else math.inf

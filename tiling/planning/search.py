@@ -85,7 +85,7 @@ class Search:
         host = host + PINNED_BYTES * machine.staged_copies + (0 if request.slab_frames else request.output_host_bytes)
         return _Lasting(device, host, parked)
 
-    def _slab(self, boundary: int, parked: bool, mode: Mode) -> tuple[np.ndarray, np.ndarray, float]:
+    def _slab(self, boundary: int, parked: bool, mode: Mode) -> tuple[np.ndarray, ...]:
         """What lies between two stages: its bytes on the device and on the host, and the seconds to move it once."""
         machine, stages = self.machine, self.segments.stages
         value = stages[boundary - 1][-1] if boundary else 0
@@ -178,7 +178,9 @@ class Search:
             tiles = max(tiles, math.prod(steps))
             for number in pick.stages:
                 for value, (options, index) in stages[number].choices.items():
-                    chosen[value] = options[int(at(index, pick.tile)) if len(options) > 1 else 0]
+                    priced = options[int(at(index, pick.tile)) if len(options) > 1 else 0]
+                    t, h, w = (max(1, int(at(axis.most, pick.tile))) for axis in self.layers.works[value].lengths)
+                    chosen[value] = priced._replace(kernel=priced.kernel.fitted((t, h, w), machine))
                     flops += at(chosen[value].flops, pick.tile) if np.ndim(chosen[value].flops) else 0
 
         prepared = sum(priced.prepared_bytes for priced in chosen.values())

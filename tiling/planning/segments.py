@@ -8,6 +8,7 @@ import numpy as np
 from ..device.machine import Machine
 from ..graph.span import Size
 from ..graph.wiring import Wiring
+from ..ops.base import Figure
 from .candidates import Candidates, of_value
 from .layers import MAX_TENSOR_ELEMENTS
 
@@ -27,7 +28,7 @@ class Tails(NamedTuple):
 
     held_bytes: np.ndarray
     moved_bytes: np.ndarray  # one way
-    count: np.ndarray
+    copies: np.ndarray
 
 
 class Loops(NamedTuple):
@@ -102,16 +103,16 @@ class Segments:
         fixed_seconds = np.where(allowed, buffers * machine.is_cpu / machine.fresh_bytes_per_second, np.inf)
 
         depths = (0, 1, 2) if not mode.chained else (1, 2) if mode.parks_time else (0,)
-        ways, figures = [], []
+        ways, figures = [], list[tuple[Figure, ...]]()
         for order in ORDERS[:2] if mode.chained else ORDERS:
             held, moved, count = (
-                [sum(self._tails[number][order][depth][figure] for number in stages) for depth in range(3)]
+                [sum((self._tails[number][order][depth][figure] for number in stages), self.grid) for depth in range(3)]
                 for figure in range(3)
             )
-            held[0] = held[0] * (not mode.chained)
+            held[0] *= not mode.chained
             copying = 2 * sum(count) * machine.seconds_per_launch + 4 * sum(moved) / machine.memory_bytes_per_second
             for depth in depths if machine.separate_memory else (0,):
-                parked, kept = sum(held[:depth], self.grid), sum(held[depth:])
+                parked, kept = sum(held[:depth], self.grid), sum(held[depth:], self.grid)
                 seconds = fixed_seconds + copying + 2 * sum(moved[:depth]) / machine.bus_bytes_per_second
                 seconds = seconds + 8 * sum(count[:depth]) * machine.seconds_per_launch
                 seconds = seconds + (parked + machine.is_cpu * kept) / machine.fresh_bytes_per_second

@@ -24,7 +24,7 @@ class PreparedStore:
             total -= self._entries.pop(others.pop(0))[1]
 
     def fetch(self, key: Hashable, size_bytes: int, make: Callable[[], Any]) -> Any:
-        self._entries[key] = self._entries.pop(key, None) or (make(), size_bytes)
+        self._entries[key] = self._entries.pop(key) if key in self._entries else (make(), size_bytes)
         return self._entries[key][0]
 
     def clear(self) -> None:

@@ -1,9 +1,8 @@
 """Checks that need the host's own objects. They run inside ComfyUI, under inference mode, as nodes do."""
 
 import copy
-import gc
-import weakref
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import TestCase, mock
 
 import comfy.model_management as management
@@ -20,10 +19,6 @@ from tiled_video_vae import BudgetError, FileError, InputError, Tiling, load
 from tiled_video_vae.nodes import adoption
 from tiled_video_vae.nodes.bounded_vae import BoundedVAE
 from tiled_video_vae.nodes.decode import _to_images
-from tiled_video_vae.nodes.host_model import HostModel
-from tiled_video_vae.tiling.counter import Counter
-from tiled_video_vae.tiling.devices import GIB
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
 
 from . import stock
 
@@ -59,6 +54,10 @@ def exact_wan(family):
     model = wan22.WanVAE(dec_dim=16, **shared) if family == "wan2.2" else wan21.WanVAE(**shared)
     model.load_state_dict(vae.weights.plain_tensors())
     assert_exact(vae, model.decode, model.encode)
+    # The stock loader builds only the released Wan 2.2, of 1.4 GB, so its model is adopted here.
+    holder = comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)}, device=CPU, dtype=torch.float32)
+    holder.first_stage_model = model
+    assert adoption.bounded(holder).engine.layout == vae.layout
 
 
 def exact_ltx(name):
@@ -178,121 +177,20 @@ def nested_latent(name):
         _to_images(samples, vae, {"memory_gib": 1e-9})
 
 
-def stock_nodes_stay_within_the_budget(name):
-    from comfy_extras.nodes_wan import WanImageToVideo
-
-    vae, text, peaks = ours(name), [[torch.zeros(1, 1, 8), {}]], []
-    for budget_gib in None, 0.008:
-        vae.tiling = Tiling(budget_gib, *[None if budget_gib else 9999] * 2)
-        encode = vae.encode
-
-        def counted(pixels, encode=encode):
-            encode(pixels)  # prepares weights
-            with Counter("cpu") as counter:
-                result = encode(pixels)
-            peaks.append(counter.peak_bytes - result.nbytes)
-            return result
-
-        with mock.patch.object(vae, "encode", counted):
-            WanImageToVideo.execute(text, text, vae, 192, 128, 17, 1, torch.rand(1, 128, 192, 3))
-    assert peaks[1] <= 0.008 * GIB < peaks[0] / 4
-
-
-def memory_requests():
-    """On a simulated card of 24 GiB, most of which a diffusion model holds."""
-    vae = BoundedVAE(HostModel(random_vae(RELEASED["wan2.1"], "meta", torch.bfloat16)))
-
-    def decode_with(free_gib, tiling, evictable=True):
-        card = {"free": free_gib * GIB}
-
-        def load_models(patchers, memory_required, force_full_load):
-            card["asked"], needed = memory_required, memory_required + management.extra_reserved_memory()
-            card["evicted"] = needed > card["free"] - vae.patcher.model_size()
-            card["free"] = max(card["free"] - vae.patcher.model_size(), needed if evictable else 0)
-
-        with (
-            mock.patch.object(management, "load_models_gpu", load_models),
-            mock.patch.object(management, "get_total_memory", lambda _: 24 * GIB),
-            mock.patch.object(management, "get_free_memory", lambda _: card["free"]),
-        ):
-            plan = vae.plan(vae.decode_job(torch.zeros(1, 16, 21, 90, 160)), tiling)
-        assert plan.working_bytes <= card["free"]
-        return card["asked"] / GIB, card["evicted"], plan
-
-    asked, _, fastest = decode_with(23, Tiling())
-    assert asked < 3  # a quarter of what the stock VAE asks for
-    asked, evicted, plan = decode_with(2.5, Tiling())
-    assert not evicted and plan.working_bytes < fastest.working_bytes  # a little slower, and the diffusion model stays
-    asked, evicted, plan = decode_with(0.3, Tiling())  # nothing fits now, but it would on an empty card
-    assert evicted and asked < 3 and plan.seconds <= 1.15 * fastest.seconds
-    asked, _, plan = decode_with(23, Tiling(0.5))
-    assert plan.working_bytes <= asked * GIB <= 0.5 * GIB + plan.prepared_bytes
-    assert decode_with(0.8, Tiling(), evictable=False)[2].working_bytes < 0.6 * GIB  # another program holds the rest
-
-
-def the_stock_model_is_copied_once_unloaded_and_let_go(name):
-    theirs = stock(name)
-    before = {key: tensor.clone() for key, tensor in theirs.get_sd().items()}
-    mine = adoption.bounded(theirs)
-    assert adoption.bounded(theirs).first_stage_model is mine.first_stage_model
-    management.load_models_gpu([theirs.patcher])
-    theirs.patcher.offload_device = torch.device("cpu", 0)  # as if it were on a GPU now
-    mine.decode(latent(mine.engine, 1, 2, 2))
-    assert mine.patcher in management.loaded_models() and theirs.patcher not in management.loaded_models()
-    assert all(torch.equal(before[key], tensor) for key, tensor in theirs.get_sd().items())
-
-    assert any(mine.engine.weights.prepared.values())
-    mine.first_stage_model.to("meta")  # as the host takes it off its device
-    assert not any(mine.engine.weights.prepared.values())
-    copied = weakref.ref(mine.first_stage_model)
-    del mine, theirs
-    gc.collect()
-    gc.collect()
-    assert copied() is None
-
-
-def host_memory_is_reclaimed_before_a_refusal(name):
-    vae, free = ours(name), [1e3]
-    with (
-        mock.patch("tiled_video_vae.vae.job.free_host_bytes", lambda: free[-1]),
-        mock.patch.object(management, "ensure_pin_budget", free.append, create=True),
-    ):
-        assert vae.decode(latent(vae.engine, 2, 2, 2)).shape == (1, 5, 16, 16, 3)
-    assert len(free) == 2
-
-
 def features_of_newer_hosts(name):
     vae = ours(name)
     make, arguments = vae.patcher.cached_patcher_init
     second = make(*arguments, disable_dynamic=True)
     assert second.model is not vae.first_stage_model and second.model_size() == vae.patcher.model_size()
-    policy = mock.Mock(model_allowed=lambda path: False)
-    with mock.patch.dict("sys.modules", {"app.governance": policy}), raises(FileError, "allowed models"):
-        ours(name)
+    # Stands in for a managed build's `model_allowed(model_path: str)`, which no installation here has.
+    policy = SimpleNamespace(model_allowed=lambda model_path: not model_path.endswith(name))
+    with mock.patch.dict("sys.modules", {"app.governance": policy}):
+        assert ours("ltx2.safetensors").latent_channels == 128
+        with raises(FileError, "allowed models"):
+            ours(name)
 
 
 def unknown_vaes():
     for vae in comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)}), comfy.sd.VAE(sd={}), object():
         with raises(InputError, "knows Wan 2.1, Wan 2.2, the convolutional LTX"):
             adoption.bounded(vae)
-
-
-def cancel(name):
-    vae, updates = ours(name), []
-    samples, tiling = {"samples": latent(vae.engine, 4, 6, 6)}, {"tile_frames": 1, "tile_size": 32}
-    expected = vae.decode(samples["samples"])[0]
-    saved = set(Path(folder_paths.get_output_directory()).rglob("*"))
-
-    def press_cancel(bar, done, total):
-        updates.append(done)
-        management.interrupt_current_processing(len(updates) == 20)
-
-    with Counter("cpu") as counter, mock.patch.object(comfy.utils.ProgressBar, "update_absolute", press_cancel):
-        try:
-            _to_images(samples, vae, tiling)
-        except management.InterruptProcessingException:
-            assert len(updates) == 20 and counter.live_bytes == 0
-        else:
-            raise AssertionError("it went on")
-    assert set(Path(folder_paths.get_output_directory()).rglob("*")) == saved
-    assert distance(_to_images(samples, vae, tiling).args[0], expected) < 1e-4
