@@ -20,16 +20,17 @@ class Models(NamedTuple):
 
 def build(vae, family, config):
     """All three hold the same values."""
-    model = None
-    if family:
-        with torch.device("meta"):
-            model = diffusers_model(family)
-        tensors = vae.weights.plain_tensors()
-        model.load_state_dict(
-            {stored: tensors[name] for name, stored in vae_names(model.state_dict()).items()}, assign=True
-        )
-        model.to(vae.device)
-    return Models(vae, common.stock_vae(vae, config), model)
+    return Models(vae, common.stock_vae(vae, config), family and diffusers_twin(vae, family))
+
+
+def diffusers_twin(vae, family, divisor=1):
+    with torch.device("meta"):
+        model = diffusers_model(family, divisor)
+    tensors = vae.weights.plain_tensors()
+    model.load_state_dict(
+        {stored: tensors[name] for name, stored in vae_names(model.state_dict()).items()}, assign=True
+    )
+    return model.to(vae.device)
 
 
 def ours(vae, kind, data, tiling=None):
@@ -76,6 +77,12 @@ def _diffusers(models, kind, data, tile):
         model.enable_tiling(
             **{f"tile_sample_{key}_{side}": sizes[key] for key in sizes for side in ("height", "width")}
         )
+    result = with_diffusers(model, vae, kind, data)
+    return result if kind == "encode" else result[0].movedim(0, 3).add_(1).div_(2).clamp_(0, 1)
+
+
+def with_diffusers(model, vae, kind, data):
+    """What our `encode` or `decode` gives."""
     mean, deviation = 0, 1
     if "latents_mean" in model.state_dict():
         mean, deviation = (vector.view(1, -1, 1, 1, 1) for vector in (model.latents_mean, model.latents_std))
@@ -83,5 +90,4 @@ def _diffusers(models, kind, data, tile):
     if kind == "encode":
         return ((model.encode(data).latent_dist.mode() - mean) / deviation).to("cpu", torch.float32)
     timestep = [torch.full((1,), 0.05, device=vae.device)] if vae.timestep_conditioned else []
-    pixels = model.decode(data * deviation + mean, *timestep).sample.to("cpu", torch.float32)
-    return pixels[0].movedim(0, 3).add_(1).div_(2).clamp_(0, 1)
+    return model.decode(data * deviation + mean, *timestep).sample.to("cpu", torch.float32)

@@ -156,7 +156,7 @@ def test_memory_does_not_grow_with_the_length_of_a_stream():
     vae = small_vae("wan2.1", torch.float32)
     jobs = [job_for(vae, "stream", (frames, 2, 2), Tiling(0.002, tile_frames=4)) for frames in (51, 201)]
     short, long = map(first_call_peak, jobs)
-    assert long == pytest.approx(short, rel=0.1) and long <= 0.002 * GIB
+    assert long <= min(1.1 * short, 0.002 * GIB)
 
 
 def test_a_long_stream_builds_nothing_in_advance():

@@ -86,7 +86,9 @@ class ConvKernel(Kernel[Conv]):
 
     def prepared_bytes(self, machine: Machine) -> int:
         whole, rest = divmod(self.op.channels, self.outputs)
-        return self.kept * (whole * self._bank_bytes(self.outputs, machine) + (rest and self._bank_bytes(rest, machine)))
+        return self.kept * (
+            whole * self._bank_bytes(self.outputs, machine) + (rest and self._bank_bytes(rest, machine))
+        )
 
     def preparing_bytes(self, machine: Machine) -> int:
         return self.kept * self._making_bytes(self.outputs, machine)

@@ -4,6 +4,7 @@ Figures are arrays over the grid of candidates. A peak comes from the largest le
 too low.
 """
 
+import collections
 import math
 from typing import Any, NamedTuple
 
@@ -64,6 +65,12 @@ class Layers:
             for value in range(self.graph.last + 1)
         ]
         self._input_bytes = self.works[0].box_cells * self.graph.channels[0] * input_element_bytes
+        kinds = {
+            v: (op.spans, self.graph.channels[v - 1], op.channels, self.graph.sizes[v])
+            for v, op in self.graph.ops.items()
+        }
+        counts = collections.Counter(kinds.values())
+        self._alike = {value: counts[kind] for value, kind in kinds.items()}  # layers that share their commonest shape
         self._priced: dict[tuple[int, Kernel[Any]], Priced] = {}
 
     def block_bytes(self, value: int) -> Figure:
@@ -98,7 +105,8 @@ class Layers:
         machine, work, rate = self.machine, self.works[value], kernel.rate(self.machine)
         assert rate is not None
         cost, block_bytes = kernel.cost(work, machine), self.block_bytes(value)
-        seconds = machine_seconds(cost, work, kernel.op.channels, machine) + cost.shapes * machine.seconds_per_shape
+        shapes = cost.shapes - (cost.shapes > 0) * (1 - 1 / self._alike[value])
+        seconds = machine_seconds(cost, work, kernel.op.channels, machine) + shapes * machine.seconds_per_shape
         seconds = seconds + cost.work / rate.work_per_second + cost.calls * rate.seconds_per_call
         seconds = seconds + cost.weight_bytes / rate.weight_bytes_per_second
         if machine.is_cpu:
