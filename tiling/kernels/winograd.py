@@ -25,7 +25,7 @@ from .conv import ConvKernel
 
 PATCH = 4  # outputs along each side of a patch
 _POINTS = (0, 1, -1, 0.5, -2)  # small and of mixed size, which rounds better than 0, 1, -1, 2, -2
-_MIN_CHANNELS = 16  # of the input: with fewer, the transforms are all the work
+_MIN_CHANNELS = 16  # in and out: with fewer, the transforms are all the work
 _MIN_ROWS, _MAX_ROWS = 12, 768  # patches in a chunk, over all its frames
 _MAX_FRAMES = 32
 _TABLE_BYTES = 9000  # for each patch: the indices and factors of the four sums
@@ -89,7 +89,7 @@ class Winograd(ConvKernel):
 
     @classmethod
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["Winograd"]:
-        if not (machine.is_cpu and isinstance(op, Conv) and op.in_channels >= _MIN_CHANNELS):
+        if not (machine.is_cpu and isinstance(op, Conv) and min(op.in_channels, op.channels) >= _MIN_CHANNELS):
             return
         if op.stride != (1, 1, 1) or op.filter_size[1:] not in ((2, 2), (3, 3)):
             return

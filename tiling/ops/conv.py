@@ -56,7 +56,7 @@ class Conv(Op):
             stored.movedim(1, -1) if stored.ndim == 5 else stored.movedim(1, -1)[:, None], outputs
         )
         if self.still and self.still.mode == "zeros":
-            filters = filters[:, self.still.before, None]
+            filters = filters[:, self.still.before, None].clone()  # a view would keep the other frames' taps
         elif self.still:
             filters = filters.sum(1, keepdim=True)
         return filters.contiguous()

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..device.machine import MIB, Machine
 from ..device.memory import Memory
+from ..kernels.patch_conv import matmul_scratch_bytes
 from ..running.prepared import MAX_PREPARED_BYTES
 from .layers import Allowance
 from .plan import Plan
@@ -66,7 +67,9 @@ def _just_over_budget(request: Request, machine: Machine, memory: Memory) -> Pla
         return None
     excess = lean.working_bytes - request.budget_bytes
     note = f"No plan is leaner than this one, which takes {math.ceil(excess / 1024)} KiB more than memory_gib."
-    return replace(lean, notes=(note,)) if 0 < excess <= min(4 * MIB, 0.4 * lean.working_bytes) else None
+    library_bytes = matmul_scratch_bytes(machine, machine.dtype, 0)  # which can be most of so small a plan
+    most = min(4 * MIB + library_bytes, (0.95 if library_bytes else 0.4) * lean.working_bytes)
+    return replace(lean, notes=(note,)) if 0 < excess <= most else None
 
 
 def _sparing_others(search: Search, free_bytes: float, memory: Memory) -> Plan | None:
