@@ -46,6 +46,6 @@ async def comfy_entrypoint() -> Any:
     try:
         from .nodes.extension import TiledVideoVAEExtension
     except Exception:
-        logging.exception("Tiled Video VAE could not load its nodes.")  # the host would log no traceback
+        logging.exception("Tiled Video VAE could not load its nodes.")  # ComfyUI would log no traceback
         raise
     return TiledVideoVAEExtension()

@@ -1,6 +1,6 @@
 """Time and peak host memory of `tiled-video-vae decode` for a clip at one and at ten times its length.
 
-python benchmarks/length.py      It uses the demo VAE. Each decode runs in a process of its own.
+python benchmarks/length.py      It uses the demo VAE. Each length runs in a process of its own.
 """
 
 import contextlib
@@ -23,23 +23,11 @@ LATENT_FRAMES, HEIGHT, WIDTH = (41, 401), 64, 96
 
 
 def decode(latent):
+    """Returns its seconds, and the peak of its process."""
+    arguments = ["decode", latent, "--vae", str(DEMO_VAE), "--tile-frames", "12", "--tile-size", "96"]
     started = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
-        status = cli.main(
-            [
-                "decode",
-                latent,
-                "--vae",
-                str(DEMO_VAE),
-                "--tile-frames",
-                "12",
-                "--tile-size",
-                "96",
-                "-o",
-                f"{latent}.mp4",
-            ]
-        )
-    assert status == 0
+        assert cli.main([*arguments, "-o", f"{latent}.mp4"]) == 0
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return time.perf_counter() - started, peak
 
@@ -51,9 +39,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for length in LATENT_FRAMES:
             latent, frames = torch.randn(1, 16, length, HEIGHT // 8, WIDTH // 8), 4 * length - 3
-            write_latent(Path(folder, "clip.latent"), latent.shape, [latent])
+            path = Path(folder, "clip.latent")
+            write_latent(path, latent.shape, [latent])
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                seconds, peak = pool.apply(decode, [str(Path(folder, "clip.latent"))])
+                _, peak = pool.apply(decode, [str(path)])
+                seconds, _ = pool.apply(decode, [str(path)])  # the first decode also starts the libraries
             first = first or (seconds / frames, peak)
             common.print_row(
                 f"{frames} x {HEIGHT} x {WIDTH}",

@@ -1,4 +1,4 @@
-"""LTX-2.3 at 129 x 512 x 512 in time tiles: the exact schedule against stable-diffusion.cpp's overlapping windows.
+"""LTX-2.3 at 129 x 512 x 512 in time tiles: the exact schedule against stable-diffusion.cpp's overlapping tiles.
 
 python benchmarks/overlap.py
 """

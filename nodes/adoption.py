@@ -13,9 +13,9 @@ from ..vae.files.checkpoint import Checkpoint
 from ..vae.files.identify import KNOWN
 from ..vae.loading import opened, read_weights, recognise
 from ..vae.video_vae import KERNELS, LATENT_SCALINGS, VideoVAE, check_choice
-from . import host
+from . import versions
 from .bounded_vae import BoundedVAE
-from .host_model import HostModel
+from .managed_model import ManagedModel
 
 # Our copy of each stock model's weights, for as long as that model lives. The stock tensors cannot be borrowed:
 # with dynamic VRAM they are read-only mappings whose GPU copies exist only while a stock layer runs.
@@ -27,7 +27,7 @@ def from_file(
 ) -> BoundedVAE:
     check_choice("latent_scaling", latent_scaling, LATENT_SCALINGS)
     check_choice("kernels", kernels, KERNELS)
-    if not host.may_load(path):
+    if not versions.may_load(path):
         raise FileError(f"{path.name} is not on this ComfyUI's list of allowed models. Ask its administrator.")
     with opened(path) as (checkpoint, name):
         layout = recognise(checkpoint, name)
@@ -40,7 +40,7 @@ def from_file(
 
 
 def _fresh_patcher(*arguments: Any, **_: Any) -> Any:
-    """How newer hosts get a second copy of the weights, for another GPU."""
+    """How newer versions get a second copy of the weights, for another GPU."""
     return from_file(*arguments).patcher
 
 
@@ -65,7 +65,7 @@ def bounded(vae: Any) -> BoundedVAE:
 
 def stock_checkpoint(vae: Any) -> Checkpoint:
     tensors = {name.replace("_orig_mod.", ""): tensor for name, tensor in vae.get_sd().items()}  # from torch.compile
-    return Checkpoint.of_tensors("stock", tensors, host.ltx_config(vae.first_stage_model))
+    return Checkpoint.of_tensors("stock", tensors, versions.ltx_config(vae.first_stage_model))
 
 
 def stock_layout(checkpoint: Checkpoint, model: torch.nn.Module) -> Layout:
@@ -80,4 +80,4 @@ def _build(
     stock: torch.nn.Module | None = None,
 ) -> BoundedVAE:
     weights = read_weights(checkpoint, layout, management.vae_offload_device(), dtype)
-    return BoundedVAE(HostModel(VideoVAE(layout, weights, device, dtype), stock))
+    return BoundedVAE(ManagedModel(VideoVAE(layout, weights, device, dtype), stock))

@@ -18,24 +18,24 @@ from ..vae.job import Job
 from ..vae.network import Conditioning
 from ..vae.source import Sink, Source
 from ..vae.video_vae import VideoVAE
-from . import host
-from .host_model import HostModel
+from . import versions
 from .latents import video_part
-from .lending import Estimator, HostLender, Patcher
+from .lending import ComfyLender, Estimator, Patcher
+from .managed_model import ManagedModel
 from .rescue import rescuing
 
 
 class BoundedVAE(comfy.sd.VAE):
     """Shallow copies share the weights, and each has its own `tiling`, `latent_scaling` and `kernels`."""
 
-    def __init__(self, model: HostModel) -> None:
+    def __init__(self, model: ManagedModel) -> None:
         vae, layout = model.vae, model.vae.layout
-        # The one state dict that sets each host version's defaults without building a network.
+        # The one state dict that sets each ComfyUI version's defaults without building a network.
         super().__init__(sd={"pixel_space_vae": torch.tensor(1.0)}, device=vae.device, dtype=vae.dtype)
         self.first_stage_model = model
         self.patcher = Patcher(model, vae.device, management.vae_offload_device())
         self.size = None
-        self.disable_offload = True  # the host cannot cast our layers one by one, so it must load them all
+        self.disable_offload = True  # ComfyUI cannot cast our layers one by one, so it must load them all
         self.tiling, self.latent_scaling, self.kernels = Tiling(), "auto", vae.kernels
         self.stock: Any = None  # the stock VAE that the weights were copied from
         self.file_config: Any = None
@@ -71,7 +71,7 @@ class BoundedVAE(comfy.sd.VAE):
         return self._estimate_bytes(self.pixels(placeholder(shape).movedim(1, -1)))
 
     def _estimate_bytes(self, source: Source) -> int:
-        sink = Sink(self.output_device, host.output_dtype())
+        sink = Sink(self.output_device, versions.output_dtype())
         return self.engine.job(source, sink, self.tiling, Estimator(self.patcher, self.device)).plan.working_bytes
 
     def decode(self, samples_in: Any, vae_options: Any = None) -> Tensor:
@@ -93,7 +93,7 @@ class BoundedVAE(comfy.sd.VAE):
         with rescuing({"samples": samples}):
             sides = [side * self.engine.space_ratio for side in (tile_x, tile_y) if side]
             job = self._job_below(self.latents(video_part(samples)), tile_t, sides)
-            return to_unit_range(job.run(host.progress()))
+            return to_unit_range(job.run(versions.progress()))
 
     def encode_tiled(
         self,
@@ -110,7 +110,7 @@ class BoundedVAE(comfy.sd.VAE):
             logging.warning("Tiled Video VAE: %s", loss)
         frames = tile_t and max(1, tile_t // self.engine.time_ratio)
         job = self._job_below(source, frames, [side for side in (tile_x, tile_y) if side])
-        return job.run(host.progress()).movedim(4, 1)
+        return job.run(versions.progress()).movedim(4, 1)
 
     def latents(self, latent: Tensor, conditioning: Conditioning | None = None, frames: int | None = None) -> Latents:
         conditioning = conditioning or self.first_stage_model.conditioning(getattr(self, "seed", None) or 0)
@@ -125,8 +125,8 @@ class BoundedVAE(comfy.sd.VAE):
 
     def job(self, source: Source, tiling: Tiling, sink: Sink | None = None, at_most: bool = False) -> Job:
         """Load the weights and plan. What `tiling` leaves automatic comes from this VAE's own."""
-        lender = HostLender(self.patcher, self.device, self.stock and self.stock.patcher)
-        sink = sink or Sink(self.output_device, host.output_dtype())
+        lender = ComfyLender(self.patcher, self.device, self.stock and self.stock.patcher)
+        sink = sink or Sink(self.output_device, versions.output_dtype())
         return self.engine.job(source, sink, tiling.over(self.tiling), lender, at_most)
 
     def _job_below(self, source: Source, frames: int | None, sides: list[int]) -> Job:
@@ -138,5 +138,5 @@ class BoundedVAE(comfy.sd.VAE):
 
 
 def to_unit_range(pixels: Tensor) -> Tensor:
-    """In place, and returned: hosts rely on either."""
+    """In place, and returned: versions of ComfyUI rely on either."""
     return pixels.add_(1).div_(2).clamp_(0, 1)

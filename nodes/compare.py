@@ -3,7 +3,7 @@
 from typing import Any
 
 import comfy.model_management as management
-import nodes as host_nodes
+import nodes as stock_nodes
 import torch
 from comfy_api.latest import io
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from ..measuring.measure import Measured, measure
 from ..tiling.device.memory import gib_text
 from ..tiling.settings import Tiling
-from . import host, inputs, lending, reports
+from . import inputs, lending, reports, versions
 from .adoption import bounded
 from .bounded_vae import to_unit_range
 from .latents import video_part
@@ -72,7 +72,7 @@ class CompareVideoVAEDecode(io.ComfyNode):
             settings, vae = Tiling.from_inputs(**tiling), bounded(vae)
             source = vae.latents(video_part(samples["samples"]))
             job = vae.job(source, settings)
-            ours = measure(lambda: to_unit_range(job.run(host.progress())).flatten(0, 1), vae.device)
+            ours = measure(lambda: to_unit_range(job.run(versions.progress())).flatten(0, 1), vae.device)
 
             stock, stock_network = stock_twin(vae)
             if stock_network:
@@ -81,10 +81,12 @@ class CompareVideoVAEDecode(io.ComfyNode):
             latent = {"samples": source.latent}
             sizes = stock_tile_size, stock_overlap, stock_temporal_size, stock_temporal_overlap
             theirs = {
-                "Stock tiled": measure(lambda: host_nodes.VAEDecodeTiled().decode(stock, latent, *sizes)[0], vae.device)
+                "Stock tiled": measure(
+                    lambda: stock_nodes.VAEDecodeTiled().decode(stock, latent, *sizes)[0], vae.device
+                )
             }
             if include_plain and stock_network:
-                theirs["Stock plain"] = measure(lambda: host_nodes.VAEDecode().decode(stock, latent)[0], vae.device)
+                theirs["Stock plain"] = measure(lambda: stock_nodes.VAEDecode().decode(stock, latent)[0], vae.device)
 
             summary, table = _report(ours, theirs)
             if not stock_network:

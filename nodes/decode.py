@@ -17,7 +17,7 @@ from ..tiling.settings import Tiling
 from ..vae.decoding import IGNORED_CONDITIONING
 from ..vae.network import Conditioning
 from ..vae.source import Sink
-from . import host, inputs, reports
+from . import inputs, reports, versions
 from .adoption import bounded
 from .bounded_vae import to_unit_range
 from .latents import source_frames, video_part
@@ -34,7 +34,7 @@ def _to_images(
         if conditioning and not source.layout.timestep_conditioned:
             source.notes.append(IGNORED_CONDITIONING)
         job = vae.job(source, settings)
-        images = to_unit_range(job.run(host.progress())).flatten(0, 1)
+        images = to_unit_range(job.run(versions.progress())).flatten(0, 1)
     return reports.with_plan(job, started, images)
 
 
@@ -83,7 +83,7 @@ class TimestepConditionedDecode(inputs.ChecksOverlap):
                     default=0,
                     min=0,
                     max=2**64 - 1,
-                    control_after_generate=host.fixed_seed(),
+                    control_after_generate=versions.fixed_seed(),
                     optional=True,
                     tooltip="64 bits. The same seed gives the same noise, at any tiling and on any device.",
                 ),
@@ -172,7 +172,7 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
             if source.layout.output_channels > 3:
                 source.notes.append("The alpha channel is left out: H.264 has none.")
             job = vae.job(source, settings, Sink(torch.device("cpu"), torch.float32, stream=True, lockstep=False))
-            with closing(job.stream(host.progress())) as stream:
+            with closing(job.stream(versions.progress())) as stream:
                 write_video(path, slabs(stream), frame_rate, quality, sound)
-        image = to_unit_range(last_frame).to(vae.output_device, host.output_dtype())
+        image = to_unit_range(last_frame).to(vae.output_device, versions.output_dtype())
         return reports.with_plan(job, started, InputImpl.VideoFromFile(str(path)), image)

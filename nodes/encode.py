@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..tiling.settings import Tiling
 from ..vae.encoding import EXTRA_FRAMES
-from . import host, inputs, reports
+from . import inputs, reports, versions
 from .adoption import bounded
 from .latents import padded
 
@@ -42,6 +42,6 @@ class TiledSpatialEncode(io.ComfyNode):
         started, settings, vae = time.perf_counter(), Tiling.from_inputs(**tiling), bounded(vae)
         source = vae.pixels(pixels, extra_frames)
         job = vae.job(source, settings)
-        samples = job.run(host.progress()).movedim(4, 1)
+        samples = job.run(versions.progress()).movedim(4, 1)
         latent = padded(samples, source.length) if source.padded else {"samples": samples}
         return reports.with_plan(job, started, latent)

@@ -60,7 +60,7 @@ def overlap_input() -> Any:
         min=-1,
         max=MAX_FRAMES,
         optional=True,
-        tooltip="-1: the exact result. From 0 up: stable-diffusion.cpp's approximate windows for LTX, with this "
+        tooltip="-1: the exact result. From 0 up: stable-diffusion.cpp's approximate tiles for LTX, with this "
         "many latent frames of look-ahead. It must be smaller than tile_frames (4 when automatic).",
     )
 

@@ -8,26 +8,26 @@ import torch
 
 from ..tiling.device.memory import Memory, free_host_bytes
 from ..vae.lender import Lender
-from . import host
+from . import versions
 
-_WEIGHT_ALLOWANCE = 1.1  # the host frees this multiple of the weights it loads
+_WEIGHT_ALLOWANCE = 1.1  # ComfyUI frees this multiple of the weights it loads
 
 
 class Patcher(comfy.model_patcher.ModelPatcher):
-    """Drops the prepared weights whenever the host asks this model for memory."""
+    """Drops the prepared weights whenever ComfyUI asks this model for memory."""
 
     def partially_unload(self, *arguments: Any, **options: Any) -> Any:
         self.model.vae.weights.prepared.clear()
         return super().partially_unload(*arguments, **options)
 
     def detach(self, unpatch_all: bool = True) -> Any:
-        if unpatch_all:  # else the host is only about to load it again
+        if unpatch_all:  # else ComfyUI is only about to load it again
             self.model.vae.weights.prepared.clear()
         return super().detach(unpatch_all)
 
 
-class HostLender(Lender):
-    """What other models hold is reclaimable, and the host is asked for no more than the plan takes."""
+class ComfyLender(Lender):
+    """What other models hold is reclaimable, and ComfyUI is asked for no more than the plan takes."""
 
     def __init__(self, patcher: Any, device: torch.device, stock_patcher: Any = None) -> None:
         super().__init__(device)
@@ -42,7 +42,7 @@ class HostLender(Lender):
             unload(self.stock_patcher)
         unloaded_bytes = _WEIGHT_ALLOWANCE * (self.patcher.model_size() - self.patcher.loaded_size())
         free_bytes, most_bytes = management.get_free_memory(self.device) - unloaded_bytes, self._empty_card_bytes()
-        if self.device.type != "cpu":  # the host clears this much for any model, so a leaner plan would spare nothing
+        if self.device.type != "cpu":  # ComfyUI clears this much for any model, so a leaner plan would spare nothing
             free_bytes = max(free_bytes, min(management.minimum_inference_memory(), most_bytes))
         return self._memory(free_bytes, most_bytes)
 
@@ -50,19 +50,19 @@ class HostLender(Lender):
         return float(management.get_total_memory(self.device) - self.patcher.model_size())
 
     def release_host_memory(self) -> bool:
-        host.release_pinned_weights(self.device)
+        versions.release_pinned_weights(self.device)
         return True
 
     def lend(self, device_bytes: float) -> Memory:
         management.load_models_gpu([self.patcher], memory_required=device_bytes, force_full_load=True)
         self.weights_resident = self.patcher.model.vae.weights.are_on(self.device)
-        # Newer hosts leave idle models where they are until pushed out: push no further than was asked for.
+        # Newer versions leave idle models where they are until pushed out: push no further than was asked for.
         asked = max(management.get_free_memory(self.device), device_bytes + 1 + management.extra_reserved_memory())
-        free_bytes = host.free_bytes(self.patcher, self.device)
+        free_bytes = versions.free_bytes(self.patcher, self.device)
         return self._memory(min(asked, free_bytes), free_bytes)
 
 
-class Estimator(HostLender):
+class Estimator(ComfyLender):
     """For callers who ask before they load, to learn what to evict: what is free now does not count."""
 
     def offer(self) -> Memory:

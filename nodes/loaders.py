@@ -87,7 +87,7 @@ class TiledVideoVAELoader(io.ComfyNode):
         path = _files().get(vae_name.replace("\\", "/"))
         if path is None:
             raise FileError(f"{vae_name} is not in models/vae or models/vae_approx. Put it there, or choose another.")
-        if precision not in _PRECISIONS or device not in _DEVICES:  # the host does not check linked values
+        if precision not in _PRECISIONS or device not in _DEVICES:  # ComfyUI does not check linked values
             raise InputError(f"precision must be one of {_PRECISIONS} and device one of {list(_DEVICES)}.")
         vae = from_file(path, _DEVICES[device](), DTYPES.get(precision), latent_scaling, kernels)
         return _announce(vae)

@@ -11,7 +11,7 @@ import folder_paths
 
 from ..errors import TiledVAEError
 from ..media.latent_file import write_latent
-from . import host
+from . import versions
 from .latents import parts, source_frames
 
 
@@ -21,7 +21,7 @@ def rescuing(latent: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if host.is_cancel(error):
+        if versions.is_cancel(error):
             raise
         ours = isinstance(error, TiledVAEError)
         cause = str(error) if ours else f"{type(error).__name__}: {error}"

@@ -75,13 +75,13 @@ class Card:
         for name, fake in fakes.items():
             monkeypatch.setattr(torch.cuda, name, fake)
 
-        # Earlier work, still queued, uses the memory that the courier's stages are about to be given.
-        stages = []
-        self.main.queue.append(lambda: [stage.bytes.fill_(255) for stage in stages])
+        # Earlier work, still queued, uses the memory that the courier's docks are about to be given.
+        docks = []
+        self.main.queue.append(lambda: [dock.bytes.fill_(255) for dock in docks])
         self.eager, self.courier = (), None
         self.courier = courier.StreamCourier(torch.device("cpu"))
-        stages += self.courier.stages
-        self.stages, self.eager = [self.holding(stage.bytes) for stage in stages], eager
+        docks += self.courier.docks
+        self.docks, self.eager = [self.holding(dock.bytes) for dock in docks], eager
 
     def holding(self, tensor):
         self.storages.add(tensor.untyped_storage().data_ptr())
@@ -119,7 +119,7 @@ def test_every_copy_waits_for_what_it_must(monkeypatch, eager, shape):
         card.main.add(block.zero_)
         card.courier.upload(block, parked)
         card.courier.download(output, block)
-    # Several in one direction, so that each stage and each pinned buffer is taken again while it may be busy.
+    # Several in one direction, so that each dock and each pinned buffer is taken again while it may be busy.
     blocks = card.holding(torch.zeros(9, *shape))
     for number, each in enumerate(blocks):
         card.courier.upload(each, torch.full(shape, float(number)))
@@ -148,6 +148,6 @@ def test_after_an_interrupt_no_copy_lands_in_memory_that_was_given_back(monkeypa
         patch.setattr(card.main, "wait_event", interrupt)
         card.courier.upload(card.holding(torch.zeros(8)), torch.ones(8))
     card.courier.close()
-    card.main.add(lambda: [stage.fill_(7) for stage in card.stages])
+    card.main.add(lambda: [dock.fill_(7) for dock in card.docks])
     card.finish()
-    assert all((stage == 7).all() for stage in card.stages)
+    assert all((dock == 7).all() for dock in card.docks)

@@ -180,7 +180,7 @@ def card(monkeypatch, dtype, capability, backend, efficient_attention, optional_
 def test_an_old_card_in_bfloat16_gets_kernels_whose_memory_is_planned(monkeypatch):
     machine = card(monkeypatch, torch.bfloat16, (7, 5), "Slow3d", efficient_attention=False)
     assert not machine.has_bfloat16 and not machine.native
-    pretend(monkeypatch, **vars(machine) | {"device": META, "staged_copies": False, "fused_norm": False})
+    pretend(monkeypatch, **vars(machine) | {"device": META, "pinned_copies": False, "fused_norm": False})
     job = job_for(released(), "decode", (3, 30, 52), Tiling(0.25))
     with Counter("meta") as counter:
         job.run()
@@ -193,7 +193,7 @@ def test_a_new_card_gets_the_library_triton_and_a_margin_unless_plain(monkeypatc
     machines = (card(monkeypatch, torch.bfloat16, (8, 9), "Cudnn", True, optional) for optional in (True, False))
     auto, plain = (planner.plan(request, machine, Memory()) for machine in machines)
     assert {kernel.name for kernel in auto.kernels.values()} >= {"library", "Triton", "fused attention"}
-    assert not any(kernel.optional for kernel in plain.kernels.values()) and not plain.machine.staged_copies
+    assert not any(kernel.optional for kernel in plain.kernels.values()) and not plain.machine.pinned_copies
     assert plain.working_bytes > planner.plan(request, DRY, Memory()).working_bytes / 0.9
 
 

@@ -28,10 +28,10 @@ class Tiling:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= least):
                 raise InputError(f"{name} is {value!r}. Give a whole number from {least} up, or leave it automatic.")
-        window = self.tile_frames or OVERLAP_TILE_FRAMES
-        if self.temporal_overlap is not None and self.temporal_overlap >= window:
+        frames = self.tile_frames or OVERLAP_TILE_FRAMES
+        if self.temporal_overlap is not None and self.temporal_overlap >= frames:
             raise InputError(
-                f"temporal_overlap ({self.temporal_overlap}) must be smaller than tile_frames ({window}). "
+                f"temporal_overlap ({self.temporal_overlap}) must be smaller than tile_frames ({frames}). "
                 "Lower it, raise tile_frames, or turn the overlap off for the exact result."
             )
 

@@ -8,7 +8,7 @@ from ..tiling.device.memory import Memory, free_bytes, free_host_bytes
 
 
 class Lender:
-    """Lends what is free. A host that manages the device puts its own in place of this one."""
+    """Lends what is free. ComfyUI, which manages the device, puts its own in place of this one."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

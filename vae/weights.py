@@ -10,7 +10,7 @@ from ..tiling.running.prepared import PreparedStore
 
 
 class Weights(nn.Module):
-    """A tree of modules under the original tensor names, so that a host can move it, measure it and save it."""
+    """A tree of modules under the original tensor names, so that ComfyUI can move it, measure it and save it."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class Weights(nn.Module):
 
 
 def own_copy(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A copy that shares nothing with the file or the host's model, with kernels channels-last."""
+    """A copy that shares nothing with the file or ComfyUI's model, with filters channels-last."""
     like = torch.empty(tensor.shape, device="meta")
     strides = (channels_last(like) if like.ndim >= 4 else like).stride()
     return torch.empty_strided(tensor.shape, strides, device=device, dtype=dtype).copy_(tensor.detach())

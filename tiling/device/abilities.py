@@ -13,7 +13,7 @@ from .triton_support import triton_works
 
 
 def describe(device: torch.device, dtype: torch.dtype, optional_kernels: bool = True) -> Machine:
-    """With nominal speeds. It is asked anew for each call, because a host may switch torch's backends."""
+    """With nominal speeds. It is asked anew for each call, because ComfyUI may switch torch's backends."""
     if device.type == "meta":
         machine = Machine(device, dtype)
     elif device.type == "cpu":
@@ -57,7 +57,7 @@ def _cuda(device: torch.device, dtype: torch.dtype, optional_kernels: bool) -> M
         fused_norm=hasattr(torch.ops.aten, "_fused_rms_norm"),
         triton=optional_kernels and dtype != torch.float64 and triton_works(device, dtype),
         usable_share=0.85,
-        staged_copies=optional_kernels,
+        pinned_copies=optional_kernels,
     )
 
 

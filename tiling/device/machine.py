@@ -40,7 +40,7 @@ class Machine:
     separate_memory: bool = True  # from the host's, so that parking helps
     weights_resident: bool = True  # else each use uploads them, as under ComfyUI's --novram
     usable_share: float = 1.0  # of the budget; the rest is left for cuDNN's workspace and for fragmentation
-    staged_copies: bool = False  # through pinned memory, on side streams
+    pinned_copies: bool = False  # through pinned memory, on side streams
     chunk_bytes: int = 256 * MIB  # a kernel gains nothing from larger scratch tensors
     cache_bytes: float = math.inf  # passes over larger blocks are slower
     fresh_block_bytes: float = math.inf  # the C allocator maps larger blocks afresh each time, and every page faults

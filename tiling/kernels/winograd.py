@@ -197,8 +197,8 @@ class Winograd(ConvKernel):
         tall, wide = rounded_up(height - margin, PATCH) + margin, rounded_up(width - margin, PATCH) + margin
         cells = source.new_empty(frames, tall, wide, channels, dtype=self.dtype)
         (cells if (tall, wide) == (height, width) else cells.zero_())[:, :height, :width] = source
-        real = np.arange(frames * tall * wide).reshape(frames, tall, wide)
-        real = real[:, : tall - margin : PATCH, : wide - margin : PATCH].reshape(frames, -1)
+        numbers = np.arange(frames * tall * wide).reshape(frames, tall, wide)
+        real = numbers[:, : tall - margin : PATCH, : wide - margin : PATCH].reshape(frames, -1)
         step, patches = self._multiplied(frames - self._halo, real.shape[1])
         corners, within = np.zeros((step + self._halo, patches), dtype=np.int32), down.rows[0].numpy()
         corners[:frames, : real.shape[1]] = real

@@ -124,7 +124,7 @@ class Layers:
         return self._priced.setdefault((value, kernel), priced)
 
     def uploaded_bytes(self, value: int) -> int:
-        """At each use, of weights that the host left behind."""
+        """At each use, of weights that ComfyUI left behind."""
         stored = (weight.elements for weight in self.graph.ops[value].weights if not weight.make)
         return 0 if self.machine.weights_resident else sum(stored) * self.machine.itemsize
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..device.machine import MIB, Machine
 from ..graph.span import Size, extent
 from ..graph.wiring import Wiring
-from ..running.courier import PINNED_BYTES, STAGING_BYTES
+from ..running.courier import DOCK_BYTES, PINNED_BYTES
 from .candidates import Candidates
 from .layers import Allowance, Layers, StageCost
 from .plan import Plan, Segment
@@ -53,7 +53,7 @@ class Search:
 
         made = [weight.elements * (8 if weight.indices else machine.itemsize) for weight in self.graph.made_weights()]
         scalars = 16 * len(self.graph.ops) + 24 * extent(self.boxes[-1][0])  # the norms' constants; the check for NaN
-        self._constant_bytes = sum(made) + scalars + STAGING_BYTES * machine.staged_copies
+        self._constant_bytes = sum(made) + scalars + DOCK_BYTES * machine.pinned_copies
         self._making_bytes = 4 * max(made, default=0)
 
     def modes(self) -> list[Mode]:
@@ -82,7 +82,7 @@ class Search:
         read_frames = time.most[0].ravel() if mode.chained else self.graph.sizes[0][0]  # type: ignore[index]
         host = parked + handed_over + request.input_copy_bytes + request.input_frame_bytes * read_frames
         device = self._constant_bytes + tails - parked + (0 if machine.separate_memory else host)
-        host = host + PINNED_BYTES * machine.staged_copies + (0 if request.slab_frames else request.output_host_bytes)
+        host = host + PINNED_BYTES * machine.pinned_copies + (0 if request.slab_frames else request.output_host_bytes)
         return _Lasting(device, host, parked)
 
     def _slab(self, boundary: int, parked: bool, mode: Mode) -> tuple[np.ndarray, ...]:

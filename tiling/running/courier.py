@@ -10,8 +10,8 @@ from torch import Tensor
 from ..device.machine import Machine
 
 PIECE_BYTES = 4 * 2**20
-_STAGES, _PINNED = 3, 32
-STAGING_BYTES = 2 * _STAGES * PIECE_BYTES  # on the device
+_DOCKS, _PINNED = 3, 32
+DOCK_BYTES = 2 * _DOCKS * PIECE_BYTES  # on the device
 PINNED_BYTES = _PINNED * PIECE_BYTES  # on the host: Python waits for the GPU only when it is this far ahead
 
 
@@ -46,7 +46,7 @@ class Courier:
         """Give back any buffers, dropping what is still on its way."""
 
 
-class _Stage:
+class _Dock:
     """A contiguous buffer on the device, which the bus can read or write in one go."""
 
     def __init__(self, device: torch.device) -> None:
@@ -79,9 +79,9 @@ class StreamCourier(Courier):
         super().__init__(device)
         self.main = torch.cuda.current_stream(device)
         self.up, self.down = torch.cuda.Stream(device), torch.cuda.Stream(device)
-        self.stages, self.pinned = [_Stage(device) for _ in range(2 * _STAGES)], [_Pinned() for _ in range(_PINNED)]
-        self.up_turns, self.down_turns = itertools.cycle(range(_STAGES)), itertools.cycle(range(_STAGES, 2 * _STAGES))
-        self.up.wait_stream(self.main)  # the stages' memory may still be in use by queued work
+        self.docks, self.pinned = [_Dock(device) for _ in range(2 * _DOCKS)], [_Pinned() for _ in range(_PINNED)]
+        self.up_turns, self.down_turns = itertools.cycle(range(_DOCKS)), itertools.cycle(range(_DOCKS, 2 * _DOCKS))
+        self.up.wait_stream(self.main)  # the docks' memory may still be in use by queued work
 
     def _oldest_pinned(self) -> _Pinned:
         self.pinned.append(self.pinned.pop(0))
@@ -93,27 +93,27 @@ class StreamCourier(Courier):
             if slot.delivery and slot.delivery[0].untyped_storage().data_ptr() == address:
                 slot.settle()
         for device_piece, host_piece in _pieces(target, source):
-            slot, stage = self._oldest_pinned(), self.stages[next(self.up_turns)]
-            pinned, staged = slot.take(device_piece), _shaped(stage.bytes, device_piece)
+            slot, dock = self._oldest_pinned(), self.docks[next(self.up_turns)]
+            pinned, docked = slot.take(device_piece), _shaped(dock.bytes, device_piece)
             pinned.copy_(host_piece)
-            self.up.wait_event(stage.free)
+            self.up.wait_event(dock.free)
             with torch.cuda.stream(self.up):
-                staged.copy_(pinned, non_blocking=True)
+                docked.copy_(pinned, non_blocking=True)
             slot.crossed.record(self.up)
             self.main.wait_event(slot.crossed)
-            device_piece.copy_(staged)
-            stage.free.record(self.main)
+            device_piece.copy_(docked)
+            dock.free.record(self.main)
 
     def download(self, target: Tensor, source: Tensor) -> None:
         for device_piece, host_piece in _pieces(source, target):
-            slot, stage = self._oldest_pinned(), self.stages[next(self.down_turns)]
-            pinned, staged = slot.take(device_piece), _shaped(stage.bytes, device_piece)
-            self.main.wait_event(stage.free)
-            staged.copy_(device_piece)
+            slot, dock = self._oldest_pinned(), self.docks[next(self.down_turns)]
+            pinned, docked = slot.take(device_piece), _shaped(dock.bytes, device_piece)
+            self.main.wait_event(dock.free)
+            docked.copy_(device_piece)
             self.down.wait_stream(self.main)
             with torch.cuda.stream(self.down):
-                pinned.copy_(staged, non_blocking=True)
-            stage.free.record(self.down)
+                pinned.copy_(docked, non_blocking=True)
+            dock.free.record(self.down)
             slot.crossed.record(self.down)
             slot.delivery = host_piece, pinned
 
@@ -123,13 +123,13 @@ class StreamCourier(Courier):
                 slot.settle()
 
     def close(self) -> None:
-        self.main.wait_stream(self.up)  # before torch hands the stages to other work
-        self.stages.clear()
+        self.main.wait_stream(self.up)  # before torch hands the docks to other work
+        self.docks.clear()
         self.pinned.clear()
 
 
 def courier_for(machine: Machine) -> Courier:
-    return (StreamCourier if machine.staged_copies else Courier)(machine.device)
+    return (StreamCourier if machine.pinned_copies else Courier)(machine.device)
 
 
 def _pinned(size_bytes: int) -> Tensor:
@@ -144,7 +144,7 @@ def _shaped(buffer: Tensor, like: Tensor) -> Tensor:
 
 
 def _pieces(on_device: Tensor, on_host: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Matching views, each small enough for a stage."""
+    """Matching views, each small enough for a dock."""
     if on_device.nbytes <= PIECE_BYTES:
         yield on_device, on_host
     elif rows := PIECE_BYTES // on_device[0].nbytes:

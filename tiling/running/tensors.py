@@ -11,7 +11,7 @@ from ..graph.weight import Setting, Weight
 
 
 class Tensors:
-    """A `Lookup`. Stored tensors are asked for anew in each call, because a host may move them between calls."""
+    """A `Lookup`. Stored tensors are asked for anew in each call, because ComfyUI may move them between calls."""
 
     def __init__(self, stored: Callable[[str], Tensor], settings: Mapping[str, Any], machine: Machine) -> None:
         self._stored, self._settings, self._machine = stored, settings, machine
@@ -34,7 +34,7 @@ class Tensors:
             return argument
         if self._machine.weights_resident or self._machine.device.type == "meta":
             return self(argument)
-        # A large weight that the host left behind is used where it lies.
+        # A large weight that ComfyUI left behind is used where it lies.
         return (self(argument) if argument.make else self._stored(argument.name)).to(
             torch.device("cpu"), self._machine.dtype
         )

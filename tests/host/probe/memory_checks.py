@@ -21,7 +21,7 @@ from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.nodes import adoption, lending
 from tiled_video_vae.nodes.bounded_vae import BoundedVAE
 from tiled_video_vae.nodes.decode import _to_images
-from tiled_video_vae.nodes.host_model import HostModel
+from tiled_video_vae.nodes.managed_model import ManagedModel
 from tiled_video_vae.tiling.device.memory import GIB
 from tiled_video_vae.vae.synthetic import RELEASED, random_vae
 
@@ -75,7 +75,7 @@ def memory_requests():
     def decode_beside(diffusion_gib, tiling, other_programs_gib=0):
         """Its plan, and the GiB of the diffusion model that were unloaded for it."""
         with card(diffusion_gib, other_programs_gib) as diffusion:
-            vae = BoundedVAE(HostModel(random_vae(RELEASED["wan2.1"], "meta", torch.bfloat16)))
+            vae = BoundedVAE(ManagedModel(random_vae(RELEASED["wan2.1"], "meta", torch.bfloat16)))
             before = diffusion.loaded_size()
             plan = vae.job(vae.latents(torch.zeros(1, 16, 21, 90, 160)), tiling).plan
             assert plan.working_bytes <= management.get_free_memory() and vae.patcher.loaded_size() > 0

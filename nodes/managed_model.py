@@ -10,7 +10,7 @@ from ..vae.network import Conditioning
 from ..vae.video_vae import VideoVAE
 
 
-class HostModel(nn.Module):
+class ManagedModel(nn.Module):
     def __init__(self, vae: VideoVAE, stock_model: nn.Module | None = None) -> None:
         super().__init__()
         self.vae = vae

@@ -13,13 +13,13 @@ from ..tiling.running.executor import Progress
 
 
 def free_bytes(patcher: Any, device: torch.device) -> float:
-    """Newer hosts keep idle models resident until they are pushed out, and only the patcher counts those as free."""
+    """Newer versions keep idle models resident until they are pushed out, and only the patcher counts those as free."""
     knows_better = device.type == "cuda" and hasattr(patcher, "get_free_memory")
     return float((patcher if knows_better else management).get_free_memory(device))
 
 
 def release_pinned_weights(device: torch.device) -> None:
-    """Dynamic VRAM keeps copies of weights pinned in most of the host's memory, and can read them from disk again."""
+    """Dynamic VRAM keeps copies of weights pinned in most of the host memory, and can read them from disk again."""
     everything = management.get_total_memory(torch.device("cpu"))
     if hasattr(management, "ensure_pin_budget"):
         management.ensure_pin_budget(everything)
@@ -41,12 +41,12 @@ def output_dtype() -> torch.dtype:
 
 
 def fixed_seed() -> Any:
-    """A seed that changed by itself would decode again on every run. Older hosts cannot be told so."""
+    """A seed that changed by itself would decode again on every run. Older versions cannot be told so."""
     return io.ControlAfterGenerate.fixed if hasattr(io, "ControlAfterGenerate") else True
 
 
 def ltx_config(model: Any) -> dict[str, Any] | None:
-    """Of a stock LTX model. Older hosts do not keep it, but the model still shows what it was built from."""
+    """Of a stock LTX model. Older versions do not keep it, but the model still shows what it was built from."""
     if isinstance(getattr(model, "config", None), dict):
         return dict(model.config)
     if not hasattr(getattr(model, "decoder", None), "blocks_desc"):
