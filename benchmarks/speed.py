@@ -39,11 +39,6 @@ class Result(NamedTuple):
     error: float  # the largest distance from ComfyUI's plain result
 
 
-def matmul_rate(device, dtype):
-    a = torch.randn(*[2048 if device.type == "cpu" else 8192] * 2).to(device, dtype)
-    return 2 * len(a) ** 3 / min(timed(lambda: a @ a, device)[1] for _ in range(6))
-
-
 def input_for(vae, kind, size):
     cells = (size[0] - 1) // vae.time_ratio + 1, size[1] // vae.space_ratio, size[2] // vae.space_ratio
     return (latent if kind == "decode" else clip)(vae, *cells, dtype=torch.float32)
@@ -100,17 +95,11 @@ def race(models, kind, size, args):
     )
 
 
-def report(title, results, note, rate):
-    common.print_header(title, "Speed", "Working MiB", "TFLOP", "Share of matmul rate", "Largest error")
+def report(title, results, note):
+    common.print_header(title, "Speed", "Working MiB", "TFLOP", "Largest error")
     for name, result in results.items():
-        speed, share = results[PLAIN].seconds / result.seconds, result.flops / result.seconds / rate
-        figures = (
-            f"{result.working_bytes / MIB:.0f}",
-            f"{result.flops / 1e12:.2f}",
-            f"{share:.0%}",
-            f"{result.error:.1e}",
-        )
-        common.print_row(name, f"{speed:.2f}x", *figures)
+        speed, memory = results[PLAIN].seconds / result.seconds, result.working_bytes / MIB
+        common.print_row(name, f"{speed:.2f}x", f"{memory:.0f}", f"{result.flops / 1e12:.2f}", f"{result.error:.1e}")
     print(f"\n{note} ComfyUI plain took {results[PLAIN].seconds:.1f} s.")
 
 
@@ -195,17 +184,16 @@ def main():
     version = common.import_comfyui(device)
     if version is None:
         raise SystemExit(f"Run this with ComfyUI's Python. Or {MISSING}.")
-    rate, decodes = matmul_rate(device, dtype), {}
-    weights = args.vae.name if args.vae else "Random weights"
+    decodes, weights = {}, args.vae.name if args.vae else "Random weights"
     caption = f"{weights}, {args.precision}; {common.machine(device)}; ComfyUI {version}"
-    print(f"{caption}. Matrix multiply: {rate / 1e9:,.0f} GFLOP/s.")
+    print(caption)
     for vae, family, config, size in entrants(args, device, dtype):
         models = contestants.build(vae, None if args.quick else family, config)
         for kind in args.kind or KINDS:
             title = f"{vae.name} {kind}, {' x '.join(map(str, size))}"
             with torch.inference_mode():
                 results, note = race(models, kind, size, args)
-                report(title, results, note, rate)
+                report(title, results, note)
                 if kind == "decode":
                     if not (decodes or args.quick):
                         report_scaling(vae, size, results[OURS].seconds)
