@@ -1,8 +1,12 @@
 """The `tiled-video-vae` command."""
 
 import argparse
+import io
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 from .commands import check, decode, demo, encode, inspect, plan
 from .errors import TiledVAEError
@@ -24,12 +28,38 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    for output in sys.stdout, sys.stderr:
+        if isinstance(output, io.TextIOWrapper):
+            output.reconfigure(errors="backslashreplace")  # a console may lack the letters of a file's name
     args = parser().parse_args(arguments)
     try:
-        return _COMMANDS[args.command].run(args) or 0
+        with _stopping_cleanly():
+            return _COMMANDS[args.command].run(args) or 0
     except TiledVAEError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("Cancelled.", file=sys.stderr)
-        return 130
+    except KeyboardInterrupt as stop:
+        with suppress(OSError):  # the terminal has hung up
+            print("Cancelled.", file=sys.stderr)
+        return 128 + int(stop.args[0] if stop.args else signal.SIGINT)
+
+
+@contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """Signals that would end the process on the spot act like Ctrl-C. One that is ignored, as by nohup, stays so."""
+    names = (
+        ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK") if threading.current_thread() is threading.main_thread() else ()
+    )
+    numbers = [
+        number for number in signal.Signals if number.name in names and signal.getsignal(number) == signal.SIG_DFL
+    ]
+
+    def stop(number: int, _: object) -> None:
+        for each in numbers:
+            signal.signal(each, signal.SIG_IGN)  # a second one must not break off the cleaning up
+        raise KeyboardInterrupt(number)
+
+    with ExitStack() as stack:
+        for number in numbers:
+            stack.callback(signal.signal, number, signal.signal(number, stop))
+        yield

@@ -1,6 +1,7 @@
 """Encode and decode a clip in one tile and in many, and show that the results are the same."""
 
 from argparse import ArgumentParser, Namespace
+from fractions import Fraction
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ from ..vae.job import ONE_TILE
 from ..vae.source import MAX_FRAMES, Source
 from ..vae.video_vae import VideoVAE
 from . import options
+from .output import check_replaceable, writing_to
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,19 +32,27 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_tiling(parser)
     options.add_device(parser)
     options.add_scaling(parser)
+    options.add_colour(parser)
 
 
 def run(args: Namespace) -> None:
+    output = args.output or Path("demo.mp4")
+    with writing_to(output, args.video, args.vae):
+        check_replaceable(output, video=True)
+        _demonstrate(args, output)
+
+
+def _demonstrate(args: Namespace, output: Path) -> None:
     many = options.tiling_from(args)
-    output = options.output_path(args.output, Path("demo.mp4"), args.video, args.vae)
     if not 0 < args.frames <= MAX_FRAMES:
         raise InputError(f"--frames is {args.frames}. Give 1 to {MAX_FRAMES:,}.")
     vae = options.vae_from(args)
-    clip, frame_rate = _clip(args.video, args.frames)
+    clip, frame_rate, pixel_aspect = _clip(args)
     encode = Pixels(vae.layout, clip)
     print(
         f"{vae.name} on {vae.device}: {clip.shape[1]} frames of {clip.shape[3]} x {clip.shape[2]}",
         *encode.notes,
+        *encode.warnings,
         sep="\n",
     )
     if many == Tiling():
@@ -58,19 +68,22 @@ def run(args: Namespace) -> None:
 
     frames, height, width, _ = one_result.shape
     scale = vae.layout.output_scale
-    source = clip[0, :frames, encode.top :, encode.left :][:, : height // scale, : width // scale]
+    source = clip[0, :frames, encode.top :, encode.left :][:, : height // scale, : width // scale, :3]
     source = source.repeat_interleave(scale, 1).repeat_interleave(scale, 2)
     print(f"The VAE's own PSNR against the source: {psnr_db(one_result[..., :3].clamp(-1, 1) - source):.1f} dB")
-    write_video(output, [torch.cat([source, one_result[..., :3], many_result[..., :3]], dim=2)], frame_rate)
+    panels = torch.cat([source, one_result[..., :3], many_result[..., :3]], dim=2)
+    write_video(output, [panels], frame_rate, pixel_aspect=pixel_aspect)
     print(f"Wrote {output}: the source, one tile and many tiles, from left to right")
 
 
-def _clip(video: Path | None, frames: int) -> tuple[Tensor, float]:
-    """[1, F, H, W, 3], and its frame rate."""
-    if video is None:
-        return moving_shapes(frames, 192, 256, seed=0).movedim(0, 3)[None], 16
-    with VideoReader(video, frames) as reader:
-        return reader.frames(0, reader.shape[0])[None], float(reader.frame_rate or 16)
+def _clip(args: Namespace) -> tuple[Tensor, Fraction, Fraction]:
+    """[1, F, H, W, C], its frame rate and its pixel aspect."""
+    if args.video is None:
+        return moving_shapes(args.frames, 192, 256, seed=0).movedim(0, 3)[None], Fraction(16), Fraction(1)
+    with VideoReader(args.video, args.frames, options.colour_from(args)) as reader:
+        for note in reader.notes:
+            print(note)
+        return reader.frames(0, reader.shape[0])[None], reader.frame_rate or Fraction(16), reader.pixel_aspect
 
 
 def _many_tiles(vae: VideoVAE, encode: Pixels) -> Tiling:

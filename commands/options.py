@@ -3,11 +3,11 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from tqdm import tqdm
 
 from ..errors import InputError
+from ..media.colour import MATRICES, RANGES, Colour
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
 from ..vae.encoding import EXTRA_FRAMES
@@ -49,6 +49,11 @@ def add_extra_frames(parser: ArgumentParser) -> None:
     parser.add_argument("--extra-frames", choices=EXTRA_FRAMES, default="trim", help="frames past the last whole group")
 
 
+def add_colour(parser: ArgumentParser) -> None:
+    parser.add_argument("--colour-matrix", choices=MATRICES, help="of the video (default: its tag, else a guess)")
+    parser.add_argument("--colour-range", choices=RANGES, help="of the video (default: its tag, else limited)")
+
+
 def tiling_from(args: Namespace) -> Tiling:
     return Tiling.from_inputs(args.memory_gib, args.tile_frames, args.tile_size, args.temporal_overlap)
 
@@ -59,11 +64,8 @@ def vae_from(args: Namespace) -> VideoVAE:
     return load(args.vae, args.device, DTYPES.get(args.precision), args.latent_scaling, args.kernels)
 
 
-def output_path(given: Path | None, default: Path, *inputs: Path | None) -> Path:
-    path = given or default
-    if path.exists() and any(source and source.exists() and path.samefile(source) for source in inputs):
-        raise InputError(f"The output {path} is also an input, which would be lost. Choose another with --output.")
-    return path
+def colour_from(args: Namespace) -> Colour:
+    return Colour(args.colour_matrix, args.colour_range)
 
 
 @contextmanager

@@ -2,44 +2,69 @@
 
 import json
 import math
+import re
 import struct
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import FileError
+from . import kinds
 from .atomic import replacing
 
 _TENSOR, _MARKER = "latent_tensor", "latent_format_version_0"
-_UNMARKED_SCALE = 0.18215  # ComfyUI divides files without the marker by this
+UNMARKED_SCALE = 0.18215  # ComfyUI divides files without the marker by this
+_REMEDY = "Use a file from `tiled-video-vae encode` or from ComfyUI's SaveLatent node."
 
 
-class LatentFile(NamedTuple):
-    samples: Tensor  # mapped from the file, so only the parts in use take memory
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    marked: bool
     frames: int | None  # of the source clip, where it was padded
     frame_rate: Fraction | None
+    pixel_aspect: Fraction | None  # width over height
 
 
-def read_latent(path: Path) -> LatentFile:
-    remedy = "Use a file from `tiled-video-vae encode` or from ComfyUI's SaveLatent node."
+def read_header(path: Path) -> Header:
+    if (kind := kinds.kind_of(path)) != kinds.SAFETENSORS:
+        raise FileError(f"{path} is {kind + ', ' if kind else ''}not a latent file. {_REMEDY}")
     try:
-        with safe_open(path, framework="pt") as file:
-            names, notes = file.keys(), file.metadata() or {}
-            if _TENSOR not in names:
-                raise FileError(f"{path} is not a latent file: it holds no {_TENSOR}. {remedy}")
-            samples = file.get_tensor(_TENSOR)
-        frames = int(notes["frames"]) if "frames" in notes else None
-        frame_rate = Fraction(notes["frame_rate"]) if "frame_rate" in notes else None
+        with path.open("rb") as file:
+            entries = json.loads(file.read(min(*struct.unpack("<Q", file.read(8)), 10**8)))
+        if _TENSOR not in entries:
+            raise FileError(f"{path} is a safetensors file, but not a latent file: it holds no {_TENSOR}. {_REMEDY}")
+        notes = entries.get("__metadata__") or {}
+        frames, rate, aspect = (_number(notes, key) for key in ("frames", "frame_rate", "pixel_aspect"))
+        return Header(tuple(entries[_TENSOR]["shape"]), _MARKER in entries, frames and int(frames), rate, aspect)
     except FileError:
         raise
-    except (SafetensorError, OSError, ValueError, ZeroDivisionError) as error:
-        raise FileError(f"{path} is missing, cut short or not a latent file ({error}). {remedy}") from error
-    return LatentFile(samples if _MARKER in names else samples.float() / _UNMARKED_SCALE, frames, frame_rate)
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise _damaged(path, error) from error
+
+
+def read_latent(path: Path, rescale: bool = True) -> tuple[Tensor, Header]:
+    """Into memory: were the file mapped, copying another over it would kill the process."""
+    header = read_header(path)
+    try:
+        samples = safetensors.torch.load(path.read_bytes())[_TENSOR]
+    except (safetensors.SafetensorError, OSError, KeyError) as error:
+        raise _damaged(path, error) from error
+    return (samples.float() / UNMARKED_SCALE if rescale and not header.marked else samples), header
+
+
+def _number(notes: dict[str, Any], key: str) -> Any:
+    if key in notes and not re.fullmatch(r"\d{1,20}(\.\d{1,20}|/[1-9]\d{0,19})?", notes[key]):
+        raise ValueError(f"its {key} is {notes[key][:20]!r}")
+    return Fraction(notes[key]) if key in notes else None
+
+
+def _damaged(path: Path, error: Exception) -> FileError:
+    return FileError(f"{path} is cut short or damaged ({str(error)[:200]}). Copy or save it again.")
 
 
 def write_latent(
@@ -48,10 +73,11 @@ def write_latent(
     slabs: Iterable[Tensor],
     frames: int | None = None,
     frame_rate: Fraction | None = None,
+    pixel_aspect: Fraction | None = None,
 ) -> None:
     """Write float32 from slabs that follow one another along axis 2. safetensors' own writer needs it all at once."""
     size_bytes = 4 * math.prod(shape)
-    notes = {"frames": frames, "frame_rate": frame_rate}
+    notes = {"frames": frames, "frame_rate": frame_rate, "pixel_aspect": pixel_aspect != 1 and pixel_aspect}
     header = json.dumps(
         {
             "__metadata__": {key: str(value) for key, value in notes.items() if value},
@@ -61,7 +87,7 @@ def write_latent(
     ).encode()
     header += b" " * (-len(header) % 8)
     row_bytes, written = 4 * math.prod(shape[2:]), 0  # a row is one channel of one batch item
-    with replacing(path) as partial, partial.open("wb") as file:
+    with replacing(path) as partial, partial.open("r+b") as file:
         start = file.write(struct.pack("<Q", len(header)) + header)
         for slab in slabs:
             rows = slab.detach().to("cpu", torch.float32).reshape(shape[0] * shape[1], -1).numpy()

@@ -1,6 +1,5 @@
 """Writing frames, as they arrive, to an H.264 MP4 with optional sound."""
 
-import math
 from collections.abc import Iterable
 from contextlib import suppress
 from fractions import Fraction
@@ -14,11 +13,14 @@ from torch import Tensor
 
 from ..errors import FileError, InputError
 from .atomic import replacing
+from .colour import reformatted
 
 QUALITIES = {"best": 10, "high": 17, "medium": 23, "low": 28}  # x264's constant rate factor
 _BT709 = 1  # FFmpeg's number for its matrix, its primaries and its transfer curve alike
 _LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 8: "7.1"}
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 64000, 88200, 96000)
+_LOUDEST, _CLIPPED_AT = 1e5, 4  # a player clips at 1, and the AAC encoder fails or hangs on huge samples
+ALPHA_DROPPED = "The alpha channel is left out: H.264 has none."
 
 
 class Sound(NamedTuple):
@@ -26,23 +28,45 @@ class Sound(NamedTuple):
     sample_rate: int
 
 
-def write_video(
-    path: Path, slabs: Iterable[Tensor], frame_rate: float | Fraction, quality: str = "high", sound: Sound | None = None
-) -> None:
-    """`slabs` are [F, H, W, 3 or 4] in [-1, 1], with even sides. Alpha is dropped; sound is cut to the picture.
-
-    The settings are checked, and the file is opened, before the first slab is asked for.
-    """
-    if not (math.isfinite(frame_rate) and 0.01 <= frame_rate <= 1000):
+def check_settings(frame_rate: float | Fraction, quality: str) -> None:
+    if not 0.01 <= frame_rate <= 1000:
         raise InputError(f"The frame rate is {frame_rate}. Give 0.01 to 1000 frames per second.")
     if quality not in QUALITIES:
         raise InputError(f"The quality is {quality!r}. Use one of {', '.join(QUALITIES)}.")
-    if sound and (len(sound.waveform) not in _LAYOUTS or sound.sample_rate < 1 or not sound.waveform.isfinite().all()):
-        raise InputError("The audio must have 1 to 6 or 8 channels, and no NaN or infinity. Fix it or leave it out.")
+
+
+def _heard(sound: Sound, seconds: Fraction | None) -> Sound:
+    """The part that the picture lasts for. Only that has to be sound."""
+    if len(sound.waveform) not in _LAYOUTS or sound.sample_rate < 1:
+        raise InputError("The audio must have 1 to 6 or 8 channels, and a sample rate. Fix it or leave it out.")
+    waveform = sound.waveform[:, : seconds and round(seconds * sound.sample_rate)]
+    if waveform.numel() and not (peak := float(waveform.abs().max())) <= _LOUDEST:
+        raise InputError(
+            f"The audio holds a sample of {peak:.3g}, where full scale is 1. Check the audio VAE, or leave it out."
+        )
+    return Sound(waveform, sound.sample_rate)
+
+
+def write_video(
+    path: Path,
+    slabs: Iterable[Tensor],
+    frame_rate: float | Fraction,
+    quality: str = "high",
+    sound: Sound | None = None,
+    frames: int | None = None,
+    pixel_aspect: Fraction | None = None,
+) -> None:
+    """`slabs` are [F, H, W, 3 or 4] in [-1, 1], with even sides, and `frames` in all. Alpha is dropped.
+
+    The settings are checked, and the file is opened, before the first slab is asked for.
+    """
+    check_settings(frame_rate, quality)
+    rate = Fraction(frame_rate).limit_denominator(1001)
+    sound = sound and _heard(sound, frames / rate if frames else None)
     with replacing(path) as partial:
         container = av.open(str(partial), "w", format="mp4", options={"movflags": "+faststart"})
         try:
-            _encode(container, slabs, Fraction(frame_rate).limit_denominator(1001), QUALITIES[quality], sound)
+            _encode(container, _video_stream(container, rate, quality, pixel_aspect), slabs, rate, sound)
             container.close()
         except av.FFmpegError as error:
             raise FileError(
@@ -53,14 +77,28 @@ def write_video(
                 container.close()
 
 
-def _encode(
-    container: av.container.OutputContainer, slabs: Iterable[Tensor], rate: Fraction, crf: int, sound: Sound | None
-) -> None:
-    video = container.add_stream("h264", rate=rate, options={"crf": str(crf)})
+def _video_stream(
+    container: av.container.OutputContainer, rate: Fraction, quality: str, pixel_aspect: Fraction | None
+) -> av.VideoStream:
+    # Without cpu-independent, x264 on AVX-512 gives another file at each run.
+    options = {"crf": str(QUALITIES[quality]), "x264-params": "cpu-independent=1"}
+    video = container.add_stream("h264", rate=rate, options=options)
     video.pix_fmt = "yuv420p"
     codec = video.codec_context
     codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
     codec.color_range = ColorRange.MPEG
+    if pixel_aspect and pixel_aspect != 1:
+        codec.sample_aspect_ratio = min(max(pixel_aspect, Fraction(1, 60)), Fraction(60)).limit_denominator(1000)
+    return video
+
+
+def _encode(
+    container: av.container.OutputContainer,
+    video: av.VideoStream,
+    slabs: Iterable[Tensor],
+    rate: Fraction,
+    sound: Sound | None,
+) -> None:
     track = _Track(container, sound) if sound and sound.waveform.numel() else None
     count = 0
     for slab in slabs:
@@ -80,7 +118,8 @@ def _encode(
 
 def _yuv(picture: Tensor) -> av.VideoFrame:
     rgb = (picture[..., :3].float() * 127.5).add_(127.5).round_().clamp_(0, 255).to("cpu", torch.uint8)
-    return av.VideoFrame.from_ndarray(rgb.contiguous().numpy(), format="rgb24").reformat(
+    return reformatted(
+        av.VideoFrame.from_ndarray(rgb.contiguous().numpy(), format="rgb24"),
         format="yuv420p",
         dst_colorspace=Colorspace.ITU709,
         src_color_range=ColorRange.JPEG,
@@ -101,7 +140,7 @@ class _Track:
     def advance(self, seconds: Fraction) -> None:
         samples = self.sound.waveform[:, self.position : round(seconds * self.sound.sample_rate)]
         if samples.numel():
-            values = samples.detach().to("cpu", torch.float32).contiguous().numpy()
+            values = samples.detach().to("cpu", torch.float32).clamp(-_CLIPPED_AT, _CLIPPED_AT).contiguous().numpy()
             frame = av.AudioFrame.from_ndarray(values, format="fltp", layout=self.layout)
             frame.sample_rate, frame.time_base = self.sound.sample_rate, Fraction(1, self.sound.sample_rate)
             frame.pts = self.position

@@ -1,25 +1,22 @@
 """Getting a `BoundedVAE` from a file, or from whatever arrives on a VAE socket."""
 
-import weakref
+import copy
 from pathlib import Path
 from typing import Any
 
 import comfy.model_management as management
+import comfy.sd
 import torch
+from torch import Tensor, nn
 
 from ..errors import FileError, InputError
 from ..vae.families.layout import Layout
-from ..vae.files.checkpoint import Checkpoint
-from ..vae.files.identify import KNOWN
-from ..vae.loading import opened, read_weights, recognise
-from ..vae.video_vae import KERNELS, LATENT_SCALINGS, VideoVAE, check_choice
-from . import versions
-from .bounded_vae import BoundedVAE
-from .managed_model import ManagedModel
-
-# Our copy of each stock model's weights, for as long as that model lives. The stock tensors cannot be borrowed:
-# with dynamic VRAM they are read-only mappings whose GPU copies exist only while a stock layer runs.
-_copies: weakref.WeakKeyDictionary[torch.nn.Module, BoundedVAE] = weakref.WeakKeyDictionary()
+from ..vae.loading import opened, recognise
+from ..vae.video_vae import KERNELS, LATENT_SCALINGS, check_choice
+from . import changes, network_calls, stock_network, versions
+from .bounded_vae import BoundedVAE, to_unit_range
+from .managed_model import ManagedModel, managed
+from .model_view import model_behind
 
 
 def from_file(
@@ -31,11 +28,11 @@ def from_file(
         raise FileError(f"{path.name} is not on this ComfyUI's list of allowed models. Ask its administrator.")
     with opened(path) as (checkpoint, name):
         layout = recognise(checkpoint, name)
-        result = _build(checkpoint, layout, device, dtype or management.vae_dtype(device, list(layout.dtypes)))
-    result.kernels = kernels
-    result.first_stage_model.vae = result.engine.with_scaling(latent_scaling)
-    result.file_config = checkpoint.config
-    result.patcher.cached_patcher_init = _fresh_patcher, (path, device, result.vae_dtype, latent_scaling, kernels)
+        patcher = managed(checkpoint, layout, device, dtype or management.vae_dtype(device, list(layout.dtypes)))
+    patcher.model.vae = patcher.model.vae.with_scaling(latent_scaling)
+    patcher.cached_patcher_init = _fresh_patcher, (path, device, patcher.model.vae.dtype, latent_scaling)
+    result = of_weights(patcher)
+    result.kernels, result.file_config = kernels, checkpoint.config
     return result
 
 
@@ -44,40 +41,76 @@ def _fresh_patcher(*arguments: Any, **_: Any) -> Any:
     return from_file(*arguments).patcher
 
 
-def bounded(vae: Any) -> BoundedVAE:
-    """`vae` itself if it is ours, else a new object around our copy of its weights. The original is untouched."""
+def of_weights(patcher: Any) -> BoundedVAE:
+    """Around a `ManagedModel`."""
+    engine, layout = patcher.model.vae, patcher.model.vae.layout
+    # The one state dict that sets each ComfyUI version's defaults without building a network.
+    vae = _wrapped(comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)}, device=engine.device, dtype=engine.dtype))
+    vae.first_stage_model, vae.patcher, vae.size = patcher.model, patcher, None
+    vae.disable_offload = True  # ComfyUI cannot cast our layers one by one, so it must load them all
+    vae.latent_dim, vae.latent_channels = 3, layout.latent_channels
+    vae.output_channels, vae.conv_out_channels = layout.input_channels, layout.output_channels
+    vae.pad_channel_value, vae.working_dtypes, vae.process_output = 1.0, list(layout.dtypes), to_unit_range
+    if network_calls.in_unit_range(layout):
+        vae.process_input, vae.process_output = _unchanged, _clamped
+    _set_ratios(vae, layout, layout.output_scale)
+    return vae
+
+
+def bounded(vae: Any) -> tuple[Any, str | None]:
+    """A new `BoundedVAE` with the attributes of `vae`; or `vae` itself, and why the engine can never run it."""
     if isinstance(vae, BoundedVAE):
-        return vae
-    model = getattr(vae, "first_stage_model", None)
-    if not isinstance(model, torch.nn.Module):
-        raise InputError(f"This is an audio VAE, or an empty one. Connect a video VAE: this pack knows {KNOWN}.")
-    if model not in _copies:
-        checkpoint = stock_checkpoint(vae)
+        return copy.copy(vae), None
+    if not (hasattr(vae, "decode") or hasattr(vae, "encode")):
+        raise InputError(f"The vae input got a {type(vae).__name__}, which is no VAE. Connect a VAE loader.")
+    model = model_behind(getattr(vae, "first_stage_model", None))
+    if not isinstance(model, nn.Module):
+        return vae, "it is not a video VAE"
+    own_classes = (kind for kind in type(vae).__mro__ if kind not in comfy.sd.VAE.__mro__)
+    own_members = {name for kind in own_classes for name in vars(kind) if not name.startswith("__")}
+    if own_members or not isinstance(vae, comfy.sd.VAE):
+        return vae, f"it is another pack's {type(vae).__name__}, with code of its own"
+    result = _wrapped(vae)
+    if not isinstance(model, ManagedModel):
         try:
-            _copies[model] = _build(checkpoint, stock_layout(checkpoint, model), vae.device, vae.vae_dtype, model)
-        except FileError as error:
-            known = "" if KNOWN in str(error) else f" This pack knows {KNOWN}."
-            raise InputError(f"The connected VAE {error}{known}") from error
-    result = _copies[model].clone()
-    result.stock, result.output_device, result.seed = vae, vae.output_device, getattr(vae, "seed", 0)
+            layout = stock_network.layout_of(model)
+        except FileError:
+            return vae, stock_network.obstacle(model, vae.patcher, "decode")
+        if network_calls.in_unit_range(layout):  # ComfyUI gives the tiny LTX VAE the ratios of another
+            _set_ratios(result, layout, 1)
+    return result, None
+
+
+def routed(vae: Any, verb: str, values: Any) -> tuple[Any, str | None]:
+    """For our own nodes: the VAE to use, and why its own `decode` or `encode` must be called, if so."""
+    vae, obstacle = bounded(vae)
+    if not obstacle and changes.is_replaced(vae, verb):
+        obstacle = f"another node replaced its {verb}"
+    return vae, obstacle or vae.obstacle(verb, values)
+
+
+def _wrapped(vae: Any) -> BoundedVAE:
+    result: Any = object.__new__(BoundedVAE)
+    stale = (
+        name for name in ("decode", "encode", "decode_tiled", "encode_tiled") if not changes.is_replaced(vae, name)
+    )
+    vars(result).update(vars(vae))
+    for name in stale:
+        vars(result).pop(name, None)
+    result.first_stage_model = vae.first_stage_model
     return result
 
 
-def stock_checkpoint(vae: Any) -> Checkpoint:
-    tensors = {name.replace("_orig_mod.", ""): tensor for name, tensor in vae.get_sd().items()}  # from torch.compile
-    return Checkpoint.of_tensors("stock", tensors, versions.ltx_config(vae.first_stage_model))
+def _set_ratios(vae: BoundedVAE, layout: Layout, output_scale: int) -> None:
+    time, space, picture = layout.time_ratio, layout.space_ratio, layout.space_ratio * output_scale
+    vae.downscale_ratio = (lambda frames: max(0, (frames + time - 1) // time), space, space)
+    vae.upscale_ratio = (lambda frames: max(0, frames * time - time + 1), picture, picture)
+    vae.downscale_index_formula, vae.upscale_index_formula = (time, space, space), (time, picture, picture)
 
 
-def stock_layout(checkpoint: Checkpoint, model: torch.nn.Module) -> Layout:
-    return recognise(checkpoint, "").as_stock_loads_it(getattr(model, "latent_format", None) is None)
+def _unchanged(pixels: Tensor) -> Tensor:
+    return pixels
 
 
-def _build(
-    checkpoint: Checkpoint,
-    layout: Layout,
-    device: torch.device,
-    dtype: torch.dtype,
-    stock: torch.nn.Module | None = None,
-) -> BoundedVAE:
-    weights = read_weights(checkpoint, layout, management.vae_offload_device(), dtype)
-    return BoundedVAE(ManagedModel(VideoVAE(layout, weights, device, dtype), stock))
+def _clamped(pixels: Tensor) -> Tensor:
+    return pixels.clamp_(0, 1)

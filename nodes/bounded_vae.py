@@ -1,84 +1,149 @@
-"""A ComfyUI `VAE` that runs the engine behind every method, so that stock nodes stay within its budget."""
+"""A ComfyUI `VAE` that runs the engine behind every method, so that stock nodes stay within its budget.
+
+It has the very attributes of a stock `VAE`, and reads them at each call. So what other packs set, before or after it
+was made, is honoured. Where the engine would not give the stock result, `obstacle` says why, and stock code runs.
+"""
 
 import copy
-import logging
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import comfy.model_management as management
 import comfy.sd
+import einops
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import InputError
 from ..tiling.settings import Tiling
 from ..vae.decoding import Latents, placeholder
-from ..vae.encoding import Pixels
+from ..vae.encoding import PAD_REMEDY, Pixels
+from ..vae.families.layout import Layout
 from ..vae.job import Job
+from ..vae.lender import Lender
+from ..vae.loading import DTYPES
 from ..vae.network import Conditioning
-from ..vae.source import Sink, Source
-from ..vae.video_vae import VideoVAE
-from . import versions
+from ..vae.source import Sink, Source, gradient_warnings
+from . import changes, network_calls, reports, stock_network, versions
 from .latents import video_part
-from .lending import ComfyLender, Estimator, Patcher
+from .lending import ComfyLender, Estimator, Guest
 from .managed_model import ManagedModel
+from .model_view import NO_LAYERS, model_behind, view_of
 from .rescue import rescuing
 
+_STOCK_PAD_REMEDY = "To keep them, encode with Tiled Spatial Encode and set its extra_frames to pad."
 
-class BoundedVAE(comfy.sd.VAE):
-    """Shallow copies share the weights, and each has its own `tiling`, `latent_scaling` and `kernels`."""
 
-    def __init__(self, model: ManagedModel) -> None:
-        vae, layout = model.vae, model.vae.layout
-        # The one state dict that sets each ComfyUI version's defaults without building a network.
-        super().__init__(sd={"pixel_space_vae": torch.tensor(1.0)}, device=vae.device, dtype=vae.dtype)
-        self.first_stage_model = model
-        self.patcher = Patcher(model, vae.device, management.vae_offload_device())
-        self.size = None
-        self.disable_offload = True  # ComfyUI cannot cast our layers one by one, so it must load them all
-        self.tiling, self.latent_scaling, self.kernels = Tiling(), "auto", vae.kernels
-        self.stock: Any = None  # the stock VAE that the weights were copied from
-        self.file_config: Any = None
+def _estimate(verb: str) -> property:
+    """`memory_used_decode` or `memory_used_encode`: ours, unless stock code will run or a pack has set its own."""
+    name = f"memory_used_{verb}"
 
-        time, space, picture = layout.time_ratio, layout.space_ratio, layout.space_ratio * layout.output_scale
-        self.latent_dim, self.latent_channels = 3, layout.latent_channels
-        self.output_channels, self.conv_out_channels = layout.input_channels, layout.output_channels
-        self.pad_channel_value = 1.0
-        self.working_dtypes = list(layout.dtypes)
-        self.downscale_ratio = (lambda frames: max(0, (frames + time - 1) // time), space, space)
-        self.upscale_ratio = (lambda frames: max(0, frames * time - time + 1), picture, picture)
-        self.downscale_index_formula, self.upscale_index_formula = (time, space, space), (time, picture, picture)
-        self.process_output = to_unit_range
-        del self.memory_used_decode, self.memory_used_encode  # the base class's estimates would hide the methods
+    def get(vae: "BoundedVAE") -> Callable[..., int]:
+        given = vars(vae)[name]
+        return (
+            functools.partial(vae._working_bytes, verb) if changes.is_stock(given) and not vae.obstacle(verb) else given
+        )
 
-    @property
-    def engine(self) -> VideoVAE:
-        vae = replace(self.first_stage_model.vae, device=self.device, dtype=self.vae_dtype, kernels=self.kernels)
-        return vae.with_scaling(self.latent_scaling)
+    return property(get, lambda vae, value: vars(vae).update({name: value}))
+
+
+class _HoldsView:
+    __slots__ = ("_view",)  # outside the attributes, so that no copy takes it along
+    _view: Any
+
+
+class BoundedVAE(_HoldsView, comfy.sd.VAE):
+    """Shallow copies share the weights, and each has its own settings."""
+
+    tiling, latent_scaling, kernels = Tiling(), "auto", "auto"
+    file_config: Any = None
+    searched = False  # another pack has looked for layers in our loader's model
+    memory_used_decode, memory_used_encode = _estimate("decode"), _estimate("encode")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__
+
+    def sharing_attributes(self, kind: type = comfy.sd.VAE) -> Any:
+        """The same VAE with the methods of `kind`."""
+        other: Any = object.__new__(kind)
+        other.__dict__ = vars(self)
+        return other
 
     def clone(self) -> "BoundedVAE":
-        return copy.copy(self)
+        result = copy.copy(self)
+        result.patcher = self.patcher.clone()
+        return result
+
+    @property
+    def model(self) -> Any:
+        return vars(self)["first_stage_model"]
+
+    @property
+    def first_stage_model(self) -> Any:
+        if not (isinstance(self.model, nn.Module) and changes.is_stock(type(self.model))):
+            return self.model
+        if model_behind(getattr(self, "_view", None)) is not self.model:
+            # Not `self`: with a cycle the weights would wait for a garbage collection.
+            self._view = view_of(self.model, self.sharing_attributes(BoundedVAE))
+        return self._view
+
+    @first_stage_model.setter
+    def first_stage_model(self, model: Any) -> None:
+        self.__dict__["first_stage_model"] = model_behind(model)
+
+    @property
+    def is_adopted(self) -> bool:
+        """Whether the model is another loader's, of whose weights the engine has a copy."""
+        return not isinstance(self.model, ManagedModel)
+
+    @property
+    def layout(self) -> Layout:
+        layout = stock_network.layout_of(self.model) if self.is_adopted else self.model.vae.layout
+        return layout if self.latent_scaling == "auto" else layout.with_scaling(self.latent_scaling)
+
+    @property
+    def engine_patcher(self) -> Any:
+        return stock_network.copy_of(self.model, self.device, self.vae_dtype) if self.is_adopted else self.patcher
 
     def get_sd(self) -> dict[str, Tensor]:
-        tensors = self.engine.weights.plain_tensors()
-        implied = {name: torch.tensor(value) for name, value in self.engine.layout.implied_tensors().items()}
-        return implied | tensors
+        if self.is_adopted:
+            return dict(self.model.state_dict())
+        implied = {name: torch.tensor(value) for name, value in self.layout.implied_tensors().items()}
+        return implied | self.model.vae.weights.plain_tensors()
 
-    def memory_used_decode(self, shape: torch.Size, dtype: torch.dtype) -> int:
-        return self._estimate_bytes(self.latents(placeholder(shape)))
+    def obstacle(self, verb: str, values: Any = None) -> str | None:
+        """Why the engine would not give what the stock `decode` or `encode` gives for these values."""
+        if found := self._network_obstacle(verb, values):
+            return found
+        if changes.is_replaced(self.model, verb):
+            return f"another node replaced its network's {verb}"
+        if self.latent_dim != 3:
+            return "it is set up as an image VAE"
+        if verb == "encode" and getattr(self, "format_encoded", None):
+            return "its latents are reformatted after encoding"
+        if verb == "encode" and isinstance(values, Tensor):
+            ratio = self.layout.space_ratio
+            cropped = getattr(self, "crop_input", True) or not any(side % ratio for side in values.shape[-3:-1])
+            if self.spacial_compression_encode() != ratio or not cropped:
+                return "another node changed how it crops"
+        return None
 
-    def memory_used_encode(self, shape: torch.Size, dtype: torch.dtype) -> int:
-        return self._estimate_bytes(self.pixels(placeholder(shape).movedim(1, -1)))
-
-    def _estimate_bytes(self, source: Source) -> int:
-        sink = Sink(self.output_device, versions.output_dtype())
-        return self.engine.job(source, sink, self.tiling, Estimator(self.patcher, self.device)).plan.working_bytes
+    def _network_obstacle(self, verb: str, values: Any) -> str | None:
+        if not self.is_adopted:
+            return None
+        if found := stock_network.obstacle(self.model, self.patcher, verb):
+            return found
+        if isinstance(values, Tensor) and gradient_warnings(values):
+            return "its input requires a gradient"
+        return None if self.vae_dtype in DTYPES.values() else f"it runs in {self.vae_dtype}"
 
     def decode(self, samples_in: Any, vae_options: Any = None) -> Tensor:
-        return self.decode_tiled(samples_in)
-
-    def encode(self, pixel_samples: Tensor) -> Tensor:
-        return self.encode_tiled(pixel_samples)
+        with rescuing({"samples": samples_in}) as insure:
+            latent = video_part(samples_in)
+            if obstacle := self.obstacle("decode", latent) or (vae_options and "it was given vae_options"):
+                return self._by_stock(obstacle, "decode", latent, vae_options or {})
+            return self._decode(latent, None, [], insure)
 
     def decode_tiled(
         self,
@@ -90,10 +155,17 @@ class BoundedVAE(comfy.sd.VAE):
         overlap_t: int | None = None,
     ) -> Tensor:
         """Sizes are in latent cells, and are upper limits. Nothing overlaps."""
-        with rescuing({"samples": samples}):
-            sides = [side * self.engine.space_ratio for side in (tile_x, tile_y) if side]
-            job = self._job_below(self.latents(video_part(samples)), tile_t, sides)
-            return to_unit_range(job.run(versions.progress()))
+        with rescuing({"samples": samples}) as insure:
+            latent = video_part(samples)
+            if obstacle := self.obstacle("decode", latent):
+                return self._by_stock(obstacle, "decode_tiled", latent, tile_x, tile_y, overlap, tile_t, overlap_t)
+            sides = [side * self.layout.space_ratio for side in (tile_x, tile_y) if side]
+            return self._decode(latent, tile_t, sides, insure)
+
+    def encode(self, pixel_samples: Tensor) -> Tensor:
+        if obstacle := self.obstacle("encode", pixel_samples):
+            return self._by_stock(obstacle, "encode", pixel_samples)
+        return self._job_below(self.pixels(pixel_samples), None, []).run(reports.progress()).movedim(4, 1)
 
     def encode_tiled(
         self,
@@ -105,36 +177,114 @@ class BoundedVAE(comfy.sd.VAE):
         overlap_t: int | None = None,
     ) -> Tensor:
         """Sizes are in pixels and frames, and are upper limits. Nothing overlaps."""
-        source = self.pixels(pixel_samples)
-        for loss in source.losses:
-            logging.warning("Tiled Video VAE: %s", loss)
-        frames = tile_t and max(1, tile_t // self.engine.time_ratio)
-        job = self._job_below(source, frames, [side for side in (tile_x, tile_y) if side])
-        return job.run(versions.progress()).movedim(4, 1)
+        if obstacle := self.obstacle("encode", pixel_samples):
+            return self._by_stock(obstacle, "encode_tiled", pixel_samples, tile_x, tile_y, overlap, tile_t, overlap_t)
+        frames, sides = tile_t and max(1, tile_t // self.layout.time_ratio), [s for s in (tile_x, tile_y) if s]
+        return self._job_below(self.pixels(pixel_samples), frames, sides).run(reports.progress()).movedim(4, 1)
+
+    def as_network(self, verb: str, values: Tensor, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+        """`first_stage_model.decode` or `.encode`."""
+        unknown = arguments or options.keys() - {"output_buffer", "device"}
+        if obstacle := self._network_obstacle(verb, values) or (self.is_adopted and unknown and "it was given options"):
+            reports.tell(reports.not_tiled(obstacle))
+            return getattr(type(self.model), verb)(self.model, values, *arguments, **options)
+        job = functools.partial(self.job, tiling=Tiling(), sink=Sink(), lender=Guest)
+        if verb == "encode":
+            return network_calls.encode(self.layout, job, values).to(options.get("device") or values.device)
+        pixels = network_calls.decode(self.layout, job, values, self._conditioning())
+        pixels = self._as_stock_leaves_them(pixels.movedim(1, 4)).movedim(4, 1)
+        return pixels if options.get("output_buffer") is None else options["output_buffer"].copy_(pixels)
+
+    def _by_stock(self, obstacle: str, method: str, *arguments: Any) -> Tensor:
+        reports.tell(reports.not_tiled(obstacle))
+        return getattr(comfy.sd.VAE, method)(self.sharing_attributes(), *arguments)
+
+    def _decode(self, latent: Tensor, frames: int | None, sides: list[int], insure: Callable[[Job], Job]) -> Tensor:
+        job = insure(self._job_below(self.latents(latent), frames, sides))
+        return self.processed(self._as_stock_leaves_them(job.run(reports.progress())))
+
+    def _as_stock_leaves_them(self, pixels: Tensor) -> Tensor:
+        """ComfyUI does not shuffle a 2x head's channels, and the nodes that are made for it expect that."""
+        scale = self.layout.output_scale if self.is_adopted else 1
+        return einops.rearrange(pixels, "b f (h y) (w x) c -> b f h w (c y x)", y=scale, x=scale)
+
+    def processed(self, pixels: Tensor) -> Tensor:
+        """From the engine's [B, F, H, W, C] through `process_output`, in place where that allows."""
+        process = self.process_output
+        if network_calls.in_unit_range(self.layout):
+            pixels.add_(1).div_(2)
+        elif changes.is_stock(process):
+            process = to_unit_range  # older versions' makes two copies
+        result = process(pixels.movedim(4, 1))
+        return pixels if result is None else result.movedim(1, 4)
+
+    def _conditioning(self) -> Conditioning:
+        return network_calls.conditioning(self.layout, self.model, getattr(self, "seed", None) or 0)
 
     def latents(self, latent: Tensor, conditioning: Conditioning | None = None, frames: int | None = None) -> Latents:
-        conditioning = conditioning or self.first_stage_model.conditioning(getattr(self, "seed", None) or 0)
-        return Latents(self.engine.layout, latent, conditioning, frames)
+        return Latents(self.layout, latent, conditioning or self._conditioning(), frames)
 
     def pixels(self, pixels: Tensor, extra_frames: str = "trim") -> Pixels:
         """`pixels` is one clip [F, H, W, C], or several."""
         if pixels.ndim not in (4, 5):
             raise InputError(f"The pixels have the shape {list(pixels.shape)}. Give [frames, height, width, channels].")
-        clips = (pixels[None] if pixels.ndim == 4 else pixels).detach()
-        return Pixels(self.engine.layout, clips, extra_frames, unit_range=True)
+        layout, channels = self.layout, pixels.shape[-1]
+        clips = pixels if pixels.ndim == 5 else pixels[:, None] if getattr(self, "not_video", False) else pixels[None]
+        own_input = not changes.is_stock(self.process_input)
+        own_padding = channels < layout.input_channels and (channels < 3 or getattr(self, "pad_channel_value", 1) != 1)
+        if own_input or own_padding or not changes.is_stock(self.vae_encode_crop_pixels):
+            clips = self.vae_encode_crop_pixels(clips.flatten(0, 1)).unflatten(0, (len(clips), -1))
+        if own_input:
+            clips = self.process_input(clips.movedim(4, 1)).movedim(1, 4)
+        return Pixels(layout, clips[..., :4], extra_frames, not own_input or network_calls.in_unit_range(layout))
 
-    def job(self, source: Source, tiling: Tiling, sink: Sink | None = None, at_most: bool = False) -> Job:
+    def job(
+        self,
+        source: Source,
+        tiling: Tiling,
+        sink: Sink | None = None,
+        at_most: bool = False,
+        lender: Callable[[Any, torch.device], Lender] | None = None,
+    ) -> Job:
         """Load the weights and plan. What `tiling` leaves automatic comes from this VAE's own."""
-        lender = ComfyLender(self.patcher, self.device, self.stock and self.stock.patcher)
-        sink = sink or Sink(self.output_device, versions.output_dtype())
-        return self.engine.job(source, sink, tiling.over(self.tiling), lender, at_most)
+        self._note_lost_changes(source)
+        patcher, device = self.engine_patcher, torch.device(self.device)
+        lending = (
+            lender(patcher, device) if lender else ComfyLender(patcher, device, self.model if self.is_adopted else None)
+        )
+        engine = replace(
+            patcher.model.vae, layout=source.layout, device=device, dtype=self.vae_dtype, kernels=self.kernels
+        )
+        sink = sink or Sink(self.output_device, versions.output_dtype(self))
+        job = engine.job(source, sink, tiling.over(self.tiling), lending, at_most)
+        if device.type == "cpu":  # after loading, which applies patches
+            patcher.model.drop_stale_preparations()
+        return job
+
+    def _note_lost_changes(self, source: Source) -> None:
+        """Our loader's model has no code of its own to hand over to."""
+        if not self.is_adopted:
+            change = changes.change_in_patcher(self.patcher, source.verb, weights_too=False)
+            if change := change or changes.change_in_network(self.model, source.verb, {}):
+                source.departure = f"another node {change}, to no effect"
+            source.warnings += [NO_LAYERS] * bool(change or self.searched)
 
     def _job_below(self, source: Source, frames: int | None, sides: list[int]) -> Job:
+        """For a stock node, which shows no plan."""
+
         def least(*limits: int | None) -> int | None:
             return min(filter(None, limits), default=None)
 
         limits = Tiling(None, least(frames, self.tiling.tile_frames), least(*sides, self.tiling.tile_size))
-        return self.job(source, limits, at_most=bool(frames or sides))
+        job = self.job(source, limits, at_most=bool(frames or sides))
+        for text in [*source.warnings, *job.plan.notes[-1:] * job.plan.overdrawn]:
+            reports.tell(text.replace(PAD_REMEDY, _STOCK_PAD_REMEDY))
+        return job
+
+    def _working_bytes(self, verb: str, shape: torch.Size, dtype: torch.dtype) -> int:
+        values = placeholder(shape)
+        source = self.latents(values) if verb == "decode" else Pixels(self.layout, values.movedim(1, -1))
+        return self.job(source, Tiling(), lender=Estimator).plan.working_bytes
 
 
 def to_unit_range(pixels: Tensor) -> Tensor:

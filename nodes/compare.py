@@ -11,14 +11,19 @@ from torch import Tensor
 from ..measuring.measure import Measured, measure
 from ..tiling.device.memory import gib_text
 from ..tiling.settings import Tiling
-from . import inputs, lending, reports, versions
-from .adoption import bounded
-from .bounded_vae import to_unit_range
-from .latents import video_part
+from . import inputs, lending, reports
+from .adoption import routed
+from .decode import as_images, own_images
+from .latents import source_frames, video_part
 from .rescue import rescuing
 from .stock import stock_twin
 
 _WHITE_AT = 32 / 255  # the difference at which the heat map saturates
+_NOISY = "This VAE adds noise, which the stock decoder draws unseeded: expect an even difference."
+_AROUND_OURS = (
+    "ComfyUI cannot run this VAE rightly itself, so its tiler ran around this pack's network, and there is no stock "
+    "plain decode."
+)
 
 
 class CompareVideoVAEDecode(io.ComfyNode):
@@ -68,38 +73,34 @@ class CompareVideoVAEDecode(io.ComfyNode):
         include_plain: bool = False,
         **tiling: Any,
     ) -> io.NodeOutput:
-        with rescuing(samples):
-            settings, vae = Tiling.from_inputs(**tiling), bounded(vae)
-            source = vae.latents(video_part(samples["samples"]))
-            job = vae.job(source, settings)
-            ours = measure(lambda: to_unit_range(job.run(versions.progress())).flatten(0, 1), vae.device)
+        with rescuing(samples) as insure:
+            settings, latent = Tiling.from_inputs(**tiling), video_part(samples["samples"])
+            (vae, obstacle), frames = routed(vae, "decode", latent), source_frames(samples)
+            if obstacle:
+                ours = measure(lambda: own_images(vae, samples), vae.device)
+                stock, stock_network, notes = vae, True, [reports.not_tiled(obstacle)]
+            else:
+                source = vae.latents(latent, frames=frames)
+                job = insure(vae.job(source, settings))
+                ours = measure(lambda: as_images(vae, job.run(reports.progress())), vae.device)
+                (stock, stock_network), latent = stock_twin(vae), source.latent
+                notes = [_AROUND_OURS] * (not stock_network) + [_NOISY] * source.layout.timestep_conditioned
+                notes.append(str(job.plan))
+                if stock_network:
+                    lending.unload(vae.engine_patcher.model)
+                    management.load_models_gpu([stock.patcher])  # so that neither time nor memory counts the weights
 
-            stock, stock_network = stock_twin(vae)
-            if stock_network:
-                lending.unload(vae.patcher)
-                management.load_models_gpu([stock.patcher])  # so that neither time nor memory counts the weights
-            latent = {"samples": source.latent}
+            def by_stock(node: Any, *sizes: int) -> Measured:
+                run = measure(lambda: node().decode(stock, {"samples": latent}, *sizes)[0], vae.device)
+                return run._replace(result=run.result.unflatten(0, (len(latent), -1))[:, :frames].flatten(0, 1))
+
             sizes = stock_tile_size, stock_overlap, stock_temporal_size, stock_temporal_overlap
-            theirs = {
-                "Stock tiled": measure(
-                    lambda: stock_nodes.VAEDecodeTiled().decode(stock, latent, *sizes)[0], vae.device
-                )
-            }
+            theirs = {"Stock tiled": by_stock(stock_nodes.VAEDecodeTiled, *sizes)}
             if include_plain and stock_network:
-                theirs["Stock plain"] = measure(lambda: stock_nodes.VAEDecode().decode(stock, latent)[0], vae.device)
-
+                theirs["Stock plain"] = by_stock(stock_nodes.VAEDecode)
             summary, table = _report(ours, theirs)
-            if not stock_network:
-                summary.append(
-                    "ComfyUI cannot run this VAE rightly itself, so its tiler ran around this pack's network, "
-                    "and there is no stock plain decode."
-                )
-            if source.layout.timestep_conditioned:
-                summary.append(
-                    "This VAE adds noise, which the stock decoder draws unseeded: expect an even difference."
-                )
             picture = _side_by_side(ours.result, [run.result for run in theirs.values()])
-        summary.append(str(job.plan))
+        summary += notes
         return reports.shown("\n".join(summary), picture, "\n".join([*summary, "", *table]))
 
 

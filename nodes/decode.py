@@ -2,8 +2,9 @@
 
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import closing
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +13,78 @@ import torch
 from comfy_api.latest import InputImpl, io
 from torch import Tensor
 
-from ..media.video_writer import QUALITIES, Sound, write_video
+from ..errors import InputError
+from ..media.video_writer import ALPHA_DROPPED, QUALITIES, Sound, check_settings, write_video
 from ..tiling.settings import Tiling
 from ..vae.decoding import IGNORED_CONDITIONING
 from ..vae.network import Conditioning
 from ..vae.source import Sink
-from . import inputs, reports, versions
-from .adoption import bounded
-from .bounded_vae import to_unit_range
+from . import changes, inputs, reports, versions
+from .adoption import routed
+from .bounded_vae import BoundedVAE
 from .latents import source_frames, video_part
+from .model_view import model_behind
 from .rescue import rescuing
+
+
+def as_images(vae: BoundedVAE, pixels: Tensor) -> Tensor:
+    """An IMAGE from the engine's [B, F, H, W, C]. ComfyUI leaves a tiny VAE's unclamped."""
+    images = vae.processed(pixels).flatten(0, 1)
+    return images.clamp_(0, 1) if changes.is_stock(vae.process_output) else images
+
+
+def own_images(vae: Any, samples: dict[str, Any], conditioning: Conditioning | None = None) -> Tensor:
+    """An IMAGE from the VAE's own code."""
+    with ExitStack() as stack:
+        options = {}
+        if conditioning and _takes_conditioning(vae):
+            options = stack.enter_context(versions.conditioned(model_behind(vae.first_stage_model), conditioning))
+        images = vae.decode(video_part(samples["samples"]), *[options] * bool(options))
+    if images.ndim not in (4, 5):
+        raise InputError("This VAE makes no pictures: it may be an audio VAE. Connect the video VAE.")
+    return images[:, : source_frames(samples)].flatten(0, 1) if images.ndim == 5 else images
+
+
+def _takes_conditioning(vae: Any) -> bool:
+    model = model_behind(getattr(vae, "first_stage_model", None))
+    return changes.is_stock(type(model)) and bool(getattr(model, "timestep_conditioning", False))
 
 
 def _to_images(
     samples: dict[str, Any], vae: Any, tiling: dict[str, Any], conditioning: Conditioning | None = None
 ) -> io.NodeOutput:
     started = time.perf_counter()
-    with rescuing(samples):
-        settings, vae = Tiling.from_inputs(**tiling), bounded(vae)
-        source = vae.latents(video_part(samples["samples"]), conditioning, source_frames(samples))
+    with rescuing(samples) as insure:
+        settings, latent = Tiling.from_inputs(**tiling), video_part(samples["samples"])
+        vae, obstacle = routed(vae, "decode", latent)
+        if obstacle:
+            ignored = [IGNORED_CONDITIONING] * bool(conditioning and not _takes_conditioning(vae))
+            text = "\n".join([reports.not_tiled(obstacle), *ignored])
+            return reports.with_text(text, own_images(vae, samples, conditioning))
+        source = vae.latents(latent, conditioning, source_frames(samples))
         if conditioning and not source.layout.timestep_conditioned:
             source.notes.append(IGNORED_CONDITIONING)
-        job = vae.job(source, settings)
-        images = to_unit_range(job.run(versions.progress())).flatten(0, 1)
-    return reports.with_plan(job, started, images)
+        job = insure(vae.job(source, settings))
+        images = as_images(vae, job.run(reports.progress()))
+    return reports.with_text(reports.plan_text(job, started), images)
+
+
+class _TemporaryPath(str):
+    """Its file goes when it does. A VIDEO holds it, and hands it on to any that is trimmed from that one."""
+
+    def __deepcopy__(self, memo: Any) -> "_TemporaryPath":
+        return self
+
+
+def _temporary_video(path: Path) -> Any:
+    name = _TemporaryPath(path)
+    weakref.finalize(name, _remove, path)
+    return InputImpl.VideoFromFile(name)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):  # ComfyUI empties the folder itself in the end
+        path.unlink()
 
 
 def _share_input(name: str, default: float, meaning: str) -> Any:
@@ -159,20 +208,31 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
         started, last_frame = time.perf_counter(), torch.empty(0)
         path = Path(folder_paths.get_temp_directory(), f"tiled_video_vae_{uuid.uuid4().hex}.mp4")
 
-        def slabs(stream: Iterator[Tensor]) -> Iterator[Tensor]:
+        def slabs(stream: Iterable[Tensor]) -> Iterator[Tensor]:
             nonlocal last_frame
-            for (slab,) in stream:
-                last_frame = slab[-1:].clone()
-                yield slab
+            for images in stream:
+                last_frame = images[-1:].clone()
+                yield from (image[None] * 2 - 1 for image in images)
 
-        with rescuing(samples):
-            settings, vae = Tiling.from_inputs(**tiling), bounded(vae)
+        with rescuing(samples) as insure:
+            settings, latent = Tiling.from_inputs(**tiling), video_part(samples["samples"])
+            check_settings(frame_rate, quality)
             sound = Sound(audio["waveform"][0], audio["sample_rate"]) if audio else None
-            source = vae.latents(video_part(samples["samples"]), frames=source_frames(samples))
-            if source.layout.output_channels > 3:
-                source.notes.append("The alpha channel is left out: H.264 has none.")
-            job = vae.job(source, settings, Sink(torch.device("cpu"), torch.float32, stream=True, lockstep=False))
-            with closing(job.stream(versions.progress())) as stream:
-                write_video(path, slabs(stream), frame_rate, quality, sound)
-        image = to_unit_range(last_frame).to(vae.output_device, versions.output_dtype())
-        return reports.with_plan(job, started, InputImpl.VideoFromFile(str(path)), image)
+            vae, obstacle = routed(vae, "decode", latent)
+            if obstacle:
+                images = own_images(vae, samples)
+                if images.shape[3] not in (3, 4):
+                    raise InputError(f"This VAE's own code gives {images.shape[3]} channels. Use its own decode node.")
+                write_video(path, slabs([images]), frame_rate, quality, sound, len(images))
+                text = "\n".join([reports.not_tiled(obstacle), *[ALPHA_DROPPED] * (images.shape[3] == 4)])
+            else:
+                source = vae.latents(latent, frames=source_frames(samples))
+                source.warnings += [ALPHA_DROPPED] * (source.layout.output_channels > 3)
+                sink = Sink(torch.device("cpu"), torch.float32, stream=True, lockstep=False)
+                job = insure(vae.job(source, settings, sink))
+                with closing(job.stream(reports.progress())) as stream:
+                    frames = slabs(as_images(vae, slab) for slab in stream)
+                    write_video(path, frames, frame_rate, quality, sound, source.batch * source.frames)
+                last_frame = last_frame.to(vae.output_device, versions.output_dtype(vae))
+                text = reports.plan_text(job, started)
+        return reports.with_text(text, _temporary_video(path), last_frame)

@@ -3,13 +3,14 @@
 import time
 from typing import Any
 
+import nodes as stock_nodes
 from comfy_api.latest import io
 from torch import Tensor
 
 from ..tiling.settings import Tiling
 from ..vae.encoding import EXTRA_FRAMES
-from . import inputs, reports, versions
-from .adoption import bounded
+from . import inputs, reports
+from .adoption import routed
 from .latents import padded
 
 
@@ -39,9 +40,14 @@ class TiledSpatialEncode(io.ComfyNode):
 
     @classmethod
     def execute(cls, pixels: Tensor, vae: Any, extra_frames: str = "trim", **tiling: Any) -> io.NodeOutput:
-        started, settings, vae = time.perf_counter(), Tiling.from_inputs(**tiling), bounded(vae)
+        started, settings = time.perf_counter(), Tiling.from_inputs(**tiling)
+        vae, obstacle = routed(vae, "encode", pixels)
+        if obstacle:
+            ignored = [f"extra_frames = {extra_frames} is ignored."] * (extra_frames != "trim")
+            text = "\n".join([reports.not_tiled(obstacle), *ignored])
+            return reports.with_text(text, stock_nodes.VAEEncode().encode(vae, pixels)[0])
         source = vae.pixels(pixels, extra_frames)
         job = vae.job(source, settings)
-        samples = job.run(versions.progress()).movedim(4, 1)
+        samples = job.run(reports.progress()).movedim(4, 1)
         latent = padded(samples, source.length) if source.padded else {"samples": samples}
-        return reports.with_plan(job, started, latent)
+        return reports.with_text(reports.plan_text(job, started), latent)

@@ -17,7 +17,9 @@ def samples_input() -> Any:
 
 
 def vae_input() -> Any:
-    return io.Vae.Input("vae", tooltip="A Wan, LTX or tiny video VAE, from any loader.")
+    return io.Vae.Input(
+        "vae", tooltip="A Wan, LTX or tiny video VAE, from any loader. Any other runs its own code, untiled."
+    )
 
 
 def tiling_inputs() -> list[Any]:

@@ -1,5 +1,6 @@
 """Agreeing with ComfyUI on how much of the device a job gets, and giving back what is kept between jobs."""
 
+import time
 from typing import Any
 
 import comfy.model_management as management
@@ -11,6 +12,7 @@ from ..vae.lender import Lender
 from . import versions
 
 _WEIGHT_ALLOWANCE = 1.1  # ComfyUI frees this multiple of the weights it loads
+_SETTLING_SECONDS = 0.5  # unpinned pages take a moment to count as free
 
 
 class Patcher(comfy.model_patcher.ModelPatcher):
@@ -29,17 +31,17 @@ class Patcher(comfy.model_patcher.ModelPatcher):
 class ComfyLender(Lender):
     """What other models hold is reclaimable, and ComfyUI is asked for no more than the plan takes."""
 
-    def __init__(self, patcher: Any, device: torch.device, stock_patcher: Any = None) -> None:
+    def __init__(self, patcher: Any, device: torch.device, stock_model: Any = None) -> None:
         super().__init__(device)
-        self.patcher, self.stock_patcher = patcher, stock_patcher
+        self.patcher, self.stock_model = patcher, stock_model
 
     def _memory(self, free_bytes: float, most_bytes: float) -> Memory:
         reserve = management.extra_reserved_memory()
         return Memory(free_bytes - reserve, free_host_bytes(), max(0, most_bytes - free_bytes), reserve)
 
     def offer(self) -> Memory:
-        if self.stock_patcher is not None:
-            unload(self.stock_patcher)
+        if self.stock_model is not None:
+            unload(self.stock_model)
         unloaded_bytes = _WEIGHT_ALLOWANCE * (self.patcher.model_size() - self.patcher.loaded_size())
         free_bytes, most_bytes = management.get_free_memory(self.device) - unloaded_bytes, self._empty_card_bytes()
         if self.device.type != "cpu":  # ComfyUI clears this much for any model, so a leaner plan would spare nothing
@@ -49,8 +51,9 @@ class ComfyLender(Lender):
     def _empty_card_bytes(self) -> float:
         return float(management.get_total_memory(self.device) - self.patcher.model_size())
 
-    def release_host_memory(self) -> bool:
-        versions.release_pinned_weights(self.device)
+    def release_host_memory(self, wanted_bytes: float) -> bool:
+        versions.release_host_memory(self.device, wanted_bytes)
+        time.sleep(_SETTLING_SECONDS)
         return True
 
     def lend(self, device_bytes: float) -> Memory:
@@ -71,9 +74,27 @@ class Estimator(ComfyLender):
     def lend(self, device_bytes: float) -> None:  # type: ignore[override]
         return None
 
+    def release_host_memory(self, wanted_bytes: float) -> bool:
+        return False
 
-def unload(patcher: Any) -> None:
-    """Move one model off its device, and no other."""
-    others = [loaded for loaded in management.current_loaded_models if loaded.model is not patcher]
-    if len(others) < len(management.current_loaded_models) and patcher.load_device != patcher.offload_device:
-        management.free_memory(1e30, patcher.load_device, keep_loaded=others)
+
+class Guest(Lender):
+    """For a call on `first_stage_model`. It may come in mid-sampling, so nothing is loaded or unloaded."""
+
+    def __init__(self, patcher: Any, device: torch.device) -> None:
+        super().__init__(device)
+        self.patcher, self.weights_resident = patcher, patcher.model.vae.weights.are_on(device)
+
+    def offer(self) -> Memory:
+        if self.device.type != "cuda":
+            return super().offer()
+        return Memory(versions.free_bytes(self.patcher, self.device), free_host_bytes())
+
+
+def unload(model: Any, everywhere: bool = False) -> None:
+    """Move one model off its device, and no other. With `everywhere`, also where that only takes its patches off."""
+    for loaded in list(management.current_loaded_models):
+        patcher = loaded.model
+        if patcher and patcher.model is model and (everywhere or patcher.load_device != patcher.offload_device):
+            others = [other for other in management.current_loaded_models if other is not loaded]
+            management.free_memory(1e30, loaded.device, keep_loaded=others)

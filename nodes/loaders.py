@@ -12,9 +12,9 @@ from ..demo import DEMO_VAE
 from ..errors import FileError, InputError
 from ..tiling.settings import Tiling
 from ..vae.loading import DTYPES
-from ..vae.video_vae import KERNELS, check_choice
+from ..vae.video_vae import KERNELS, LATENT_SCALINGS, check_choice
 from . import inputs, reports
-from .adoption import bounded, from_file
+from .adoption import bounded, from_file, routed
 from .bounded_vae import BoundedVAE
 
 _PRECISIONS = ["auto", "bfloat16", "float16", "float32"]
@@ -36,9 +36,17 @@ def _files() -> dict[str, Path]:
 
 
 def _announce(vae: BoundedVAE) -> io.NodeOutput:
-    engine = vae.engine
-    heading = f"{engine.name}, {str(engine.dtype).removeprefix('torch.')} on {engine.device}"
-    return reports.shown("\n".join([heading, *engine.layout.assumptions]), vae)
+    obstacles = dict.fromkeys(filter(None, (routed(vae, verb, None)[1] for verb in ("decode", "encode"))))
+    if obstacles:
+        return reports.shown("\n".join(map(reports.not_tiled, obstacles)), vae)
+    layout = vae.layout
+    lines = [f"{layout.name}, {str(vae.vae_dtype).removeprefix('torch.')} on {vae.device}", *layout.assumptions]
+    if vae.is_adopted and layout.output_scale > 1:
+        lines.append(
+            "Stock nodes get its 12 channels unshuffled, as from the stock loader. For the picture, decode with "
+            "Tiled Temporal Decode, or load it with Load Tiled Video VAE."
+        )
+    return reports.shown("\n".join(lines), vae)
 
 
 class TiledVideoVAELoader(io.ComfyNode):
@@ -107,11 +115,14 @@ class VideoVAETiling(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, latent_scaling: str = "auto", kernels: str = "auto", **tiling: Any) -> io.NodeOutput:
-        result = bounded(vae).clone()
-        result.tiling = Tiling.from_inputs(**tiling).over(result.tiling)
+        check_choice("latent_scaling", latent_scaling, LATENT_SCALINGS)
+        check_choice("kernels", kernels, KERNELS)
+        settings, (result, obstacle) = Tiling.from_inputs(**tiling), bounded(vae)
+        if obstacle:
+            return reports.shown(reports.not_tiled(obstacle), vae)
+        result.tiling = settings.over(result.tiling)
         if latent_scaling != "auto":
             result.latent_scaling = latent_scaling
-        check_choice("kernels", kernels, KERNELS)
         if kernels != "auto":
             result.kernels = kernels
         return _announce(result)

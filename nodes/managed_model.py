@@ -1,42 +1,63 @@
-"""Our weights as a model that ComfyUI can move, and that other packs can call as `first_stage_model`."""
+"""Our weights as a model that ComfyUI can move."""
 
-import weakref
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NoReturn
 
+import comfy.model_management as management
+import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..vae.network import Conditioning
+from ..vae.families.layout import Layout
+from ..vae.files.checkpoint import Checkpoint
+from ..vae.loading import read_weights
 from ..vae.video_vae import VideoVAE
+from . import network_calls
+from .lending import Patcher
+
+
+def managed(checkpoint: Checkpoint, layout: Layout, device: torch.device, dtype: torch.dtype) -> Patcher:
+    offload_device = management.vae_offload_device()
+    vae = VideoVAE(layout, read_weights(checkpoint, layout, offload_device, dtype), device, dtype)
+    return Patcher(ManagedModel(vae), device, offload_device)
+
+
+def fingerprint(tensors: Iterable[Tensor], dtype: torch.dtype) -> Tensor:
+    """The vectors, and a sample of the filters: a merge or a LoRA changes it, and a move to another device does not."""
+    samples = (t.reshape(-1)[:: 1 if t.numel() <= 4096 else t.numel() // 256 | 1] for t in tensors if not t.is_meta)
+    return torch.cat([torch.empty(0, dtype=dtype), *(each.to("cpu", dtype) for each in samples)]).nan_to_num_()
 
 
 class ManagedModel(nn.Module):
-    def __init__(self, vae: VideoVAE, stock_model: nn.Module | None = None) -> None:
+    """It has the stock network's tensors under their names, and no layers."""
+
+    def __init__(self, vae: VideoVAE) -> None:
         super().__init__()
-        self.vae = vae
-        self.stock_model = weakref.ref(stock_model) if stock_model is not None else lambda: None
-        # Other packs set these two, here or on the stock model that this was copied from.
-        self.decode_timestep: float | None = None
-        self.decode_noise_scale: float | None = None
+        self.vae, self._mark = vae, torch.empty(0)
         for name, child in vae.weights.named_children():
             if name != "per_channel_statistics":
                 self.add_module(name, child)
         names = vae.layout.statistics
         self.per_channel_statistics = _Statistics(vae, *names) if names else _NoStatistics(vae.name)
 
-    def conditioning(self, seed: int = 0) -> Conditioning:
-        def setting(name: str) -> float | None:
-            ours = getattr(self, name)
-            return getattr(self.stock_model(), name, None) if ours is None else ours
+    def drop_stale_preparations(self) -> None:
+        tensors = (tensor.movedim(1, -1) if tensor.ndim >= 4 else tensor for tensor in self.vae.weights.parameters())
+        if not torch.equal(mark := fingerprint(tensors, torch.float32), self._mark):
+            self._mark = mark
+            self.vae.weights.prepared.clear()
 
-        return self.vae.conditioning(setting("decode_timestep"), setting("decode_noise_scale"), seed)
+    def _engine(self) -> VideoVAE:
+        return replace(self.vae, device=next(self.parameters()).device)
 
+    # For packs that have taken this model out of its `BoundedVAE`, and so left the settings behind.
     def decode(self, z: Tensor, **_: Any) -> Tensor:
-        conditioning = self.conditioning()
-        return self.vae.decode(z, timestep=conditioning.timestep, noise_scale=conditioning.noise_scale)
+        engine = self._engine()
+        return network_calls.decode(engine.layout, engine.job, z, network_calls.conditioning(self.vae.layout, self))
 
     def encode(self, x: Tensor, **_: Any) -> Tensor:
-        return self.vae.encode(x)
+        engine = self._engine()
+        return network_calls.encode(engine.layout, engine.job, x)
 
 
 class _Statistics(nn.Module):

@@ -1,15 +1,17 @@
-"""All that differs between ComfyUI versions, and the progress bar."""
+"""All that differs between ComfyUI versions."""
 
 import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import comfy.model_management as management
-import comfy.utils
 import torch
 from comfy_api.latest import io
 
-from ..tiling.running.executor import Progress
+from ..vae.network import Conditioning
 
 
 def free_bytes(patcher: Any, device: torch.device) -> float:
@@ -18,13 +20,16 @@ def free_bytes(patcher: Any, device: torch.device) -> float:
     return float((patcher if knows_better else management).get_free_memory(device))
 
 
-def release_pinned_weights(device: torch.device) -> None:
-    """Dynamic VRAM keeps copies of weights pinned in most of the host memory, and can read them from disk again."""
+def release_host_memory(device: torch.device, wanted_bytes: float) -> None:
+    """Dynamic VRAM keeps copies of weights pinned in most of the host memory, and can read them from disk again.
+    Cached results fill the rest; those took work to make, so no more of them go than is needed."""
     everything = management.get_total_memory(torch.device("cpu"))
     if hasattr(management, "ensure_pin_budget"):
         management.ensure_pin_budget(everything)
     elif "pins_required" in inspect.signature(management.free_memory).parameters:
         management.free_memory(0, device, pins_required=everything)
+    if release_cached := getattr(sys.modules.get("comfy.memory_management"), "extra_ram_release", None):
+        release_cached(wanted_bytes)
 
 
 def may_load(path: Path) -> bool:
@@ -36,8 +41,8 @@ def may_load(path: Path) -> bool:
     return bool(model_allowed(str(path)))
 
 
-def output_dtype() -> torch.dtype:
-    return management.intermediate_dtype() if hasattr(management, "intermediate_dtype") else torch.float32
+def output_dtype(vae: Any) -> torch.dtype:
+    return vae.vae_output_dtype() if hasattr(vae, "vae_output_dtype") else torch.float32
 
 
 def fixed_seed() -> Any:
@@ -47,29 +52,38 @@ def fixed_seed() -> Any:
 
 def ltx_config(model: Any) -> dict[str, Any] | None:
     """Of a stock LTX model. Older versions do not keep it, but the model still shows what it was built from."""
+    halves = "encoder_spatial_padding_mode", "decoder_spatial_padding_mode"  # keys that ComfyUI ignores
     if isinstance(getattr(model, "config", None), dict):
-        return dict(model.config)
-    if not hasattr(getattr(model, "decoder", None), "blocks_desc"):
+        return {key: value for key, value in model.config.items() if key not in halves}
+    if not all(hasattr(getattr(model, half, None), "blocks_desc") for half in ("encoder", "decoder")):
         return None
+    encoder, decoder = model.encoder, model.decoder
+    modes = encoder.conv_in.conv.padding_mode, decoder.conv_in.conv.padding_mode
     return {
-        "encoder_blocks": model.encoder.blocks_desc,
-        "decoder_blocks": model.decoder.blocks_desc,
-        "encoder_spatial_padding_mode": model.encoder.conv_in.conv.padding_mode,
-        "decoder_spatial_padding_mode": model.decoder.conv_in.conv.padding_mode,
-        "causal_decoder": model.decoder.causal,
+        **dict(zip(halves, modes, strict=True)),
+        **({"spatial_padding_mode": modes[0]} if modes[0] == modes[1] else {}),
+        "encoder_blocks": encoder.blocks_desc,
+        "decoder_blocks": decoder.blocks_desc,
+        "causal_decoder": decoder.causal,
+        "timestep_conditioning": model.timestep_conditioning,
+        "latent_channels": decoder.conv_in.in_channels,
+        "latent_log_var": encoder.latent_log_var,
+        "norm_layer": encoder.norm_layer,
+        "patch_size": decoder.patch_size,
+        "dims": 3,
     }
 
 
-def is_cancel(error: BaseException) -> bool:
-    return isinstance(error, management.InterruptProcessingException)
-
-
-def progress() -> Progress:
-    """Moves the running node's bar, and raises on Cancel."""
-    bar = comfy.utils.ProgressBar(1)
-
-    def update(done: int, total: int) -> None:
-        management.throw_exception_if_processing_interrupted()  # the bar checks too, but not at every update
-        bar.update_absolute(done, total)
-
-    return update
+@contextmanager
+def conditioned(model: Any, conditioning: Conditioning) -> Iterator[dict[str, float]]:
+    """Sets up a stock LTX model's noise. Yields the `vae_options`, by which older versions take it."""
+    values = {"timestep": conditioning.timestep, "noise_scale": conditioning.noise_scale}
+    as_options = "timestep" in inspect.signature(type(model).decode).parameters
+    before = {} if as_options else {f"decode_{name}": getattr(model, f"decode_{name}") for name in values}
+    with torch.random.fork_rng(range(torch.cuda.device_count())):
+        torch.manual_seed(conditioning.seed)
+        vars(model).update(zip(before, values.values(), strict=False))
+        try:
+            yield values if as_options else {}
+        finally:
+            vars(model).update(before)

@@ -2,6 +2,8 @@ import pytest
 import torch
 
 import support  # noqa: F401
+from tiled_video_vae.cli import main
+from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.tiling.device import probe
 
 
@@ -17,3 +19,16 @@ def nominal_speeds(request, monkeypatch):
     """So that a test gets the same plan on every machine."""
     if "probing" not in request.keywords:
         monkeypatch.setattr(probe, "measured_for", lambda graph, machine, free_bytes: machine)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """The command line, in a scratch folder. It returns all that was printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def command(line, status=0):
+        assert main([str(DEMO_VAE) if word == "DEMO" else word for word in line.split()]) == status
+        output = capsys.readouterr()
+        return output.out + output.err
+
+    return command

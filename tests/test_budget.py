@@ -18,11 +18,9 @@ from tiled_video_vae import BudgetError, InputError, Tiling, load
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.measuring.measure import allocator_peak
-from tiled_video_vae.tiling.device import memory
 from tiled_video_vae.tiling.device.memory import GIB
 from tiled_video_vae.tiling.planning import planner
 from tiled_video_vae.tiling.running import executor
-from tiled_video_vae.vae import lender
 from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.synthetic import RELEASED, narrowed, random_vae
 
@@ -204,22 +202,6 @@ def test_the_plan_covers_weights_that_the_host_left_behind(monkeypatch, family):
     job = job_for(replace(vae, device=torch.device("meta")), "decode", (2, 2, 2))
     assert resident.working_bytes < first_call_peak(job) * 1.5 and job.plan.seconds > resident.seconds
     assert first_call_peak(job) <= job.plan.working_bytes
-
-
-@pytest.mark.parametrize(("limit", "free"), [("3000", 1500), ("max", None)])
-def test_a_containers_memory_limit_counts(tmp_path, monkeypatch, limit, free):
-    for name, text in {"max": limit, "current": "2000", "stat": "anon 1500\ninactive_file 500"}.items():
-        (tmp_path / f"memory.{name}").write_text(text + "\n")
-    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
-    assert memory.free_host_bytes() == free if free else memory.free_host_bytes() > 1e6
-
-
-def test_an_output_too_large_for_the_host_points_to_streaming(monkeypatch):
-    monkeypatch.setattr(lender, "free_host_bytes", lambda: 0.02 * GIB)
-    vae = small_vae("wan2.1", torch.float32)
-    with pytest.raises(BudgetError, match="host memory.*TiledDecodeToVideo"):
-        vae.decode(latent(vae, 200, 8, 8))
-    assert vae.plan_decode((1, 16, 200, 8, 8), stream=True).host_bytes < 0.02 * GIB
 
 
 @pytest.mark.parametrize("shape", [(1, 16, 25_002, 2, 2), (1, 16, 2, 2, 2049), (1, 16, 10**12, 10**3, 10**3)])

@@ -1,32 +1,24 @@
 """The command line, as a user runs it."""
 
 import re
+from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import tiled_video_vae as tvv
-from support.files import read_video, save, save_yuv
+from support.files import read_video, save, save_frames, save_yuv
 from support.models import distance, latent, small_vae
-from tiled_video_vae.cli import main
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
 from tiled_video_vae.media.latent_file import write_latent
+from tiled_video_vae.media.video_file import VideoFile
 from tiled_video_vae.tiling.running.courier import Courier
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def command(line, status=0):
-        assert main([str(DEMO_VAE) if word == "DEMO" else word for word in line.split()]) == status
-        output = capsys.readouterr()
-        return output.out + output.err
-
-    return command
+from tiled_video_vae.vae.synthetic import random_vae
 
 
 def shapes_video(frames, height, width):
@@ -74,6 +66,48 @@ def test_decode_takes_conditioning_overlap_and_batches(run):
     assert "Timestep conditioned: yes" in run("inspect ltx.safetensors")
 
 
+def test_duration_and_pixel_shape_survive_a_round_trip(run):
+    frames, times = torch.rand(13, 16, 16, 3), [*range(7), *range(10, 40, 5)]
+    save_frames(Path("clip.mp4"), frames, "h264", "yuv420p", rate=30, times=times, pixel_aspect=Fraction(2))
+    assert "bt601 is assumed" in run("encode clip.mp4 --vae DEMO")
+    assert "assumed" not in run("encode clip.mp4 --vae DEMO --colour-matrix bt709 --colour-range limited")
+    run("decode clip.latent --vae DEMO")
+    with av.open("clip.mp4") as source, av.open("clip.decoded.mp4") as result:
+        assert result.streams.video[0].display_aspect_ratio == source.streams.video[0].display_aspect_ratio == 2
+        assert result.duration == pytest.approx(36 / 30 * av.time_base, rel=0.05)
+
+
+def test_alpha_reaches_an_rgba_vae_and_its_loss_is_told(run):
+    layout = replace(small_vae("wan2.1").layout, input_channels=4, output_channels=4)
+    vae, rgba = random_vae(layout, "cpu", torch.float32), (torch.rand(5, 16, 16, 4) * 255).round() / 255
+    save(Path("rgba.safetensors"), vae.weights.plain_tensors())
+    save_frames(Path("clip.mov"), rgba, "png", "rgba")
+    assert "alpha channel is left out" in run("encode clip.mov --vae DEMO")
+    assert "alpha" not in run("encode clip.mov --vae rgba.safetensors")
+    assert distance(load_file("clip.latent")["latent_tensor"], vae.encode(rgba.movedim(3, 0)[None] * 2 - 1)) < 1e-3
+    assert "alpha channel is left out" in run("decode clip.latent --vae rgba.safetensors")
+
+
+def test_other_tools_latent_files(run):
+    z = latent(small_vae("wan2.1"), 2, 2, 2, dtype=torch.float32).to(torch.float8_e4m3fn)
+    save_file({"latent_tensor": z}, "unmarked.latent")
+    write_latent(Path("marked.latent"), z.shape, [z])
+    text = run("decode unmarked.latent --vae DEMO")
+    assert "divided by 0.18215" in text and "--no-rescale" in text and "16 is assumed" in text
+    assert "divided" not in run("decode unmarked.latent --vae DEMO --no-rescale") + run(
+        "decode marked.latent --vae DEMO"
+    )
+    assert torch.equal(read_video("unmarked.decoded.mp4"), read_video("marked.decoded.mp4"))
+    write_latent(Path("flat.latent"), (16, 16, 2, 2), [torch.zeros(16, 16, 2, 2)])
+    assert "read as 16 still images" in run("decode flat.latent --vae DEMO")
+
+
+def test_too_long_a_video_is_refused_with_its_true_length_before_it_is_decoded(run, monkeypatch):
+    Path("long.y4m").write_bytes(b"YUV4MPEG2 W8 H8 F25:1 Cmono\n" + (b"FRAME\n" + bytes(64)) * 150_000)
+    monkeypatch.setattr(VideoFile, "frames", None)
+    assert "150000 frames" in run("encode long.y4m --vae DEMO", status=1)
+
+
 def test_plan_and_inspect(run):
     text = run("plan --family wan2.1 --frames 81 --height 720 --width 1280 --memory-gib 0.5 --device meta")
     assert "[1, 16, 21, 90, 160]" in text and float(re.search(r"Working memory (\S+)", text)[1]) <= 0.5
@@ -88,7 +122,13 @@ def test_plan_and_inspect(run):
     ("line", "message"),
     [
         ("decode z.latent --vae DEMO -o kept.mp4", "48 channels"),
-        ("decode kept.mp4 --vae DEMO -o new.mp4", "not a latent file"),
+        ("decode kept.mp4 --vae DEMO -o new.mp4", "is text, not a latent file"),
+        ("decode clip.mkv --vae DEMO", "is a Matroska or WebM video, not a latent file"),
+        ("decode z.pth --vae DEMO", "is a PyTorch or zip file, not a latent file"),
+        ("decode cut.latent --vae DEMO", "cut short"),
+        ("decode . --vae DEMO", "is a folder"),
+        ("encode . --vae DEMO", "is a folder"),
+        ("encode z.latent --vae DEMO -o new.latent", "it is a safetensors file"),
         ("decode DEMO --vae DEMO -o kept.mp4", "holds no latent_tensor"),
         ("decode z.latent --vae DEMO -o z.latent", "also an input"),
         ("decode z.latent --vae DEMO -o z.webm", "End it in .mp4"),
@@ -104,6 +144,8 @@ def test_plan_and_inspect(run):
 def test_a_failed_command_says_why_and_damages_nothing(run, line, message):
     shapes_video(2, 16, 16)
     write_latent(Path("z.latent"), (1, 48, 1, 2, 2), [torch.zeros(1, 48, 1, 2, 2)])
+    torch.save(torch.zeros(1), "z.pth")
+    Path("cut.latent").write_bytes(Path("z.latent").read_bytes()[:-9])
     Path("kept.mp4").write_bytes(b"earlier")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert re.search(f"error: .*{message}", run(line, status=1))

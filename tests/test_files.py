@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 from diffusers import AutoencoderKL, AutoencoderKLLTX2Audio
+from safetensors.torch import save_file
 
 import tiled_video_vae as tvv
 from support import CONFIGS
@@ -54,7 +55,7 @@ def test_file_forms(tmp_path, family):
         torch.save(stored, tmp_path / "weights.pth", **options)
         assert_same(load(tmp_path / "weights.pth"), plain)
     for dtype in torch.bfloat16, torch.float8_e4m3fn:
-        narrow = {name: tensor.to(dtype) for name, tensor in tensors.items()}
+        narrow = {name: tensor.to(dtype) if tensor.ndim else tensor for name, tensor in tensors.items()}
         assert_same(load(save(tmp_path / "narrow.safetensors", narrow)), from_tensors(narrow))
     for kind, options in (
         ("F32", {}),
@@ -242,3 +243,44 @@ def test_a_pickle_never_runs_code(tmp_path):
 def test_a_config_is_checked(tmp_path, change, message):
     with pytest.raises(tvv.FileError, match=message):
         load(save(tmp_path / "vae.safetensors", tensors_of("ltx2.3"), {**released_config("ltx2.3"), **change}))
+
+
+@pytest.mark.parametrize(
+    ("stray", "missing"),
+    [
+        ("decoder.up_blocks.1000000000.conv.weight", r"decoder.up_blocks.9.\*"),
+        (f"encoder.down_blocks.{'9' * 5000}.conv.weight", r"encoder.down_blocks.9.\*"),
+        ("decoder.up_blocks.0.res_blocks.1000000000.conv1.conv.bias", r"decoder.up_blocks.0.res_blocks.2.\*"),
+    ],
+    ids=["block", "long number", "res block"],
+)
+def test_a_stray_number_is_refused_at_the_first_gap(stray, missing):
+    with pytest.raises(tvv.FileError, match=f"lacks the tensor {missing}"):
+        from_tensors(tensors_of("ltx2.3") | {stray: torch.zeros(1)})
+
+
+@pytest.mark.parametrize("key", ["decode_timestep", "latent_channels", "decoder_blocks", "spatial_padding_mode"])
+@pytest.mark.parametrize("value", ["[" * 5000 + "]" * 5000, "[" * 500 + "]" * 500, "9" * 400, "9" * 5000], ids=len)
+def test_an_absurd_config_gets_one_clear_line(tmp_path, key, value):
+    text = json.dumps(released_config("ltx0.9.5") | {key: "HERE"}).replace('"HERE"', value)
+    save_file(tensors_of("ltx0.9.5"), tmp_path / "vae.safetensors", {"config": text})
+    save(tmp_path / "folder" / "vae.safetensors", tensors_of("ltx0.9.5")).with_name("config.json").write_text(text)
+    for path in tmp_path / "vae.safetensors", tmp_path / "folder":
+        with pytest.raises(tvv.FileError, match=r"^.{0,200}config.{0,300}$"):
+            load(path)
+
+
+@pytest.mark.parametrize("write", [save, save_gguf, lambda path, tensors: torch.save(tensors, path)])
+def test_a_path_that_is_not_utf_8_opens_or_is_named_as_the_cause(tmp_path, write):
+    write(tmp_path / "vae", tensors_of("taew2_1"))
+    try:
+        assert load((tmp_path / "vae").rename(tmp_path / os.fsdecode(b"caf\xe9"))).latent_channels == 16
+    except tvv.FileError as error:
+        assert "not UTF-8" in str(error)
+
+
+def test_a_2d_conversion_is_pointed_to_its_original():
+    flat = {name: tensor[:, :, -1] if tensor.ndim == 5 else tensor for name, tensor in tensors_of("wan2.1").items()}
+    with pytest.raises(tvv.FileError, match="2-D conversion.*qwen_image_vae") as caught:
+        from_tensors(flat)
+    assert "stock" not in str(caught.value)

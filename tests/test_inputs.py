@@ -109,6 +109,76 @@ def test_refusals_name_the_cause(call, message):
         call(small_vae("ltx2"))
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis", "mend"),
+    [
+        ((16, 21, 2, 2), 0, lambda z: z[None]),
+        ((16, 48, 2, 2), 0, lambda z: z[None]),
+        ((1, 21, 16, 2, 2), 2, lambda z: z.movedim(2, 1)),
+        ((1, 3, 2, 2, 16), 4, lambda z: z.movedim(4, 1)),
+    ],
+)
+def test_a_latent_with_its_channels_elsewhere_names_the_axis(shape, axis, mend):
+    vae = small_vae("wan2.1")
+    with pytest.raises(InputError, match=f"If axis {axis} holds the channels"):
+        vae.decode(torch.zeros(shape))
+    assert vae.plan_decode(mend(torch.zeros(shape)).shape).exact
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda vae: vae.decode(torch.zeros(16, 16, 2, 2)), "read as 16 still images"),
+        (lambda vae: vae.decode(latent(vae, 1, 2, 2).requires_grad_()), "requires a gradient"),
+        (lambda vae: vae.decode_stream(latent(vae, 1, 2, 2).requires_grad_()), "requires a gradient"),
+        (lambda vae: vae.encode(clip(vae, 1, 2, 2).requires_grad_()), "requires a gradient"),
+        (lambda vae: vae.encode(torch.full((1, 3, 1, 8, 8), 255.0)), r"to 255, but the range is \[-1, 1\]"),
+        (lambda vae: list(vae.encode_stream(Bytes())), r"to 40, but the range is \[-1, 1\]"),
+        (lambda vae: vae.encode(torch.zeros(1, 4, 1, 8, 8)), "alpha channel is left out"),
+    ],
+)
+def test_doubtful_input_is_warned_of(call, message):
+    with pytest.warns(UserWarning, match=message):
+        call(small_vae("wan2.1"))
+
+
+class Bytes:
+    shape = (1, 8, 8, 3)
+
+    def frames(self, lo, hi):
+        return torch.full(self.shape, 40.0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_ordinary_input_is_not_warned_of():
+    vae = small_vae("wan2.1")
+    with torch.no_grad():
+        vae.decode(vae.encode(clip(vae, 1, 2, 2, batch=3) * 1.3)[:, :, 0].requires_grad_())
+
+
+@pytest.mark.parametrize("family", ["wan2.1", "ltx0.9.1", "taew2_1"])
+def test_the_callers_autocast_changes_nothing(family):
+    vae = small_vae(family, torch.float32)
+    z, x = latent(vae, 2, 2, 2), clip(vae, 2, 2, 2)
+
+    def results():
+        return vae.decode(z), next(vae.decode_stream(z)), vae.encode(x)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        vae.weights.prepared.clear()
+        inside = results()
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.bfloat16
+    assert all(map(torch.equal, inside, results()))
+
+
+@pytest.mark.parametrize("family", ["wan2.1", "ltx2.3"])
+def test_the_longest_clip_that_is_encoded_can_be_decoded(family):
+    vae = random_vae(small_vae(family).layout, "meta", torch.bfloat16)
+    side, longest = 2 * vae.space_ratio, 100_000
+    latent_frames = vae.plan_encode((1, 3, longest, side, side), extra_frames="pad").graph.sizes[-1][0]
+    assert vae.plan_decode((1, vae.latent_channels, latent_frames, 2, 2)).graph.sizes[-1][0] == longest + 1
+
+
 def test_tiling_is_frozen():
     with pytest.raises(FrozenInstanceError):
         Tiling().tile_size = 64

@@ -131,8 +131,9 @@ def test_norms(monkeypatch, device, dtype, vectors):
     block[0, 0, 0], block[0, 0, 1] = 0, 2**-10
     op = NormSiLU(24, 1e-6, *(stored.add(24) for _ in range(vectors)))
     expected = functional.silu(functional.rms_norm(block, [24], stored.get("0"), 1e-6) + stored.get("1", 0))
-    machine = machine_for(device, dtype, fused_norm=True, triton=False)
-    assert len(assert_all_give(expected, op, stored, machine, block)) == 2
+    fused = hasattr(torch.ops.aten, "_fused_rms_norm")  # before that, torch's own norm overflows
+    machine = machine_for(device, dtype, fused_norm=fused, triton=False)
+    assert len(assert_all_give(expected, op, stored, machine, block)) == 1 + fused
     # The calls that a GPU makes, which a CPU can make too, at the cost of copies.
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(norm, "_mixes_dtypes_freely", lambda _: True)

@@ -1,4 +1,4 @@
-"""Video and latent files."""
+"""Writing videos, and latent files."""
 
 import resource
 import signal
@@ -11,86 +11,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.files import read_video, save_yuv
+from support.files import COLOURS, flat_frames, read_video
 from support.models import distance
 from tiled_video_vae import FileError, InputError
+from tiled_video_vae.demo.shapes import moving_shapes
 from tiled_video_vae.media.latent_file import read_latent, write_latent
-from tiled_video_vae.media.video_reader import VideoReader
 from tiled_video_vae.media.video_writer import Sound, write_video
-
-COLOURS = torch.tensor([[0, 0, 0], [1, 1, 1], [0.9, 0.1, 0.1], [0.1, 0.8, 0.2], [0.2, 0.3, 0.9], [0.5, 0.5, 0.5]])
-
-
-def flat_frames(height=34, width=50):
-    return COLOURS[:, None, None].expand(-1, height, width, -1)
-
-
-def read(path):
-    with VideoReader(path, 1000) as reader:
-        return (reader.frames(0, reader.shape[0]) + 1) / 2
-
-
-@pytest.mark.parametrize("matrix", ["bt709", "bt601", "bt2020"])
-@pytest.mark.parametrize("full_range", [False, True])
-@pytest.mark.parametrize(("bits", "steps"), [(8, 1.5), (10, 0.5)])
-def test_colours_are_read_rightly(tmp_path, bits, steps, full_range, matrix):
-    rgb = flat_frames(33, 51)
-    assert distance(read(save_yuv(tmp_path / "clip.mkv", rgb, bits, full_range, matrix)), rgb) < steps / 255
-
-
-@pytest.mark.parametrize(("width", "matrix"), [(64, "bt601"), (1280, "bt709")])
-def test_an_untagged_video_is_read_as_players_read_it(tmp_path, width, matrix):
-    rgb = flat_frames(16, width)
-    assert distance(read(save_yuv(tmp_path / "clip.mkv", rgb, matrix=matrix, tagged=False)), rgb) < 1.5 / 255
-
-
-@pytest.mark.parametrize(("degrees", "corner"), [(90, (0, -1)), (180, (-1, -1)), (270, (-1, 0))])
-def test_a_phone_clip_is_turned_upright(tmp_path, degrees, corner):
-    rgb = torch.zeros(2, 32, 48, 3)
-    rgb[:, :8, :8] = 1  # top left, as stored
-    frames = read(save_yuv(tmp_path / "phone.mp4", rgb, rotation=degrees, codec="h264"))
-    assert frames.shape[1:3] == ((32, 48) if degrees == 180 else (48, 32))
-    assert frames[0][corner].min() > 0.99
-
-
-@pytest.mark.parametrize(
-    ("name", "codec", "form"),
-    [
-        ("a.mp4", "h264", "yuv420p"),
-        ("a.mp4", "h264", "yuv420p10le"),
-        ("a.avi", "mjpeg", "yuvj420p"),
-        ("a.mov", "png", "rgba"),
-        ("a.mkv", "ffv1", "gray"),
-        ("a.mkv", "ffv1", "gbrp10le"),
-        ("a.mkv", "ffv1", "yuva420p"),
-    ],
-)
-def test_other_pixel_formats(tmp_path, name, codec, form):
-    greys = torch.tensor([0, 64, 200, 255], dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 18, 34, 3)
-    with av.open(str(tmp_path / name), "w") as container:
-        stream = container.add_stream(codec, rate=8, width=34, height=18, pix_fmt=form)
-        for grey in greys:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(grey.contiguous().numpy(), format="rgb24")))
-        container.mux(stream.encode(None))
-    assert distance(read(tmp_path / name) * 255, greys) < 3
-
-
-def test_frames_are_read_in_any_order_under_any_name(tmp_path):
-    path = save_yuv(tmp_path / "clip.mkv", flat_frames(), rate=Fraction(30000, 1001)).rename(
-        tmp_path / "concat:é %d.mkv"
-    )
-    with VideoReader(path, 1000) as reader:
-        assert (reader.shape, reader.frame_rate) == ((6, 34, 50, 3), Fraction(30000, 1001))
-        for lo, hi in (0, 2), (3, 6), (1, 3):
-            assert distance(reader.frames(lo, hi)[:, 0, 0], COLOURS[lo:hi] * 2 - 1) < 0.02
-
-
-@pytest.mark.parametrize("content", [None, b"", b"not a video" * 50])
-def test_what_is_no_video(tmp_path, content):
-    if content is not None:
-        (tmp_path / "clip.mp4").write_bytes(content)
-    with pytest.raises(FileError, match=r"clip\.mp4 (cannot be read as a video|holds no video)"):
-        VideoReader(tmp_path / "clip.mp4", 10)
 
 
 def test_a_written_video_is_bt709_and_says_so(tmp_path):
@@ -101,7 +27,14 @@ def test_a_written_video_is_bt709_and_says_so(tmp_path):
         assert container.streams.video[0].average_rate == Fraction(2997, 100)
         luma = torch.tensor([float(frame.to_ndarray()[8, 8]) for frame in container.decode(video=0)])
     assert distance(luma, 16 + 219 * COLOURS @ torch.tensor([0.2126, 0.7152, 0.0722])) < 1.5
-    assert distance(read(tmp_path / "out.mp4"), flat_frames()) < 3 / 255
+    assert distance(read_video(tmp_path / "out.mp4"), flat_frames() * 255) <= 3
+
+
+def test_the_same_frames_make_the_same_file(tmp_path):
+    frames = moving_shapes(9, 480, 832, seed=0).movedim(0, 3)
+    for number in range(3):
+        write_video(tmp_path / f"{number}.mp4", [frames], 16)
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
 
 
 @pytest.mark.parametrize(("rate", "channels"), [(48000, 2), (24000, 1), (37000, 6)])
@@ -121,11 +54,23 @@ def test_sound_is_in_sync_and_cut_to_the_picture(tmp_path, rate, channels):
         assert next(frame.time for frame in container.decode(video=0) if frame.to_ndarray()[0, 0] > 128) == 1.5
 
 
+@pytest.mark.parametrize("after", [torch.nan, torch.inf, 1e30])
+def test_only_the_sound_that_is_heard_has_to_be_sound(tmp_path, after):
+    waveform = torch.cat([torch.randn(2, 8000).clamp(-1, 1) * 3e4, torch.full((2, 9), after)], dim=1)
+    write_video(tmp_path / "out.mp4", [flat_frames()], 6, sound=Sound(waveform, 8000), frames=6)
+    assert len(read_video(tmp_path / "out.mp4")) == 6
+
+
 @pytest.mark.parametrize(
-    "settings", [{"frame_rate": 0}, {"quality": "ultra"}, {"sound": Sound(torch.full((1, 9), torch.nan), 8000)}]
+    ("settings", "named"),
+    [
+        *(({"frame_rate": rate}, "frame rate") for rate in (0, torch.nan)),
+        ({"quality": "ultra"}, "quality"),
+        *(({"sound": Sound(torch.full((1, 9), bad), 8000)}, "audio") for bad in (torch.nan, -1e20, 1e6)),
+    ],
 )
-def test_bad_settings_are_refused_before_any_frame_is_made(tmp_path, settings):
-    with pytest.raises(InputError):
+def test_bad_settings_are_refused_before_any_frame_is_made(tmp_path, settings, named):
+    with pytest.raises(InputError, match=named):
         write_video(
             tmp_path / "out.mp4", iter(lambda: pytest.fail("work started"), None), **{"frame_rate": 24, **settings}
         )
@@ -169,14 +114,17 @@ def test_a_latent_written_in_pieces_is_plain_safetensors(tmp_path):
     write_latent(tmp_path / "a.latent", samples.shape, samples.split(3, dim=2), 24, Fraction(30000, 1001))
     stored = load_file(tmp_path / "a.latent")
     assert torch.equal(stored["latent_tensor"], samples) and stored["latent_format_version_0"].numel() == 0
-    assert read_latent(tmp_path / "a.latent")[1:] == (24, Fraction(30000, 1001))
+    assert read_latent(tmp_path / "a.latent")[1] == (samples.shape, True, 24, Fraction(30000, 1001), None)
 
 
-def test_an_unmarked_latent_is_scaled_as_comfyui_scales_it(tmp_path):
+@pytest.mark.parametrize(("rescale", "expected"), [(True, 1), (False, 0.18215)])
+def test_an_unmarked_latent_is_scaled_as_comfyui_scales_it(tmp_path, rescale, expected):
     save_file({"latent_tensor": torch.full((1, 4, 2, 2), 0.18215)}, tmp_path / "old.latent")
-    assert distance(read_latent(tmp_path / "old.latent").samples, torch.ones(1, 4, 2, 2)) < 1e-6
+    assert distance(read_latent(tmp_path / "old.latent", rescale)[0], torch.full((1, 4, 2, 2), expected)) < 1e-6
 
 
-def test_rgb_survives_a_round_trip_through_pyav(tmp_path):
-    write_video(tmp_path / "out.mp4", [flat_frames() * 2 - 1], 24)
-    assert distance(read_video(tmp_path / "out.mp4"), flat_frames() * 255) <= 4
+@pytest.mark.parametrize("notes", [{"frames": "9" * 5000}, {"frame_rate": "1e999999999"}, {"pixel_aspect": "1/0"}])
+def test_a_latent_with_absurd_metadata(tmp_path, notes):
+    save_file({"latent_tensor": torch.zeros(1, 4, 2, 2)}, tmp_path / "a.latent", notes)
+    with pytest.raises(FileError, match=rf"damaged \(its {next(iter(notes))} is .{{1,30}}\)"):
+        read_latent(tmp_path / "a.latent")

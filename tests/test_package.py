@@ -26,9 +26,10 @@ SIGNATURES = {
 }
 RUNNING = "--memory-gib --tile-frames --tile-size --device --precision --kernels --latent-scaling"
 FLAGS = {
-    "demo": f"--vae --video --frames --output {RUNNING}",
-    "encode": f"--vae --output --extra-frames {RUNNING}",
-    "decode": f"--vae --output --frame-rate --quality --timestep --noise-scale --seed --temporal-overlap {RUNNING}",
+    "demo": f"--vae --video --frames --output --colour-matrix --colour-range {RUNNING}",
+    "encode": f"--vae --output --extra-frames --colour-matrix --colour-range {RUNNING}",
+    "decode": "--vae --output --frame-rate --quality --timestep --noise-scale --seed --temporal-overlap --no-rescale "
+    + RUNNING,
     "plan": f"--vae --family --frames --height --width --encode --stream --extra-frames --temporal-overlap {RUNNING}",
     "inspect": "--latent-scaling",
     "check": "--device --precision --kernels --family",

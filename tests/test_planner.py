@@ -204,6 +204,7 @@ def test_torch_answers_the_questions_that_describe_a_card():
 
 def test_apple_gpus_share_the_hosts_memory_and_need_a_recent_torch(monkeypatch):
     vae = replace(released(), device=torch.device("mps"))
+    monkeypatch.setattr(torch, "__version__", "2.6.0")
     monkeypatch.setattr(lender, "free_bytes", lambda _: 1.5 * GIB)
     plan = vae.plan_decode((1, 16, 21, 60, 104))
     assert plan.parked_bytes == 0 and plan.working_bytes + 81 * 480 * 832 * 12 <= 1.5 * GIB

@@ -58,7 +58,7 @@ def assert_no_worse_in(dtype, family, device, tiling, batch=1):
     full, plans = reference(family), []
     half, vae = copy.deepcopy(full), full.ours(dtype, device)
     half.model.to(dtype)
-    z, x = latent(vae, 2, 2, 2, dtype=torch.float32), clip(vae, 3, 2, 3, batch, dtype=torch.float32)
+    z, x = latent(vae, 2, 2, 2, batch, dtype=torch.float32), clip(vae, 3, 2, 3, batch, dtype=torch.float32)
     for ours, theirs, truth in (
         (decoded(vae, z, tiling, on_plan=plans.append), half.decode(z.to(dtype)), full.decode(z)),
         (vae.encode(x, tiling, on_plan=plans.append), half.encode(x.to(dtype)), full.encode(x)),
@@ -76,7 +76,7 @@ def test_half_precision_is_no_worse(device, family, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3"])
 def test_winograd_along_time_is_no_worse_in_every_layer_that_allows_it(monkeypatch, device, family, dtype):
-    """A latent of 18 cells is a small sample, whose ratio scatters by a quarter with any kernel, so six are pooled."""
+    """One small clip's ratio scatters by a quarter with any kernel, so six are pooled."""
     with_half_convolutions(monkeypatch)
     pretend(monkeypatch, rates={"time Winograd": Rate(1e30), "library": Rate(1e10)}, memory_bytes_per_second=1e30)
     pretend(monkeypatch, seconds_per_shape=0, seconds_per_launch=0)

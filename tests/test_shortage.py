@@ -1,6 +1,7 @@
 """Running out of memory, and being cancelled."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ import torch
 from support.models import clip, distance, job_for, latent, result_of, small_vae
 from tiled_video_vae import BudgetError, Tiling
 from tiled_video_vae.measuring.counter import Counter
+from tiled_video_vae.tiling.kernels.conv import ConvKernel
 from tiled_video_vae.tiling.running.tiles import SegmentRun
 from tiled_video_vae.vae import lender
-from tiled_video_vae.vae.job import ONE_TILE
+from tiled_video_vae.vae.job import ONE_TILE, Job
+from tiled_video_vae.vae.synthetic import RELEASED, random_vae
 
 EXACT = 1e-9
 
@@ -78,8 +81,81 @@ def test_repeated_shortages_in_a_batch_encode(monkeypatch, device):
 def test_a_device_that_stays_full_ends_in_a_clear_error(monkeypatch):
     vae = small_vae("wan2.1")
     fail_layers(monkeypatch, range(10**6))
-    with pytest.raises(BudgetError, match="even with the smallest tiles"):
+    with pytest.raises(BudgetError, match="even with the smallest tiles") as caught:
         vae.decode(latent(vae, 2, 3, 3))
+    assert isinstance(caught.value, torch.cuda.OutOfMemoryError)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "GET was unable to find an engine to execute this computation",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR",
+        "Unable to find a valid cuDNN algorithm to run convolution",
+        "miopenStatusInternalError",
+    ],
+)
+def test_a_library_that_gives_up_gets_one_more_try(monkeypatch, text):
+    vae, plans = small_vae("wan2.1"), []
+    z = latent(vae, 2, 6, 6)
+    expected = vae.decode(z)
+    with monkeypatch.context() as patch:
+        fail_layers(patch, {9}, RuntimeError(text))
+        assert distance(vae.decode(z, on_plan=plans.append), expected) < EXACT
+    assert plans[1].working_bytes < plans[0].working_bytes
+    calls = fail_layers(monkeypatch, range(10**6), RuntimeError(text))
+    with pytest.raises(RuntimeError, match=text):
+        vae.decode(z)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("DefaultCPUAllocator: not enough memory")])
+def test_when_host_memory_runs_out_less_is_parked(monkeypatch, error):
+    vae, plans = random_vae(RELEASED["wan2.1"], "meta", torch.bfloat16), []
+
+    def note(plan):
+        plans.append(plan)
+        if len(plans) == 2:
+            raise KeyboardInterrupt
+
+    fail_layers(monkeypatch, {1}, error)
+    with pytest.raises(KeyboardInterrupt):
+        vae.decode(torch.zeros(1, 16, 21, 90, 160), Tiling(0.5), on_plan=note)
+    assert plans[1].host_bytes < plans[0].host_bytes and plans[1].working_bytes <= 0.5 * 2**30
+    assert "Host memory ran out" in str(plans[1])
+
+
+def test_running_out_while_preparing_weights(monkeypatch):
+    vae, plans, make = small_vae("wan2.1", torch.float32, divisor=4), [], ConvKernel.prepare
+    z = latent(vae, 3, 8, 8)
+    expected, most_bytes = vae.decode(z, on_plan=plans.append), plans[0].prepared_bytes / 3
+
+    def prepare(kernel, lookup, machine):
+        if vae.weights.prepared.held_bytes > most_bytes:
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+        return make(kernel, lookup, machine)
+
+    vae.weights.prepared.clear()
+    monkeypatch.setattr(ConvKernel, "prepare", prepare)
+    assert distance(vae.decode(z, on_plan=plans.append), expected) < 1e-4
+    assert most_bytes > 0 and plans[-1].prepared_bytes < plans[0].prepared_bytes / 2
+
+
+def test_no_room_for_the_result(monkeypatch):
+    job, empty = job_for(small_vae("wan2.1"), "decode", (2, 2, 2)), Job._empty
+    expected, full = job.run(), RuntimeError("DefaultCPUAllocator: can't allocate memory")
+    monkeypatch.setattr(job, "_empty", mock.Mock(side_effect=[full, empty(job, 1, 5), full, full]))
+    assert torch.equal(job.run(), expected)
+    with pytest.raises(BudgetError, match="result takes.*host memory.*TiledDecodeToVideo"):
+        job.run()
+
+
+def test_progress_never_runs_backwards(monkeypatch):
+    vae, seen, plans = small_vae("wan2.1"), [], []
+    fail_layers(monkeypatch, {300, 2000})
+    tiling, z = Tiling(tile_frames=1, tile_size=32), latent(vae, 3, 8, 8, batch=3)
+    vae.decode(z, tiling, progress=lambda *pair: seen.append(pair), on_plan=plans.append)
+    assert len(plans) == 3 and seen == sorted(seen) and {total for _, total in seen} == {seen[-1][0]}
 
 
 def test_other_errors_are_not_retried(monkeypatch):

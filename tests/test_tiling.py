@@ -166,7 +166,8 @@ def test_the_input_is_left_as_it_was_and_sets_the_results_type():
     z = latent(vae, 2, 2, 2, dtype=torch.float16).requires_grad_()
     x = clip(vae, 2, 2, 2)
     before = z.clone(), x.clone()
-    assert vae.decode(z).dtype == torch.float16
+    with pytest.warns(UserWarning, match="gradient"):
+        assert vae.decode(z).dtype == torch.float16
     assert vae.encode(x).dtype == torch.float32
     assert torch.equal(z, before[0]) and torch.equal(x, before[1])
 

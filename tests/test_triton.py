@@ -42,6 +42,7 @@ def test_whole_networks_under_the_interpreter():
 
 @pytest.mark.parametrize("name", ["norm_program", "add_program"])
 def test_the_programs_compile_for_a_real_card_with_wide_loads(name):
+    pytest.importorskip("triton", "3.3", "older releases are told of alignment in another way")
     from triton.backends.compiler import GPUTarget
 
     program = getattr(pytest.importorskip(PROGRAMS), name)

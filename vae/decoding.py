@@ -12,7 +12,7 @@ from ..tiling.running.executor import Reader
 from .families.layout import Layout
 from .network import Conditioning, Network
 from .noise import latent_noise
-from .source import Source, check_size, first_bad_frame
+from .source import Source, check_size, first_bad_frame, gradient_warnings, plain_floats
 
 IGNORED_CONDITIONING = "This VAE is not timestep-conditioned, so the timestep, noise scale and seed were ignored."
 _RIGHT_VAE = {
@@ -28,13 +28,20 @@ class Latents(Source):
 
     def __init__(self, layout: Layout, latent: Tensor, conditioning: Conditioning, frames: int | None = None) -> None:
         """With `frames`, only the first so many are decoded."""
-        self.latent = latent = _checked_latent(layout, latent)
+        given, self.latent = latent, _checked_latent(layout, latent)
+        latent = self.latent
         _check_conditioning(conditioning)
         batch, channels, length, height, width = latent.shape
         net = Network((length, height, width), channels)
         layout.decoder(net)
         super().__init__(layout, net.graph, batch, latent.device, latent.dtype)
         self.conditioning = conditioning
+        self.warnings += gradient_warnings(given)
+        if given.ndim == 4 and batch == channels:
+            self.warnings.append(
+                f"The latent {list(given.shape)} has four axes, and is read as {batch} still images. If it is one "
+                "clip [channels, frames, height, width], put a batch axis in front."
+            )
         if frames is not None:
             if not (isinstance(frames, numbers.Integral) and 0 < frames <= self.frames):
                 raise InputError(f"frames is {frames!r}, but this latent holds 1 to {self.frames}. Ask for no more.")
@@ -72,22 +79,38 @@ def _checked_latent(layout: Layout, latent: Tensor) -> Tensor:
     if not isinstance(latent, Tensor) or latent.ndim not in (4, 5) or not latent.is_floating_point():
         found = f"{latent.dtype} {list(latent.shape)}" if isinstance(latent, Tensor) else type(latent).__name__
         raise InputError(f"The latent must be a float tensor [batch, channels, frames, height, width], not {found}.")
-    latent = (latent[:, :, None] if latent.ndim == 4 else latent).detach()
+    shape, latent = list(latent.shape), plain_floats(latent[:, :, None] if latent.ndim == 4 else latent)
     _, channels, length, height, width = latent.shape
     if channels != layout.latent_channels:
-        remedy = _RIGHT_VAE.get(channels, "It is not a Wan or LTX video latent: use the VAE of the model that made it.")
-        raise InputError(
-            f"The latent has {channels} channels, but this VAE ({layout.name}) takes {layout.latent_channels}. {remedy}"
-        )
+        raise _wrong_channels(layout, shape)
     if 0 in latent.shape:
         raise InputError(f"The latent is empty: its shape is {list(latent.shape)}. Check the node that made it.")
-    check_size(layout.pixel_frames(length), height * layout.space_ratio, width * layout.space_ratio)
+    check_size(
+        layout.pixel_frames(length), height * layout.space_ratio, width * layout.space_ratio, layout.time_ratio - 1
+    )
     if (bad := first_bad_frame(latent, 2)) is not None:
         raise InputError(
             f"The input latent holds NaN or infinity, first in latent frame {bad} (counting from 0). The VAE is not "
             "the cause: check the sampler, and the precision and attention mode of the diffusion model."
         )
     return latent
+
+
+def _wrong_channels(layout: Layout, shape: list[int]) -> InputError:
+    channels, wanted = shape[1], layout.latent_channels
+    remedy = _RIGHT_VAE.get(channels, "It is not a Wan or LTX video latent: use the VAE of the model that made it.")
+    # Wan's own code leaves out the batch, taehv puts frames first, and some tools put channels last.
+    others = [0] if len(shape) == 4 else [2]
+    others += [] if channels in _RIGHT_VAE else [len(shape) - 1]
+    axis = next((axis for axis in others if shape[axis] == wanted), None)
+    if axis is None:
+        return InputError(f"The latent has {channels} channels, but this VAE ({layout.name}) takes {wanted}. {remedy}")
+    move = "put a batch axis in front (latent[None])" if axis == 0 else f"move it (latent.movedim({axis}, 1))"
+    other_vae = f" If it has {channels} channels, this is the wrong VAE. {remedy}" if channels in _RIGHT_VAE else ""
+    return InputError(
+        f"The latent is {shape}, but this VAE ({layout.name}) takes [batch, {wanted} channels, frames, height, width]. "
+        f"If axis {axis} holds the channels, {move}, and undo any normalisation by the tool that made it.{other_vae}"
+    )
 
 
 def _check_conditioning(conditioning: Conditioning) -> None:

@@ -1,6 +1,7 @@
 """The source of an encode: fitting a clip to the VAE's ratios, and reading it tile by tile."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Protocol
 
@@ -12,9 +13,11 @@ from ..tiling.graph.span import Box, extent
 from ..tiling.running.executor import Reader
 from .families.layout import Layout
 from .network import Network
-from .source import Source, check_size, first_bad_frame
+from .source import Source, check_size, first_bad_frame, gradient_warnings, plain_floats
 
 EXTRA_FRAMES = ("trim", "pad", "error")
+PAD_REMEDY = "Set extra_frames to pad to keep them."
+_FAR_OUT = 4  # past any overshoot of resizing or sharpening
 
 
 class FrameReader(Protocol):
@@ -37,6 +40,8 @@ class Pixels(Source):
         self, layout: Layout, clips: Tensor | FrameReader, extra_frames: str = "trim", unit_range: bool = False
     ) -> None:
         """`clips` is [B, F, H, W, C], in [0, 1] if `unit_range` and else in [-1, 1], or a reader of one clip."""
+        found = gradient_warnings(clips) if isinstance(clips, Tensor) else []  # and what does not reach the latent
+        clips = plain_floats(clips) if isinstance(clips, Tensor) else clips
         self.clips, self.unit_range = clips, unit_range
         if not layout.has_encoder:
             raise InputError(f"This file holds only the decoder of {layout.name}. Encode with the whole VAE.")
@@ -50,16 +55,22 @@ class Pixels(Source):
                 f"one of {layout.space_ratio} x {layout.space_ratio}. Use a larger one."
             )
         if isinstance(clips, Tensor):
-            _check_pixels(clips, 1, 0)
+            found += _range_warnings(_check_pixels(clips, 1, 0), unit_range)
 
-        self.losses: list[str] = []  # what of the clip does not reach the latent
-        self.padded = False
+        if channels > layout.input_channels:
+            found.append(f"The alpha channel is left out: {layout.name} takes RGB. An RGBA VAE would keep it.")
+        self.padded, self.dropped_frames = False, 0
         latent_frames = self._fit_time(layout, extra_frames)
+        if self.dropped_frames:
+            found.append(
+                f"Dropped the last {self.dropped_frames} of {self.length} frames: this VAE takes "
+                f"{layout.time_ratio}n + 1. {PAD_REMEDY}"
+            )
         ratio = layout.space_ratio
         size = (layout.encoder_frames(latent_frames), height - height % ratio, width - width % ratio)
         self.top, self.left = height % ratio // 2, width % ratio // 2
         if size[1:] != (height, width):
-            self.losses.append(
+            found.append(
                 f"Cropped from {width} x {height} to {size[2]} x {size[1]} pixels, around the centre: "
                 f"sides must be multiples of {ratio}."
             )
@@ -67,7 +78,7 @@ class Pixels(Source):
         layout.encoder(net)
         like = clips if isinstance(clips, Tensor) else torch.empty(0, dtype=torch.float32)
         super().__init__(layout, net.graph, batch, like.device, like.dtype)
-        self.notes += self.losses
+        self.warnings += found
         if self.padded:
             added = layout.pixel_frames(latent_frames) - self.length
             self.notes.append(f"The last frame was repeated {added} times; decoding gives {self.length} frames back.")
@@ -87,11 +98,7 @@ class Pixels(Source):
                 f"The clip has {self.length} frames, but {layout.name} takes {ratio}n + 1. Give it {fitting} or "
                 f"{fitting + ratio}, or set extra_frames to trim or pad."
             )
-        if extra and extra_frames == "trim":
-            self.losses.append(
-                f"Dropped the last {extra} of {self.length} frames: this VAE takes {ratio}n + 1. "
-                "Set extra_frames to pad to keep them."
-            )
+        self.dropped_frames = extra * (extra_frames == "trim")
         self.padded = bool(extra) and extra_frames == "pad"
         return math.ceil(fitting / ratio) + self.padded
 
@@ -120,14 +127,28 @@ class Pixels(Source):
 def _remembering(reader: FrameReader) -> Callable[[int, int], Tensor]:
     """All tiles of one time step ask for the same frames."""
     held: dict[tuple[int, int], Tensor] = {}
+    warned: list[str] = []
 
     def frames(lo: int, hi: int) -> Tensor:
         if (lo, hi) not in held:
             held.clear()
             held[lo, hi] = _check_pixels(reader.frames(lo, hi), 0, lo)
+            if not warned:
+                warned.extend(_range_warnings(held[lo, hi], unit_range=False))
+                for text in warned:
+                    warnings.warn(text, stacklevel=2)
         return held[lo, hi]
 
     return frames
+
+
+def _range_warnings(pixels: Tensor, unit_range: bool) -> list[str]:
+    if pixels.is_meta or not pixels.is_floating_point():
+        return []
+    least, most = float(pixels.amin()), float(pixels.amax())
+    wanted, scaling = ("[0, 1]", "x / 255") if unit_range else ("[-1, 1]", "x / 127.5 - 1")
+    text = f"The pixels run from {least:.3g} to {most:.3g}, but the range is {wanted}. For 0 to 255, give {scaling}."
+    return [text] if max(most, -least) > _FAR_OUT else []
 
 
 def _check_pixels(pixels: Tensor, time_axis: int, first_frame: int) -> Tensor:

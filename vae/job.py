@@ -1,4 +1,4 @@
-"""One encode or decode: getting its plan and its memory, running it, and surviving a shortage."""
+"""One encode or decode: making its request, running its plan, and surviving a shortage."""
 
 import logging
 import math
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..errors import BudgetError, PrecisionError
-from ..tiling.device import abilities, probe
-from ..tiling.device.machine import Machine
-from ..tiling.device.memory import GIB, Memory, gib_text, is_out_of_memory, release_cache, shares_host_memory
+from ..tiling.device import abilities
+from ..tiling.device.memory import GIB, gib_text, release_cache, shares_host_memory
+from ..tiling.device.shortage import DeviceFullError, Shortage, shortage_in
 from ..tiling.graph.span import whole
 from ..tiling.planning import planner
 from ..tiling.planning.plan import Plan
@@ -21,13 +21,14 @@ from ..tiling.planning.request import Request
 from ..tiling.running import executor
 from ..tiling.running.executor import Bindings, Progress
 from ..tiling.settings import OVERLAP_TILE_FRAMES, Tiling
+from .agreement import agree
 from .lender import Lender
 from .source import MAX_FRAMES, MAX_SIDE_PIXELS, Sink, Source, first_bad_frame
 from .weights import Weights
 
 ONE_TILE = Tiling(tile_frames=MAX_FRAMES, tile_size=MAX_SIDE_PIXELS)  # the untiled run, where it fits
 _STREAM_SLAB_FRAMES = 64  # pixel frames
-_RETRY_SHARES = 0.6, 0.95  # of the working memory that turned out not to fit
+_RETRY_SHARES = 0.6, 0.95  # of the memory that turned out not to fit
 
 
 class Engine(NamedTuple):
@@ -37,28 +38,42 @@ class Engine(NamedTuple):
     optional_kernels: bool
 
 
+class _Meter:
+    """Progress over all groups of batch items. A second attempt spreads its tiles over what the first one left."""
+
+    def __init__(self, progress: Progress | None, groups: int) -> None:
+        self.progress, self.groups, self.done, self.group_tiles = progress, groups, 0, 0
+
+    def of_attempt(self, group: int) -> Progress:
+        start = self.done
+
+        def report(done: int, total: int) -> None:
+            self.group_tiles = self.group_tiles or total
+            self.done = start + ((group + 1) * self.group_tiles - start) * done // total
+            if self.progress:
+                self.progress(self.done, self.groups * self.group_tiles)
+
+        return report
+
+
 class Job:
     """Results are [B, T, H, W, C]. `plan` is the one that will run, and afterwards the one that ran."""
 
     def __init__(
         self, engine: Engine, source: Source, sink: Sink, tiling: Tiling, lender: Lender, at_most: bool
     ) -> None:
-        self.engine, self.source = engine, source
+        self.engine, self.source, self.lender = engine, source, lender
         self.sink = sink._replace(device=sink.device or source.device, dtype=sink.dtype or source.dtype)
         self._together = source.batch if sink.stream and sink.lockstep else 1
         overlap, note = source.overlap(tiling.temporal_overlap)
-        self._notes = tuple(filter(None, [*source.notes, note]))
+        self._notes = tuple(filter(None, [*source.notes, *source.warnings, note]))
         request = self._request(tiling, overlap, at_most)
 
-        machine = abilities.describe(engine.device, engine.dtype, engine.optional_kernels)
-        plan = self._try(request, machine, lender.offer())
-        if plan is None and lender.release_host_memory():
-            plan = self._try(request, machine, lender.offer())
-        if plan and (lent := lender.lend(plan.working_bytes + request.output_device_bytes)):
-            plan = self._try(request, replace(machine, weights_resident=lender.weights_resident), lent, plan)
-        if plan is None:
-            raise self._refusal(request, replace(machine, weights_resident=lender.weights_resident))
-        self.plan = plan
+        with abilities.own_settings(engine.device):
+            machine = abilities.describe(engine.device, engine.dtype, engine.optional_kernels)
+            reused_bytes = engine.weights.prepared.held_bytes * machine.is_cpu
+            plan, self._memory = agree(request, machine, lender, source, reused_bytes)
+        self.plan = replace(plan, notes=(*self._notes, *plan.notes), departure=source.departure)
 
     @property
     def output_bytes(self) -> int:
@@ -95,42 +110,6 @@ class Job:
             * max(4, self.engine.dtype.itemsize, source.dtype.itemsize),
         )
 
-    def _try(self, request: Request, machine: Machine, memory: Memory, earlier: Plan | None = None) -> Plan | None:
-        """An `earlier` plan stands if it still fits, and nothing new is known of the machine."""
-        held = self.engine.weights.prepared.held_bytes * machine.is_cpu  # it is used again, or dropped
-        self._memory = memory = replace(memory, device_bytes=memory.device_bytes + held)
-        machine = probe.measured_for(request.graph, machine, min(request.budget_bytes, memory.device_bytes))
-        if (
-            earlier
-            and earlier.machine == machine
-            and earlier.working_bytes + request.output_device_bytes <= memory.device_bytes
-        ):
-            return earlier
-        plan = planner.plan(request, machine, memory)
-        return plan and replace(plan, notes=(*self._notes, *plan.notes))
-
-    def _refusal(self, request: Request, machine: Machine) -> BudgetError:
-        source, memory = self.source, self._memory
-        lean = planner.smallest(request, machine, memory.host_bytes)
-        if lean is None:
-            held = "" if self.sink.stream else f", of which the result alone takes {gib_text(self.output_bytes)}"
-            return BudgetError(
-                f"This {source.verb} needs more than the {gib_text(memory.host_bytes)} of host memory that is "
-                f"free{held}. {source.too_long_remedy}"
-            )
-        least = gib_text(lean.working_bytes + 2)
-        room = memory.device_bytes + memory.reclaimable_bytes + memory.reserve_bytes - request.output_device_bytes
-        if request.budget_bytes <= room:
-            return BudgetError(
-                f"No plan for this {source.verb} fits in memory_gib = {request.budget_bytes / GIB:g}. The smallest "
-                f"that works is {least}: raise it, or leave it automatic."
-            )
-        return BudgetError(
-            f"This {source.verb} needs at least {least} of working memory, but {machine.device} has only "
-            f"{gib_text(room)} free. Close other programs, or use a smaller clip or another device. "
-            + (source.too_long_remedy if machine.is_cpu else "")
-        )
-
     def _empty(self, batch: int, frames: int) -> Tensor:
         _, _, height, width, channels = self.source.output_shape
         dtype, device = self.sink.dtype, self.sink.device
@@ -138,8 +117,29 @@ class Job:
             return torch.empty(batch, channels, frames, height, width, dtype=dtype, device=device).movedim(1, 4)
         return torch.empty(batch, frames, height, width, channels, dtype=dtype, device=device)
 
+    def _whole_output(self) -> Tensor:
+        for again in False, True:
+            if again:
+                self._release(Shortage.HOST)
+            try:
+                return self._empty(self.source.batch, self.source.frames)
+            except (RuntimeError, MemoryError) as error:
+                if (shortage := shortage_in(error)) is None:
+                    raise
+        place = "host memory" if shortage is Shortage.HOST else f"memory on {self.sink.device}"
+        raise (BudgetError if shortage is Shortage.HOST else DeviceFullError)(
+            f"The result takes {gib_text(self.output_bytes)}, and there is not that much {place}. "
+            + self.source.too_long_remedy
+        )
+
+    def _release(self, shortage: Shortage) -> None:
+        self.engine.weights.prepared.clear()
+        release_cache(self.engine.device)
+        if shortage is Shortage.HOST:
+            self.lender.release_host_memory(self.plan.host_bytes)
+
     def run(self, progress: Progress | None = None, on_plan: Callable[[Plan], None] | None = None) -> Tensor:
-        output = self._empty(self.source.batch, self.source.frames)
+        output = self._whole_output()
         try:
             for _ in self._slabs(lambda item, lo, hi: output[item : item + 1, lo:hi], progress, on_plan):
                 pass
@@ -161,24 +161,26 @@ class Job:
         """If memory runs out, go on from the last finished frame with a smaller plan."""
         if on_plan:
             on_plan(self.plan)
+        meter, suspected = _Meter(progress, self.source.batch // self._together), False
         for first in range(0, self.source.batch, self._together):
             plan, done_frames = self.plan, 0
             while done_frames < self.source.frames:
                 try:
-                    with closing(self._attempt(plan, first, allocate, progress)) as slabs:
+                    report = meter.of_attempt(first // self._together)
+                    with closing(self._attempt(plan, first, allocate, report)) as slabs:
                         for lo, slab in slabs:
                             self._check_finite(lo, slab)
                             done_frames = lo + slab.shape[1]
                             yield slab
                     continue
                 except Exception as error:
-                    if not is_out_of_memory(error):
+                    shortage = shortage_in(error)
+                    if shortage is None or (shortage is Shortage.SUSPECTED and suspected):
                         raise
-                    reason = str(error).split("\n")[0][:200]
+                    reason, suspected = str(error).split("\n")[0][:200], suspected or shortage is Shortage.SUSPECTED
                 # Only now, outside the handler, are the failed tile's tensors released.
-                self.engine.weights.prepared.clear()
-                release_cache(self.engine.device)
-                self.plan = self._smaller(reason)
+                self._release(shortage)
+                self.plan = self._smaller(shortage, reason)
                 if on_plan:
                     on_plan(self.plan)
                 _, rows, columns = self.plan.request.box
@@ -188,30 +190,40 @@ class Job:
                 )
 
     def _attempt(
-        self, plan: Plan, first: int, allocate: Callable[[int, int, int], Tensor], progress: Progress | None
+        self, plan: Plan, first: int, allocate: Callable[[int, int, int], Tensor], progress: Progress
     ) -> Generator[tuple[int, Tensor], None, None]:
         """Run the batch items from `first` on that go together."""
-        source, weights, groups = self.source, self.engine.weights, self.source.batch // self._together
-
-        def report(done: int, total: int) -> None:
-            if progress:
-                progress(first // self._together * total + done, groups * total)
-
+        source, weights = self.source, self.engine.weights
         readers = [source.reader(item, plan.dtype) for item in range(first, first + self._together)]
         bindings = Bindings(weights.tensor, asdict(source.conditioning), weights.prepared)
-        return executor.run(plan, bindings, readers, lambda lo, hi: allocate(first, lo, hi), report)
+        return executor.run(plan, bindings, readers, lambda lo, hi: allocate(first, lo, hi), progress)
 
-    def _smaller(self, reason: str) -> Plan:
-        plan = self.plan
-        memory = replace(self._memory, reclaimable_bytes=0)  # not measured again: the output is allocated by now
+    def _smaller(self, shortage: Shortage, reason: str) -> Plan:
+        """With less of what ran out. What is free is not measured again: the output is allocated by now."""
+        plan, request = self.plan, replace(self.plan.request, at_most=True)
+        parks_less = shortage is Shortage.HOST and plan.machine.separate_memory
+        output_bytes = 0 if self.sink.stream else request.output_host_bytes
+        room_bytes = max(self._memory.device_bytes, plan.working_bytes + request.output_device_bytes)
         for share in _RETRY_SHARES:
-            less = replace(plan.request, budget_bytes=plan.working_bytes * share, at_most=True)
+            if parks_less:
+                less, host_bytes = request, output_bytes + share * (plan.host_bytes - output_bytes)
+            else:
+                less = replace(request, budget_bytes=plan.working_bytes * share)
+                host_bytes = max(self._memory.host_bytes, plan.host_bytes)
+            memory = replace(self._memory, device_bytes=room_bytes, host_bytes=host_bytes, reclaimable_bytes=0)
             smaller = planner.plan(less, plan.machine, memory)
-            if smaller and smaller.working_bytes <= less.budget_bytes:
+            if smaller and (
+                smaller.host_bytes < plan.host_bytes if parks_less else smaller.working_bytes <= less.budget_bytes
+            ):
                 note = f"Memory ran out with a plan of {gib_text(plan.working_bytes)}, so the tiles were made smaller."
+                if parks_less:
+                    note = f"Host memory ran out with a plan of {gib_text(plan.host_bytes)} there, so less is parked."
                 logging.warning("Tiled Video VAE: %s", note)
-                return replace(smaller, notes=(*self._notes, note))
-        raise BudgetError(
+                self._memory = memory
+                return replace(smaller, notes=(*self._notes, note), departure=plan.departure)
+        if parks_less:
+            raise BudgetError(f"Host memory ran out even with the leanest plan ({reason}). Close other programs.")
+        raise DeviceFullError(
             f"{plan.device} ran out of memory even with the smallest tiles ({reason}). "
             "Close other programs, or use a smaller clip or another device."
         )

@@ -18,8 +18,8 @@ class Lender:
         """What a job could have."""
         return Memory(free_bytes(self.device), math.inf if self.device.type == "meta" else free_host_bytes())
 
-    def release_host_memory(self) -> bool:
-        """Called when no plan fits. Whether anything may have been given back."""
+    def release_host_memory(self, wanted_bytes: float) -> bool:
+        """Called when host memory is short. Whether anything may have been given back."""
         return False
 
     def lend(self, device_bytes: float) -> Memory | None:

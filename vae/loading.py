@@ -58,6 +58,8 @@ def opened(path: Path) -> Iterator[tuple[Checkpoint, str]]:
             yield replace(checkpoint, config=checkpoint.config or config_beside(file, file != path)), name
     except FileError as error:
         raise FileError(f"{name} {error}") from error.__cause__
+    except OSError as error:
+        raise FileError(f"{name} cannot be read ({error.strerror}). Check the path and its permissions.") from error
 
 
 def recognise(checkpoint: Checkpoint, name: str) -> Layout:

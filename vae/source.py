@@ -34,6 +34,8 @@ class Source(ABC):
         self.frames = graph.sizes[-1][0]  # of the result
         self.conditioning = layout.conditioning
         self.notes = list(layout.assumptions)
+        self.departure = ""  # as in `Plan`
+        self.warnings: list[str] = []  # notes on what is lost, or may be a mistake
         # What a reader allocates: in host memory for the whole item, and for each frame of a time step; and how many
         # copies of a tile, where the input lies.
         self.copy_bytes = self.frame_bytes = self.tile_copies = 0
@@ -52,12 +54,22 @@ class Source(ABC):
         return None, None
 
 
-def check_size(frames: int, height: int, width: int) -> None:
-    if frames > MAX_FRAMES or max(height, width) > MAX_SIDE_PIXELS:
+def check_size(frames: int, height: int, width: int, padding_frames: int = 0) -> None:
+    if frames > MAX_FRAMES + padding_frames or max(height, width) > MAX_SIDE_PIXELS:
         raise InputError(
             f"A clip of {frames} frames of {width} x {height} pixels is past the limits of {MAX_FRAMES:,} frames and "
             f"{MAX_SIDE_PIXELS:,} pixels a side. Split it or scale it down."
         )
+
+
+def gradient_warnings(values: Tensor) -> list[str]:
+    text = "The input requires a gradient, but none flows through this pack. For a loss, use the model's own code."
+    return [text] if values.requires_grad and torch.is_grad_enabled() else []
+
+
+def plain_floats(values: Tensor) -> Tensor:
+    """Detached. torch can do nothing with float8 but convert it."""
+    return values.detach().float() if values.is_floating_point() and values.element_size() == 1 else values.detach()
 
 
 def first_bad_frame(clip: Tensor, time_axis: int) -> int | None:

@@ -121,7 +121,7 @@ class VideoVAE:
         on_plan: OnPlan | None = None,
     ) -> Tensor:
         """[B, C, t, h, w] to [B, 3, F, H, W] in about [-1, 1], unclamped. `frames` keeps only the first so many."""
-        source = Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames)
+        source = _warned(Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames))
         return self.job(source, Sink(), tiling).run(progress, on_plan).movedim(4, 1)
 
     def decode_stream(
@@ -137,7 +137,7 @@ class VideoVAE:
         on_plan: OnPlan | None = None,
     ) -> Iterator[Tensor]:
         """Like `decode`, but yields [B, 3, f, H, W] in order, so that memory does not grow with the clip."""
-        source = Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames)
+        source = _warned(Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames))
         return _channels_first(self.job(source, Sink(stream=True), tiling).stream(progress, on_plan))
 
     def plan_decode(self, shape: Sequence[int], tiling: Tiling | None = None, *, stream: bool = False) -> Plan:
@@ -176,7 +176,7 @@ def _channels_last_clips(x: Tensor) -> Tensor:
     if not isinstance(x, Tensor) or x.ndim != 5 or not x.is_floating_point():
         found = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
         raise InputError(f"The clip must be a float tensor [batch, 3, frames, height, width] in [-1, 1], not {found}.")
-    return x.detach().movedim(1, 4)
+    return x.movedim(1, 4)
 
 
 def _channels_first(slabs: Iterator[Tensor]) -> Iterator[Tensor]:
@@ -184,7 +184,7 @@ def _channels_first(slabs: Iterator[Tensor]) -> Iterator[Tensor]:
         yield slab.movedim(4, 1)
 
 
-def _warned(source: Pixels) -> Pixels:
-    for loss in source.losses:
-        warnings.warn(loss, stacklevel=3)
+def _warned(source: Source) -> Source:
+    for text in source.warnings:
+        warnings.warn(text, stacklevel=3)
     return source

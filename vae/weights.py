@@ -9,6 +9,12 @@ from ..tiling.ops.conv import channels_last
 from ..tiling.running.prepared import PreparedStore
 
 
+class _Branch(nn.Module):
+    def __getitem__(self, number: int) -> nn.Module:
+        """Other packs read `decoder[1].weight`, as they would from a `Sequential`."""
+        return self.get_submodule(str(number))
+
+
 class Weights(nn.Module):
     """A tree of modules under the original tensor names, so that ComfyUI can move it, measure it and save it."""
 
@@ -21,7 +27,7 @@ class Weights(nn.Module):
             owner: nn.Module = self
             for part in path:
                 if part not in owner._modules:
-                    owner.add_module(part, nn.Module())
+                    owner.add_module(part, _Branch())
                 owner = owner.get_submodule(part)
             owner.register_parameter(leaf, nn.Parameter(tensor, requires_grad=False))
             self._owners[name] = owner, leaf
@@ -31,7 +37,8 @@ class Weights(nn.Module):
         return getattr(owner, leaf).data
 
     def are_on(self, device: torch.device) -> bool:
-        return max(self.parameters(), key=Tensor.numel).device.type == device.type
+        found = max(self.parameters(), key=Tensor.numel).device
+        return found.type == device.type and (found.type == "cpu" or device.index in (None, found.index))
 
     def plain_tensors(self) -> dict[str, Tensor]:
         """Off the device, in the memory order that files use."""

@@ -1,5 +1,7 @@
 """One running ComfyUI for each installation found, with small VAE files in its models folder."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -48,6 +50,8 @@ def models(tmp_path_factory):
         save(folder / "vae" / f"{family}.safetensors", vae.weights.plain_tensors(), config)
     wide = folder / "vae" / "wan2.1-wide.safetensors"  # older stock loaders build no other width
     save(wide, random_vae(RELEASED["wan2.1"], "cpu", torch.bfloat16).weights.plain_tensors())
+    upscaling = replace(RELEASED["wan2.1"].narrowed(16), output_scale=2)
+    save(folder / "vae" / "wan2.1-2x.safetensors", random_vae(upscaling, "cpu", torch.float32).weights.plain_tensors())
     tensors, config = slim_ltx()
     save(folder / "vae" / "ltx-slim.safetensors", tensors, config)
     quiet = {name: tensor for name, tensor in tensors.items() if "time" not in name and "scale_shift" not in name}

@@ -29,9 +29,11 @@ def test_exact_against_the_hosts_model(server, family):
         ("memory_requests", []),
         ("the_stock_model_is_copied_once_unloaded_and_let_go", ["ltx-slim"]),
         ("prepared_weights_go_when_the_host_asks_for_memory", ["ltx-quiet"]),
-        ("host_memory_is_reclaimed_before_a_refusal", ["wan2.1"]),
+        ("little_host_memory_is_no_reason_to_refuse", ["wan2.1"]),
+        ("a_true_shortage_is_one_that_comfyui_knows", ["wan2.1"]),
         ("features_of_newer_hosts", ["wan2.1"]),
-        ("unknown_vaes", []),
+        ("what_is_no_vae", []),
+        ("a_video_file_goes_with_the_last_thing_that_refers_to_it", ["wan2.1"]),
         ("cancel", ["wan2.1"]),
     ],
 )

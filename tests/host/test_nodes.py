@@ -16,6 +16,7 @@ from support.models import FAMILIES, clip, distance, latent, small_vae
 from support.server import Failed, Rejected, node, prompt_for
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
+from tiled_video_vae.media.video_reader import VideoReader
 
 TEXT = [[torch.zeros(1, 4, 8), {}]]
 
@@ -193,6 +194,29 @@ def test_extra_frames(server):
     assert len(server.values(node("TiledTemporalDecode", samples=cut, vae=vae))[0]) == 117
 
 
+def test_no_real_frame_is_cut_off_as_padding(server):
+    vae = ours("wan2.1")
+    short, whole = (
+        node("TiledSpatialEncode", pixels=server.given(torch.rand(frames, 16, 16, 3)), vae=vae, extra_frames="pad")
+        for frames in (10, 13)
+    )
+    joined = node("LatentBatch", samples1=short, samples2=whole)
+    with pytest.raises(Failed, match="smallest that works") as failure:
+        server.values(node("TiledTemporalDecode", samples=short, vae=vae, memory_gib=1e-7))
+    shutil.copy(re.search(r"saved as (\S+\.latent)", str(failure.value))[1], server.base / "input" / "padded.latent")
+    counts = [
+        (joined, 26),
+        (node("LatentBatch", samples1=whole, samples2=short), 26),
+        (node("LatentFromBatch", samples=joined, batch_index=1, length=1), 13),
+        (node("RepeatLatentBatch", samples=short, amount=2), 20),
+        (node("LoadLatent", latent="padded.latent"), 10),
+        (whole, 13),
+    ]
+    decoded = server.values(*(node("TiledTemporalDecode", samples=samples, vae=vae) for samples, _ in counts))
+    assert list(map(len, decoded)) == [count for _, count in counts]
+    assert len(server.values(node("CompareVideoVAEDecode", samples=short, vae=vae, include_plain=True))[0]) == 10
+
+
 @pytest.mark.parametrize("class_type", ["TiledTemporalDecode", "TiledDecodeToVideo", "VAEDecode"])
 def test_a_failed_decode_saves_the_latent_and_says_where(server, class_type):
     z = latent(small_vae("wan2.1"), 2, 2, 2, dtype=torch.float32)
@@ -225,6 +249,25 @@ def test_decode_to_video(server):
         assert loud.time + (abs(loud.to_ndarray()[0]) > 0.2).argmax() / 48000 == pytest.approx(0.5, abs=0.003)
 
 
+def test_many_runs_leave_one_temporary_video_and_stock_nodes_read_its_colours(server):
+    vae, red = tvv.load(DEMO_VAE, "cpu"), torch.tensor([0.9, -0.8, -0.8]).view(1, 3, 1, 1, 1).expand(1, 3, 5, 32, 32)
+    z, loader = vae.encode(red), node("TiledVideoVAELoader", vae_name=DEMO_VAE.name)
+    for rate in range(20, 25):
+        video = node("TiledDecodeToVideo", samples=server.given({"samples": z}), vae=loader, frame_rate=rate)
+        (frames,) = server.values(node("GetVideoComponents", video=video))
+    assert len(list((server.base / "temp").glob("*.mp4"))) == 1
+    assert distance(frames.mean((0, 1, 2)), images(vae.decode(z)).mean((0, 1, 2))) < 3 / 255
+
+
+@pytest.mark.parametrize("size", [(832, 480), (720, 1280)])
+def test_a_video_that_the_stock_nodes_save_is_read_in_its_colours(server, size):
+    colour = torch.tensor([30, 180, 60]) / 255
+    video = node("CreateVideo", images=server.given(colour.expand(2, *size, 3)), fps=16)
+    save = node("SaveVideo", video=video, filename_prefix="green", format="auto", codec="auto")
+    with VideoReader(*server.files(server.run(prompt_for(save))), 2) as reader:
+        assert distance((reader.frames(0, 1)[0, 9, 9] + 1) / 2, colour) < 3 / 255
+
+
 def test_cancel_leaves_no_file(server):
     decode = node(
         "TiledDecodeToVideo", samples=samples_for(server, "wan2.1", 5000, 4, 4), vae=ours("wan2.1"), tile_frames=1
@@ -240,7 +283,7 @@ def test_cancel_leaves_no_file(server):
     server.request("/interrupt", {})
     with pytest.raises(Failed, match="interrupted"):
         server.wait(job)
-    assert set(temp.glob("*")) == before
+    assert set(temp.glob("*")) <= before
 
 
 @pytest.mark.parametrize(

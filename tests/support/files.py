@@ -18,6 +18,11 @@ METADATA = {
     "ltx2": "ltx-2.0",
     "ltx2.3": "ltx-2.3",
 }
+COLOURS = torch.tensor([[0, 0, 0], [1, 1, 1], [0.9, 0.1, 0.1], [0.1, 0.8, 0.2], [0.2, 0.3, 0.9], [0.5, 0.5, 0.5]])
+
+
+def flat_frames(height=34, width=50):
+    return COLOURS[:, None, None].expand(-1, height, width, -1)
 
 
 def released_config(family):
@@ -60,7 +65,7 @@ def read_video(path):
         return torch.tensor(np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])).float()
 
 
-def save_yuv(path, rgb, bits=8, full_range=False, matrix="bt709", tagged=True, rotation=0, codec="ffv1", rate=25):
+def save_yuv(path, rgb, bits=8, full_range=False, matrix="bt709", tags=None, codec="ffv1", rate=25):
     """`rgb` is [F, H, W, 3] in [0, 1]. The conversion is done here by the standards' formulas, not by FFmpeg."""
     red, blue, tag = {"bt709": (0.2126, 0.0722, 1), "bt601": (0.299, 0.114, 6), "bt2020": (0.2627, 0.0593, 9)}[matrix]
     luma = rgb @ torch.tensor([red, 1 - red - blue, blue])
@@ -73,23 +78,43 @@ def save_yuv(path, rgb, bits=8, full_range=False, matrix="bt709", tagged=True, r
         stream = container.add_stream(codec, rate=Fraction(rate), options={"qp": "0"} if codec == "h264" else {})
         stream.height, stream.width = rgb.shape[1:3]
         stream.pix_fmt = "yuv444p" if bits == 8 else f"yuv444p{bits}le"
-        if tagged:
-            stream.codec_context.colorspace, stream.codec_context.color_range = tag, 2 if full_range else 1
+        stream.codec_context.colorspace, stream.codec_context.color_range = tags or (tag, 2 if full_range else 1)
         for values in frames:
             frame = av.VideoFrame(stream.width, stream.height, stream.pix_fmt)
             for plane, data in zip(frame.planes, values, strict=True):
                 plane.update(np.pad(data, ((0, 0), (0, plane.line_size // data.itemsize - stream.width))))
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
-    if rotation:
-        _turn_clockwise(path, rotation)
     return path
 
 
-def _turn_clockwise(path, degrees):
-    """Sets the matrix in an MP4's track header, as phones do."""
+def save_frames(path, values, codec, form, full_range=False, rate=25, times=None, pixel_aspect=None, sound_seconds=0):
+    """`values` are [F, H, W, 3 or 4] in [0, 1], which FFmpeg converts. `times` are in frames of `rate`."""
+    with av.open(str(path), "w", options={"movflags": "+faststart"} if path.suffix == ".mp4" else {}) as container:
+        stream = container.add_stream(codec, rate=rate, height=values.shape[1], width=values.shape[2], pix_fmt=form)
+        stream.codec_context.color_range = colour_range = 2 if full_range else 1
+        if pixel_aspect:
+            stream.codec_context.sample_aspect_ratio = pixel_aspect
+        sound = container.add_stream("aac", rate=44100, layout="mono") if sound_seconds else None
+        for time, pixels in zip(times or range(len(values)), (values * 255).round().byte(), strict=True):
+            frame = av.VideoFrame.from_ndarray(
+                pixels.contiguous().numpy(), format="rgba" if pixels.shape[2] == 4 else "rgb24"
+            )
+            frame = frame.reformat(format=form, src_color_range=2, dst_color_range=colour_range, threads=1)
+            frame.pts, frame.time_base = time, 1 / Fraction(rate)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+        if sound:
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 44100 * sound_seconds), np.float32), "fltp", "mono")
+            silence.sample_rate, silence.pts = 44100, 0
+            container.mux([*sound.encode(silence), *sound.encode(None)])
+    return path
+
+
+def set_display_matrix(path, a, b, c, d):
+    """In an MP4's track header, as phones do."""
     data = bytearray(path.read_bytes())
-    cos, sin = round(np.cos(np.radians(degrees))) << 16, round(np.sin(np.radians(degrees))) << 16
-    start = data.rindex(b"tkhd") + 44
-    data[start : start + 36] = np.array([cos, sin, 0, -sin, cos, 0, 0, 0, 1 << 30], ">i4").tobytes()
+    start = data.index(b"tkhd") + 44
+    data[start : start + 36] = (np.array([a, b, 0, c, d, 0, 0, 0, 1 << 14]) << 16).astype(">i4").tobytes()
     path.write_bytes(data)
+    return path

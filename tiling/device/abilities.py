@@ -91,10 +91,13 @@ def _torch_release() -> tuple[int, ...]:
 
 
 @contextmanager
-def without_autotuning() -> Iterator[None]:
-    """ComfyUI's --fast has cuDNN time every algorithm for every new shape, in workspace that no plan covers."""
+def own_settings(device: torch.device) -> Iterator[None]:
+    """A caller's autocast would change the dtype inside our kernels. And ComfyUI's --fast has cuDNN time every
+    algorithm for every new shape, in workspace that no plan covers."""
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
     try:
-        yield
+        with torch.autocast("cpu", enabled=False), torch.autocast(kind, enabled=False):
+            yield
     finally:
         torch.backends.cudnn.benchmark = before

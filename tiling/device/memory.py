@@ -1,4 +1,4 @@
-"""How much memory a device has free, and what running out of it looks like."""
+"""How much memory a device has free."""
 
 import math
 from contextlib import suppress
@@ -8,15 +8,12 @@ from pathlib import Path
 import psutil
 import torch
 
-from ...errors import TiledVAEError
-
 GIB = 2**30
 _CGROUP = Path("/sys/fs/cgroup")
-_CGROUP_FILES = (  # versions 2 and 1
-    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
+_CGROUP_FILES = (  # versions 2 and 1: the limit, the use, the statistics and their prefix, the limit on swap
+    ("memory.max", "memory.current", "memory.stat", "", "memory.swap.max"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_", None),
 )
-_OUT_OF_MEMORY_TEXTS = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 
 
 @dataclass(frozen=True)
@@ -30,15 +27,28 @@ class Memory:
 
 
 def free_host_bytes() -> float:
-    """In a container psutil sees the whole machine, but the kernel kills the process at the container's limit."""
-    free = float(psutil.virtual_memory().available)
-    for limit, used, statistics, cache in _CGROUP_FILES:
-        with suppress(OSError, ValueError, KeyError):  # no such cgroup, or a limit of "max"
+    return min(float(psutil.virtual_memory().available), _container_bytes(["inactive_file"], 0))
+
+
+def host_limit_bytes() -> float:
+    """What could not be had even if all else were swapped out, or given back by its holder."""
+    swap_bytes = 0
+    with suppress(RuntimeError):  # Windows with its performance counters off
+        swap_bytes = psutil.swap_memory().total
+    in_container = _container_bytes(["inactive_file", "active_file"], swap_bytes)
+    return min(float(psutil.virtual_memory().total + swap_bytes), in_container)
+
+
+def _container_bytes(caches: list[str], swap_bytes: float) -> float:
+    """psutil sees the whole machine, but the kernel kills the process at its container's limit."""
+    for limit, used, statistics, prefix, swap_limit in _CGROUP_FILES:
+        with suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
             counts = dict(line.split() for line in (_CGROUP / statistics).read_text().splitlines())
-            free = min(
-                free, int((_CGROUP / limit).read_text()) - int((_CGROUP / used).read_text()) + int(counts[cache])
-            )
-    return free
+            left = int((_CGROUP / limit).read_text()) - int((_CGROUP / used).read_text())
+            with suppress(OSError, ValueError):
+                swap_bytes = min(swap_bytes, int((_CGROUP / swap_limit).read_text())) if swap_limit else swap_bytes
+            return left + sum(int(counts.get(prefix + cache, 0)) for cache in caches) + swap_bytes
+    return math.inf
 
 
 def shares_host_memory(device: torch.device) -> bool:
@@ -59,15 +69,6 @@ def free_bytes(device: torch.device) -> float:
 def release_cache(device: torch.device) -> None:
     if device.type in ("cuda", "xpu", "mps"):
         getattr(torch, device.type).empty_cache()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU, MPS and cuDNN report it as a plain RuntimeError."""
-    if isinstance(error, TiledVAEError):
-        return False
-    if isinstance(error, torch.cuda.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(text in str(error).lower() for text in _OUT_OF_MEMORY_TEXTS)
 
 
 def gib_text(size_bytes: float) -> str:

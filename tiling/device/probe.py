@@ -17,7 +17,8 @@ from ..kernels.base import Cost, Kernel, Lengths, Work, machine_seconds
 from ..ops.conv import Conv, channels_last
 from ..ops.norm import NormSiLU
 from .machine import MIB, Machine, Rate
-from .memory import is_out_of_memory, synchronize
+from .memory import synchronize
+from .shortage import shortage_in
 
 _SECONDS = 0.45  # no new round starts after this
 _MAX_ROUNDS = 6
@@ -50,7 +51,7 @@ def measured_for(graph: Graph, machine: Machine, free_bytes: float) -> Machine:
         try:
             _measured[key] = probe(replace(machine, weights_resident=True))
         except Exception as error:
-            if not is_out_of_memory(error):
+            if not shortage_in(error):
                 raise
     return replace(machine, **_measured.get(key, {}))
 

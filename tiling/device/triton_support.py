@@ -7,7 +7,7 @@ import logging
 import torch
 from torch.nn import functional
 
-from .memory import is_out_of_memory
+from .shortage import shortage_in
 
 # By compute capability, the first Triton release that is used on it. On AMD, (11, 0) is gfx110x, and so on.
 _NVIDIA = {
@@ -41,7 +41,7 @@ def triton_works(device: torch.device, dtype: torch.dtype) -> bool:
             return True
         logging.warning("Tiled Video VAE: the Triton programs are wrong on %s, so they are not used.", device)
     except Exception as error:  # a missing package, compiler or header
-        if is_out_of_memory(error):
+        if shortage_in(error):
             raise
         logging.info("Tiled Video VAE: not using Triton on %s: %s", device, error)
     return False

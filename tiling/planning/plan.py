@@ -51,16 +51,18 @@ class Plan:
 
     kernels: Mapping[int, Kernel[Any]] = field(kw_only=True, repr=False)  # by layer
     keeps_buffers: bool = field(kw_only=True)  # a segment holds on to its buffers while the others run
+    overdrawn: bool = field(kw_only=True, default=False)  # it takes more host memory than was free
+    departure: str = field(kw_only=True, default="")  # why the result is not that of the VAE as it was given
     request: Request = field(kw_only=True, repr=False)
     machine: Machine = field(kw_only=True, repr=False)
     wiring: Wiring = field(kw_only=True, repr=False)
 
     @property
     def exact(self) -> bool:
-        return self.overlap is None
+        return self.overlap is None and not self.departure
 
     def __str__(self) -> str:
-        result = "Exact" if self.exact else f"Approximate (temporal_overlap {self.overlap})"
+        result = "Exact" if self.exact else f"Approximate ({self.departure or f'temporal_overlap {self.overlap}'})"
         precision = str(self.dtype).removeprefix("torch.")
         tiles = "1 tile" if self.tiles == 1 else f"{self.tiles} tiles"
         lines = [f"{result}: {tiles}, {_flops_text(self.flops)}, {precision} on {self.device}"]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..device.machine import MIB, Machine
-from ..device.memory import Memory
+from ..device.memory import Memory, gib_text
 from ..kernels.patch_conv import matmul_scratch_bytes
 from ..running.prepared import MAX_PREPARED_BYTES
 from .layers import Allowance
@@ -48,6 +48,33 @@ def plan(request: Request, machine: Machine, memory: Memory) -> Plan | None:
                 note = "The tiles asked for do not fit in memory, so smaller ones are used."
                 return replace(found, notes=(note,)) if number else found
     return _just_over_budget(request, machine, memory)
+
+
+def overdrawn(request: Request, machine: Machine, memory: Memory, limit_bytes: float) -> Plan | None:
+    """A plan that takes about as little as it can beyond the free host memory, and no more than `limit_bytes` in all.
+
+    What is free is no reason to refuse: systems swap, and ComfyUI fills memory with caches that it drops on demand.
+    """
+
+    def within(host_bytes: float) -> Plan | None:
+        shared = {} if machine.separate_memory else {"device_bytes": host_bytes, "reclaimable_bytes": 0}
+        return plan(request, machine, replace(memory, host_bytes=host_bytes, **shared))
+
+    if limit_bytes <= memory.host_bytes and machine.separate_memory:
+        return None
+    if (found := within(limit_bytes)) is None:
+        return None
+    least_bytes, extra_bytes = (0 if request.slab_frames else request.output_host_bytes), _SMALL_BYTES
+    while extra_bytes < found.host_bytes - least_bytes + found.working_bytes * (not machine.separate_memory):
+        if leaner := within(min(limit_bytes, least_bytes + extra_bytes)):
+            found = leaner
+            break
+        extra_bytes *= 2
+    note = (
+        f"Only {gib_text(memory.host_bytes)} of host memory was free, so this is the leanest plan, and the system "
+        "may swap. Close other programs to make it faster."
+    )
+    return replace(found, overdrawn=True, notes=(*found.notes, note))
 
 
 def smallest(request: Request, machine: Machine, host_bytes: float) -> Plan | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..device.abilities import without_autotuning
+from ..device.abilities import own_settings
 from ..graph.span import Box, extent, size_of
 from ..planning.plan import Plan
 from .courier import Courier, courier_for
@@ -37,7 +37,7 @@ def run(
     inference = torch.is_inference_mode_enabled()
     with closing(_slabs(plan, bindings, sources, allocate, progress)) as slabs:
         while True:
-            with without_autotuning(), torch.inference_mode(inference), torch.no_grad():
+            with own_settings(plan.device), torch.inference_mode(inference), torch.no_grad():
                 ready = [next(slabs, None)]
             if ready[0] is None:
                 return

@@ -12,6 +12,10 @@ class PreparedStore:
     def __init__(self) -> None:
         self._entries: dict[Hashable, tuple[Any, int]] = {}  # with their bytes, the longest unused first
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a model starts empty: oneDNN's tensors cannot be copied."""
+        return type(self), ()
+
     @property
     def held_bytes(self) -> int:
         return sum(size for _, size in self._entries.values())

@@ -65,6 +65,11 @@ class Layout(ABC):
         return self.output_scale == 1
 
     @property
+    def stock_class_name(self) -> str:
+        """Of ComfyUI's network for this family, where other packs look at it."""
+        return "VideoVAE"
+
+    @property
     def statistics(self) -> tuple[str, str] | None:
         """The names of the latent's stored deviation and mean."""
         return None
@@ -103,6 +108,8 @@ def elements(shapes: Shapes, name: str) -> int:
     """Counts, unlike shapes, survive the converters that merge a kernel's first two axes."""
     if name not in shapes:
         raise missing(name)
+    if 0 in shapes[name]:
+        raise FileError(f"has an empty tensor: {name}. Download it again, or use the original release.")
     return math.prod(shapes[name])
 
 
@@ -112,6 +119,9 @@ def agreed_width(shapes: Shapes, *names: str) -> int:
 
 
 def count_numbered(shapes: Shapes, prefix: str) -> int:
-    """One more than the highest n among the names that start with `prefix`.n."""
-    numbers = {name[len(prefix) + 1 :].split(".")[0] for name in shapes if name.startswith(prefix + ".")}
-    return max((int(number) + 1 for number in numbers if number.isdigit()), default=0)
+    """How many n there are among the names that start with `prefix`.n. They must run from 0 without a gap."""
+    parts = {name[len(prefix) + 1 :].split(".")[0] for name in shapes if name.startswith(prefix + ".")}
+    count = sum(part.isdecimal() for part in parts)
+    if absent := [number for number in range(count) if str(number) not in parts]:
+        raise missing(f"{prefix}.{absent[0]}.*")
+    return count

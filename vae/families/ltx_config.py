@@ -1,8 +1,8 @@
 """Applying an LTX config, original or diffusers, to the layout that the shapes gave."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from reprlib import repr as brief
 from typing import Any
 
 from ...errors import FileError
@@ -26,14 +26,15 @@ def with_config(layout: LTXLayout, config: Mapping[str, Any]) -> LTXLayout:
         return _apply(layout, config)
     except FileError:
         raise
-    except (TypeError, ValueError, KeyError, AttributeError, IndexError) as error:
-        raise FileError(f"has a config that cannot be understood ({error!r}). Use the original release.") from error
+    except (TypeError, ValueError, KeyError, AttributeError, IndexError, OverflowError, RecursionError) as error:
+        reason = f"{type(error).__name__}: {error}"[:200]
+        raise FileError(f"has a config that cannot be understood ({reason}). Use the original release.") from error
 
 
 def _apply(layout: LTXLayout, config: Mapping[str, Any]) -> LTXLayout:
     for key, value in _TILEABLE.items():
         if config.get(key, value) != value:
-            raise _untileable(f"{key} = {config[key]!r}")
+            raise _untileable(f"{key} = {brief(config[key])}")
     _agree("latent_channels", config.get("latent_channels", layout.latent_channels), layout.latent_channels)
     _agree(
         "timestep_conditioning",
@@ -72,7 +73,7 @@ def _listed(blocks: tuple[Block, ...], listed: Sequence[Any], half: str) -> tupl
     """Check an original config's block list, and take from it what shapes cannot tell."""
     for name, _ in listed:
         if name not in ("res_x", "res_x_y") and name.removesuffix("_res").removesuffix("_x_y") not in _RESAMPLERS:
-            raise _untileable(f"a block of type {name!r}")
+            raise _untileable(f"a block of type {brief(name)}")
     _agree(f"the number of {half} blocks", len(listed), len(blocks))
     result = []
     for number, (block, (name, options)) in enumerate(zip(blocks, listed, strict=True)):
@@ -103,21 +104,21 @@ def _diffusers_decoder(blocks: tuple[Block, ...], config: Mapping[str, Any]) -> 
 
 def _padding(mode: str) -> str:
     if mode not in ("zeros", "reflect", "replicate"):
-        raise _untileable(f"{mode!r} padding")
+        raise _untileable(f"{brief(mode)} padding")
     return mode
 
 
 def _number(config: Mapping[str, Any], key: str, default: float) -> float:
     value = default if config.get(key) is None else config[key]
-    if not math.isfinite(value):
-        raise ValueError(f"{key} is {value}")
+    if not 0 <= value <= 1:
+        raise ValueError(f"{key} is {brief(value)}, not from 0 to 1")
     return float(value)
 
 
 def _agree(what: str, stated: Any, found: Any) -> None:
     if stated != found:
         raise FileError(
-            f"does not match its config: {what} is {stated!r} in the config but {found!r} in the tensors. "
+            f"does not match its config: {what} is {brief(stated)} in the config but {found!r} in the tensors. "
             "Use the config that was released with these weights, or download them again."
         )
 

@@ -77,8 +77,6 @@ def _block(shapes: Shapes, name: str, following: str) -> Block:
         return Block("widen", agreed_width(shapes, *biases), noise=noise)
     if inside & {"conv.weight", "conv.bias"}:
         return Block("stride", elements(shapes, f"{name}.conv.bias"), factors=FACTORS[8])
-    if not inside:
-        raise missing(f"{name}.*")
 
     outputs, width = elements(shapes, f"{name}.conv.conv.bias"), _input_width(shapes, following)
     kind, places = ("up", outputs / width) if name.startswith("decoder") else ("down", width / outputs)

@@ -95,6 +95,10 @@ class TinyLayout(Layout):
     def stock_runs_it(self) -> bool:
         return False  # it gets the ratios or the scaling wrong
 
+    @property
+    def stock_class_name(self) -> str:
+        return "TAEHV"
+
     def with_scaling(self, scaling: str) -> Layout:
         return (
             self._scaled(scaling, "as set by latent_scaling") if self.has_statistics else super().with_scaling(scaling)

@@ -1,5 +1,6 @@
 """Wan 2.1 and 2.2, and the VAEs that share their layouts."""
 
+import reprlib
 from dataclasses import dataclass, replace
 
 import torch
@@ -149,8 +150,11 @@ def recognise(shapes: Shapes, config: Config) -> WanLayout:
     head = elements(shapes, "decoder.head.2.bias")
     if elements(shapes, "decoder.head.2.weight") == head * decoder_widths[-1] * 9:
         raise FileError(
-            "is an image VAE (Qwen-Image 2.1, or a 2-D conversion of Wan's): its kernels have no time axis. "
-            "Use the stock VAE nodes for it, or wan_2.1_vae.safetensors for video."
+            "is an image VAE (Qwen-Image 2.1): its filters have no time axis. Use the stock VAE nodes of a ComfyUI "
+            "that knows that model, or wan2.2_vae.safetensors for video."
+            if nested
+            else "is an image VAE (a 2-D conversion of Qwen-Image's or Wan's): its filters have no time axis. Use the "
+            "original, qwen_image_vae.safetensors or wan_2.1_vae.safetensors, which this pack runs in 2-D on stills."
         )
     output_scale = 2 if not nested and head in (12, 16) else 1
     output_channels = head // (4 if nested else output_scale**2)
@@ -165,7 +169,7 @@ def recognise(shapes: Shapes, config: Config) -> WanLayout:
     latent_channels = elements(shapes, "conv2.bias")
     if config and config.get("z_dim", latent_channels) != latent_channels:  # the shapes tell everything else
         raise FileError(
-            f"does not match its config: z_dim is {config['z_dim']!r} in the config but {latent_channels} "
+            f"does not match its config: z_dim is {reprlib.repr(config['z_dim'])} in the config but {latent_channels} "
             "in the tensors. Use the config that was released with these weights."
         )
     traits = {"RGBA": output_channels == 4, "2x upscaling": output_scale == 2}

@@ -43,6 +43,7 @@ def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
     if start.startswith(b"GGUF"):
         yield _open_gguf(path)
     elif start[8:9] == b"{":
+        _check_name(path)
         try:
             opened = safe_open(path, framework="pt")
         except (SafetensorError, OSError) as error:
@@ -52,9 +53,19 @@ def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
             shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
             yield Checkpoint("safetensors", shapes, file.get_tensor, _embedded((file.metadata() or {}).get("config")))
     elif start.startswith((b"PK", b"\x80")):
+        _check_name(path)
         yield _open_pickle(path)
     else:
         raise FileError("is not a safetensors, GGUF or PyTorch file, or is cut short. Download the VAE again.")
+
+
+def _check_name(path: Path) -> None:
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:
+        raise FileError(
+            "has a path that is not UTF-8, which its reader cannot open. Rename it or its folder."
+        ) from None
 
 
 def _refuse_placeholders(start: bytes) -> None:
@@ -72,7 +83,7 @@ def _embedded(text: str | None) -> Mapping[str, Any] | None:
         return None
     try:
         config = json.loads(text.removeprefix("\ufeff"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise FileError(f"has a config in its metadata that is not JSON ({error}). Download it again.") from error
     config = config.get("vae", config) if isinstance(config, dict) else None
     return config if isinstance(config, dict) else None

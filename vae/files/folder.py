@@ -40,7 +40,7 @@ def config_beside(file: Path, named_by_folder: bool) -> dict[str, Any] | None:
         data = path.read_bytes()
         # json tells UTF-8, -16 and -32 apart, with or without a byte-order mark. Anything else is a Windows code page.
         config = json.loads(data.decode(json.detect_encoding(data), errors="replace"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise FileError(
             f"has a {path.name} beside it that cannot be read ({error}). Fix it, or download it again."
         ) from error

@@ -63,6 +63,6 @@ def ProbeCheck(name, args):
     if "tiled_video_vae" not in sys.modules:
         sys.path.append(str(TESTS))
         importlib.import_module("support")
-    from . import checks, memory_checks
+    from . import checks, memory_checks, use_checks
 
-    (vars(checks) | vars(memory_checks))[name](*json.loads(args))
+    (vars(checks) | vars(memory_checks) | vars(use_checks))[name](*json.loads(args))

@@ -1,6 +1,7 @@
 """Checks that need the host's own objects. They run inside ComfyUI, under inference mode, as nodes do."""
 
 import copy
+import gc
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import TestCase, mock
@@ -18,7 +19,7 @@ from support.models import clip, distance, latent, our_block_noise, small_vae, w
 from tiled_video_vae import BudgetError, FileError, InputError, Tiling, load
 from tiled_video_vae.nodes import adoption
 from tiled_video_vae.nodes.bounded_vae import BoundedVAE
-from tiled_video_vae.nodes.decode import _to_images
+from tiled_video_vae.nodes.decode import TiledDecodeToVideo, _to_images
 
 from . import stock
 
@@ -56,8 +57,8 @@ def exact_wan(family):
     assert_exact(vae, model.decode, model.encode)
     # The stock loader builds only the released Wan 2.2, of 1.4 GB, so its model is adopted here.
     holder = comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)}, device=CPU, dtype=torch.float32)
-    holder.first_stage_model = model
-    assert adoption.bounded(holder).engine.layout == vae.layout
+    holder.first_stage_model, holder.latent_dim = model, 3
+    assert adoption.routed(holder, "decode", None)[1] is None and adoption.bounded(holder)[0].layout == vae.layout
 
 
 def exact_ltx(name):
@@ -122,7 +123,7 @@ def contract(name):
     for frames in range(20):
         assert mine.downscale_ratio[0](frames) == theirs.downscale_ratio[0](frames)
         assert mine.upscale_ratio[0](frames) == theirs.upscale_ratio[0](frames)
-    z = latent(mine.engine, 2, 2, 2)
+    z = latent(mine.model.vae, 2, 2, 2)
     mine.first_stage_model.decode_noise_scale = 0
     pixels = mine.decode(z.half().float())
     assert (
@@ -154,7 +155,7 @@ def settings_of_other_packs(name):
     z = latent(engine, 2, 2, 2)
     expected = (engine.decode(z, timestep=0.3, noise_scale=0.2, seed=9)[0].movedim(0, 3) / 2 + 0.5).clamp(0, 1)
     for vae in ours(name), stock(name):
-        adoption.bounded(vae)  # the copy exists before the settings do
+        adoption.bounded(vae)[0].decode(z)  # the copy exists before the settings do
         changed = copy.copy(vae)
         changed.first_stage_model.decode_timestep, changed.first_stage_model.decode_noise_scale, changed.seed = (
             0.3,
@@ -168,7 +169,7 @@ def nested_latent(name):
     from comfy.nested_tensor import NestedTensor
 
     vae = ours(name)
-    video, audio = latent(vae.engine, 2, 2, 2), torch.ones(1, 8, 5, 16)
+    video, audio = latent(vae.model.vae, 2, 2, 2), torch.ones(1, 8, 5, 16)
     samples = {"samples": NestedTensor([video.clone(), audio])}
     assert torch.equal(_to_images(samples, vae, {}).args[0], vae.decode(video)[0])
     assert torch.equal(vae.decode_tiled(samples["samples"]), vae.decode(video))
@@ -181,7 +182,7 @@ def features_of_newer_hosts(name):
     vae = ours(name)
     make, arguments = vae.patcher.cached_patcher_init
     second = make(*arguments, disable_dynamic=True)
-    assert second.model is not vae.first_stage_model and second.model_size() == vae.patcher.model_size()
+    assert second.model is not vae.model and second.model_size() == vae.patcher.model_size()
     # Stands in for a managed build's `model_allowed(model_path: str)`, which no installation here has.
     policy = SimpleNamespace(model_allowed=lambda model_path: not model_path.endswith(name))
     with mock.patch.dict("sys.modules", {"app.governance": policy}):
@@ -190,7 +191,22 @@ def features_of_newer_hosts(name):
             ours(name)
 
 
-def unknown_vaes():
-    for vae in comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)}), comfy.sd.VAE(sd={}), object():
-        with raises(InputError, "knows Wan 2.1, Wan 2.2, the convolutional LTX"):
-            adoption.bounded(vae)
+def what_is_no_vae():
+    empty = comfy.sd.VAE(sd={})
+    assert adoption.bounded(empty) == (empty, "it is not a video VAE")
+    with raises(RuntimeError, r"(?s)VAE is invalid.*The latent was saved"):
+        _to_images({"samples": torch.zeros(1, 16, 1, 2, 2)}, empty, {})
+    with raises(InputError, "no VAE"):
+        adoption.bounded(object())
+
+
+def a_video_file_goes_with_the_last_thing_that_refers_to_it(name):
+    vae, folder = ours(name), Path(folder_paths.get_temp_directory())
+    before = set(folder.glob("*"))
+    video = TiledDecodeToVideo.execute({"samples": torch.zeros(1, 16, 3, 2, 2)}, vae).args[0]
+    part = video.as_trimmed(0, 0.2) if hasattr(video, "as_trimmed") else copy.deepcopy(video)
+    del video
+    assert len(part.get_components().images) > 2 and len(set(folder.glob("*")) - before) == 1
+    del part
+    gc.collect()
+    assert set(folder.glob("*")) <= before

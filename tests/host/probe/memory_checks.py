@@ -11,6 +11,7 @@ import comfy.model_management as management
 import comfy.ops
 import comfy.utils
 import folder_paths
+import psutil
 import torch
 from comfy.model_patcher import ModelPatcher
 
@@ -19,10 +20,10 @@ from tiled_video_vae import BudgetError, Tiling
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.nodes import adoption, lending
-from tiled_video_vae.nodes.bounded_vae import BoundedVAE
 from tiled_video_vae.nodes.decode import _to_images
 from tiled_video_vae.nodes.managed_model import ManagedModel
 from tiled_video_vae.tiling.device.memory import GIB
+from tiled_video_vae.tiling.running.tiles import SegmentRun
 from tiled_video_vae.vae.synthetic import RELEASED, random_vae
 
 from . import stock
@@ -75,7 +76,8 @@ def memory_requests():
     def decode_beside(diffusion_gib, tiling, other_programs_gib=0):
         """Its plan, and the GiB of the diffusion model that were unloaded for it."""
         with card(diffusion_gib, other_programs_gib) as diffusion:
-            vae = BoundedVAE(ManagedModel(random_vae(RELEASED["wan2.1"], "meta", torch.bfloat16)))
+            model = ManagedModel(random_vae(RELEASED["wan2.1"], "meta", torch.bfloat16))
+            vae = adoption.of_weights(lending.Patcher(model, META, META))
             before = diffusion.loaded_size()
             plan = vae.job(vae.latents(torch.zeros(1, 16, 21, 90, 160)), tiling).plan
             assert plan.working_bytes <= management.get_free_memory() and vae.patcher.loaded_size() > 0
@@ -95,14 +97,15 @@ def memory_requests():
 def the_stock_model_is_copied_once_unloaded_and_let_go(name):
     theirs = stock(name)
     before = {key: tensor.clone() for key, tensor in theirs.get_sd().items()}
-    mine = adoption.bounded(theirs)
-    assert adoption.bounded(theirs).first_stage_model is mine.first_stage_model
+    mine, _ = adoption.bounded(theirs)
+    assert adoption.bounded(theirs)[0].engine_patcher is mine.engine_patcher
     management.load_models_gpu([theirs.patcher])
     theirs.patcher.offload_device = torch.device("cpu", 0)  # as if it were on a GPU now
-    mine.decode(latent(mine.engine, 1, 2, 2))
-    assert mine.patcher in management.loaded_models() and theirs.patcher not in management.loaded_models()
-    assert all(torch.equal(before[key], tensor) for key, tensor in theirs.get_sd().items())
-    copied = weakref.ref(mine.first_stage_model)
+    mine.first_stage_model.decode(torch.zeros(1, 128, 1, 2, 2))
+    mine.decode(torch.zeros(1, 128, 1, 2, 2))
+    assert mine.engine_patcher in management.loaded_models() and theirs.patcher not in management.loaded_models()
+    torch.testing.assert_close(dict(theirs.get_sd()), before, rtol=0, atol=0, equal_nan=True)
+    copied = weakref.ref(mine.engine_patcher.model)
     del mine, theirs
     gc.collect()
     gc.collect()
@@ -111,7 +114,7 @@ def the_stock_model_is_copied_once_unloaded_and_let_go(name):
 
 def prepared_weights_go_when_the_host_asks_for_memory(name):
     vae = ours(name)
-    z, store = latent(vae.engine, 2, 4, 4), vae.engine.weights.prepared
+    z, store = latent(vae.model.vae, 2, 4, 4), vae.model.vae.weights.prepared
 
     def nothing_free(device, torch_free_too=False):
         return (0, 0) if torch_free_too else 0
@@ -129,22 +132,43 @@ def prepared_weights_go_when_the_host_asks_for_memory(name):
         assert store.held_bytes == 0 and torch.equal(vae.decode(z), expected)
 
 
-def host_memory_is_reclaimed_before_a_refusal(name):
-    """Another model holds it all in pinned weights. Hosts that cannot pin have nothing to give back."""
-    vae, other, free = ours(name), ModelPatcher(torch.nn.Linear(2, 2), CPU, CPU), [1e3]
+def little_host_memory_is_no_reason_to_refuse(name):
+    """Another model holds it all in pinned weights. Versions that cannot pin have nothing to give back."""
+    vae, other, free, on_disk = ours(name), ModelPatcher(torch.nn.Linear(2, 2), CPU, CPU), [1e3], []
+    samples, output = {"samples": latent(vae.model.vae, 2, 2, 2)}, Path(folder_paths.get_output_directory())
+    expected, before = vae.decode(samples["samples"])[0], set(output.rglob("*.latent"))
     other.partially_unload_ram = free.append
     management.load_models_gpu([other])
     with mock.patch.object(lending, "free_host_bytes", lambda: max(free)):
-        if "pins_required" in inspect.signature(management.free_memory).parameters:
-            assert vae.decode(latent(vae.engine, 2, 2, 2)).shape == (1, 5, 16, 16, 3) and len(free) == 2
-            return
-        with raises(BudgetError, "host memory"):
-            vae.decode(latent(vae.engine, 2, 2, 2))
+        images, text = _to_images(samples, vae, {}).args
+    can_release = "pins_required" in inspect.signature(management.free_memory).parameters
+    assert distance(images, expected) < 1e-4 and ("leanest plan" in text) != can_release == (len(free) == 2)
+
+    def look(*_):
+        on_disk.append(len(set(output.rglob("*.latent")) - before))
+
+    nearly_full = psutil.virtual_memory()._replace(available=1000)
+    with (
+        mock.patch.object(psutil, "virtual_memory", lambda: nearly_full),
+        mock.patch.object(comfy.utils.ProgressBar, "update_absolute", look),
+    ):
+        images, text = _to_images(samples, vae, {}).args
+    assert distance(images, expected) < 1e-4 and "leanest plan" in text
+    assert set(on_disk) == {1} and set(output.rglob("*.latent")) == before
+
+
+def a_true_shortage_is_one_that_comfyui_knows(name):
+    with (
+        mock.patch.object(SegmentRun, "_compute", side_effect=torch.cuda.OutOfMemoryError("CUDA out of memory.")),
+        raises(management.OOM_EXCEPTION, r"(?s)smallest tiles.*The latent was saved") as caught,
+    ):
+        ours(name).decode(torch.zeros(1, 16, 2, 2, 2))
+    assert isinstance(caught.exception, BudgetError)
 
 
 def cancel(name):
     vae, updates = ours(name), []
-    samples, tiling = {"samples": latent(vae.engine, 4, 6, 6)}, {"tile_frames": 1, "tile_size": 32}
+    samples, tiling = {"samples": latent(vae.model.vae, 4, 6, 6)}, {"tile_frames": 1, "tile_size": 32}
     expected = vae.decode(samples["samples"])[0]
     saved = set(Path(folder_paths.get_output_directory()).rglob("*"))
 
@@ -152,12 +176,12 @@ def cancel(name):
         updates.append(done)
         management.interrupt_current_processing(len(updates) == 20)
 
-    vae.engine.weights.prepared.clear()
+    vae.model.vae.weights.prepared.clear()
     with Counter("cpu") as counter, mock.patch.object(comfy.utils.ProgressBar, "update_absolute", press_cancel):
         try:
             _to_images(samples, vae, tiling)
         except management.InterruptProcessingException:
-            vae.engine.weights.prepared.clear()
+            vae.model.vae.weights.prepared.clear()
             assert len(updates) == 20 and counter.live_bytes == 0
         else:
             raise AssertionError("it went on")

@@ -1,0 +1,37 @@
+"""Saying what a file is when it is not what was asked for."""
+
+import re
+import stat
+from pathlib import Path
+
+from ..errors import FileError
+
+SAFETENSORS, MP4, WEBP, PLAYLIST = "a safetensors file", "an MP4 or MOV video", "a WebP picture", "a playlist"
+_STARTS = {
+    rb"\Z": "empty",
+    rb".{4}\0{4}\{": SAFETENSORS,
+    rb"GGUF": "a GGUF model",
+    rb"PK\x03\x04|\x80[\x02-\x05]": "a PyTorch or zip file",
+    rb"\x93NUMPY": "a NumPy array",
+    rb".{4}(ftyp|moov|mdat|wide)": MP4,
+    rb"\x1aE\xdf\xa3": "a Matroska or WebM video",
+    rb"RIFF.{4}WEBP": WEBP,
+    rb"RIFF.{4}AVI ": "an AVI video",
+    rb"\x89PNG|\xff\xd8\xff|GIF8": "a picture",
+    rb"(\xef\xbb\xbf)?(ffconcat|#EXTM3U)|<\?xml.*<MPD|v=0\r?\n": PLAYLIST,
+    rb"[^\0-\x08\x0e-\x1a]*\Z": "text",
+}
+
+
+def kind_of(path: Path) -> str | None:
+    """By its first bytes, phrased to follow "is". What cannot be read as a plain file is refused here."""
+    try:
+        mode = path.stat().st_mode
+        if not stat.S_ISREG(mode):
+            found = "a folder. Name a file in it" if stat.S_ISDIR(mode) else "a pipe or a device. Save it to a file"
+            raise FileError(f"{path} is {found}.")
+        with path.open("rb") as file:
+            start = file.read(512)
+    except OSError as error:
+        raise FileError(f"{path} cannot be read ({error.strerror}). Check the path and its permissions.") from error
+    return next((kind for pattern, kind in _STARTS.items() if re.match(pattern, start, re.DOTALL)), None)

@@ -1,0 +1,147 @@
+"""Opening a video file, and learning from one pass over it what its header cannot be trusted with."""
+
+import itertools
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+
+from ..errors import FileError
+from . import kinds
+from .colour import is_transparent
+
+# No playlist or numbered name may lead to another file, or to the network.
+_ONLY_THIS_FILE = {"protocol_whitelist": "none", "pattern_type": "none"}
+_TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}  # FFmpeg draws any text as a terminal would show it
+_STATED_LENGTH = ("matroska", "mov", "flv", "asf", "avi")  # other formats' lengths are FFmpeg's estimates
+_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders leave out a WebM's alpha
+_REMEDIES = {
+    kinds.WEBP: "is an animated or damaged WebP, which FFmpeg does not read. Save it as MP4, WebM, GIF or APNG.",
+    kinds.PLAYLIST: "is a playlist that names other files, not a video. Give the video itself.",
+}
+
+
+class VideoFile:
+    def __init__(self, container: av.container.InputContainer, stream: av.VideoStream) -> None:
+        self.container, self.stream = container, stream
+        self.read_seconds, self.damaged = 0.0, False  # so far, and over all streams
+
+    def frames(self) -> Generator[av.VideoFrame, None, None]:
+        decoder: Any = self.stream.codec_context
+        has_alpha = {key.lower(): value for key, value in self.stream.metadata.items()}.get("alpha_mode") == "1"
+        if has_alpha and decoder.name in _WITH_ALPHA:
+            tags, decoder = decoder, av.CodecContext.create(_WITH_ALPHA[decoder.name], "r")
+            decoder.colorspace, decoder.color_range = tags.colorspace, tags.color_range
+        for packet in self.container.demux():
+            if (start := packet.dts if packet.pts is None else packet.pts) is not None and packet.time_base:
+                self.read_seconds = max(self.read_seconds, float((start + (packet.duration or 0)) * packet.time_base))
+            if packet.stream.index == self.stream.index:
+                for frame in decoder.decode(packet):
+                    self.damaged |= frame.is_corrupt
+                    yield frame
+                self.damaged |= packet.is_corrupt
+
+    def stated_seconds(self) -> float:
+        """0 where the header does not say."""
+        container, stream = self.container, self.stream
+        if not container.format.name.startswith(_STATED_LENGTH):
+            return 0
+        if container.format.name == "avi":  # FFmpeg shortens its duration with the file
+            return float(stream.frames * (stream.time_base or 0))
+        return (container.duration or 0) / av.time_base
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[VideoFile]:
+    """FFmpeg's errors inside the block become ours too."""
+    kind = kinds.kind_of(path)
+    try:
+        # An open file, so that a name is never taken for a URL or one of FFmpeg's protocols.
+        with (
+            path.open("rb") as file,
+            av.open(file, "r", container_options=_ONLY_THIS_FILE, metadata_errors="replace") as whole,
+        ):
+            if whole.format.name in _TEXT_FORMATS:
+                raise FileError(f"{path} is text, not a video. Give a video file.")
+            pictures = av.stream.Disposition.attached_pic
+            streams = [stream for stream in whole.streams.video if not stream.disposition & pictures]
+            if not streams:
+                raise no_frames(path)
+            stream = max(streams, key=lambda stream: bool(stream.disposition & av.stream.Disposition.default))
+            if stream.codec_context is None:
+                raise FileError(f"{path} is in a codec that FFmpeg does not read. Export it as H.264 or ProRes.")
+            yield VideoFile(whole, stream)
+    except (av.FFmpegError, OSError) as error:
+        what = f"it is {kind}" if kind and "video" not in kind else "it is damaged, cut short or of another kind"
+        general = f"cannot be read as a video: {what} ({error.strerror}). Give a whole video file."
+        raise FileError(f"{path} {_REMEDIES.get(kind or '', general)}") from error
+
+
+def no_frames(path: Path) -> FileError:
+    reason = _REMEDIES.get(kinds.kind_of(path) or "", "holds no video frames. Give a video file.")
+    return FileError(f"{path} {reason}")
+
+
+def stored_size(path: Path) -> tuple[int, int, int]:
+    """Frames, height and width, without decoding, and so quickly and nearly always rightly."""
+    with opened(path) as file:
+        count = sum(bool(packet.size) and not packet.is_discard for packet in file.container.demux(file.stream))
+        return count, file.stream.height, file.stream.width
+
+
+class Survey(NamedTuple):
+    first: av.VideoFrame
+    frames: int
+    frame_rate: Fraction | None
+    pixel_aspect: Fraction  # width over height, as stored
+    transparent: bool
+    by_comfyui: bool
+    notes: list[str]
+
+
+def survey(path: Path, max_frames: int) -> Survey:
+    """It decodes: headers often miscount, and a damaged file then shows before any work starts."""
+    with opened(path) as file:
+        first, times, transparent, notes = None, [], False, []
+        for frame in itertools.islice(file.frames(), max_frames):
+            first, transparent = first or frame, transparent or is_transparent(frame)
+            times.append(frame.pts)
+        if first is None:
+            raise no_frames(path)
+        stream, read, stated = file.stream, file.read_seconds, file.stated_seconds()
+        rate, varies = _frame_rate(file, times, frame.duration)
+        if len(times) < max_frames and stated - read > max(0.1, 1.5 / (rate or 1)):
+            notes.append(
+                f"{path.name} is cut short: it holds {read:.2f} of the {stated:.2f} s that it should. The "
+                f"{len(times)} frames that are there are used; copy or export it again to get the rest."
+            )
+        elif file.damaged:
+            notes.append(f"{path.name} is damaged, and some frames show it. Copy or export it again.")
+        if varies and rate:
+            notes.append(
+                f"The frame rate varies, so its average, {float(rate):.4g}, is used: every frame and the duration are "
+                "kept. --frame-rate overrides it when decoding."
+            )
+        by_comfyui = bool({"prompt", "workflow"} & {key.lower() for key in file.container.metadata})
+        aspect = stream.sample_aspect_ratio or Fraction(1)
+        return Survey(first, len(times), rate, aspect, transparent, by_comfyui, notes)
+
+
+def _frame_rate(file: VideoFile, times: list[Any], last_duration: int | None) -> tuple[Fraction | None, bool]:
+    """The rate at which the frames last as long as in a player, and whether they are unevenly spaced."""
+    stream = file.stream
+    stated, tick = stream.average_rate or stream.guessed_rate, stream.time_base
+    if None in times or len(times) < 2 or not tick:
+        return stated, False
+    longest = 10 / tick if file.container.format.name.startswith("mpeg") else float("inf")  # a longer gap is a splice
+    gaps = [gap for before, after in itertools.pairwise(times) if 0 < (gap := after - before) <= longest]
+    if not gaps:
+        return stated, False
+    usual = Fraction(sum(gaps), len(gaps))
+    seconds = (usual * (len(times) - 1) + (last_duration or usual)) * tick
+    if stated and abs(seconds * stated - len(times)) <= 0.5:
+        return stated, max(gaps) > 1.5 * min(gaps) + 1
+    return (len(times) / seconds).limit_denominator(100_000), max(gaps) > 1.5 * min(gaps) + 1
