@@ -26,15 +26,19 @@ from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.loading import DTYPES, usable_device
 from tiled_video_vae.vae.synthetic import RELEASED, random_vae
 
-FAMILIES = "wan2.1", "wan2.2", "ltx2", "ltx2.3"
+FAMILIES = "wan2.1", "wan2.2", "ltx2", "ltx2.3", "ltx2.5-diffusion"
 FLOAT32_LIMIT, HALF_LIMIT = 5e-4, 1.25  # the largest error; and the RMS error over the reference's own
 TIMED_SECONDS = 150  # for all timed decodes, if each took as long as the reference's
 HAS_DIFFUSERS = importlib.util.find_spec("diffusers") is not None
 
 
+def against_diffusers(vae):
+    return HAS_DIFFUSERS and not vae.layout.takes_noise  # diffusion.py compares that one
+
+
 def reference(vae, args, tiling):
     """A decoder with the same weights, whose pixels are float32 in host memory. `tiling` is for without diffusers."""
-    if not HAS_DIFFUSERS:
+    if not against_diffusers(vae):
         return functools.partial(replace(vae, kernels="plain").decode, tiling=tiling)
     import contestants
 
@@ -150,7 +154,7 @@ def main():
 
     device = usable_device(args.device)
     vae = random_vae(RELEASED[args.family].narrowed(args.divisor), device, DTYPES[args.precision])
-    against = "diffusers" if HAS_DIFFUSERS else "one tile with plain kernels (timed a latent frame at a time)"
+    against = "diffusers" if against_diffusers(vae) else "one tile with plain kernels (timed a latent frame at a time)"
     print(f"Random weights, {args.precision}; {common.machine(device)}. The reference is {against}.")
     with torch.inference_mode():
         tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False

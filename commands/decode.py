@@ -8,7 +8,7 @@ import torch
 from ..errors import InputError
 from ..media.latent_file import UNMARKED_SCALE, read_latent
 from ..media.video_writer import ALPHA_DROPPED, QUALITIES, write_video
-from ..vae.decoding import IGNORED_CONDITIONING, Latents
+from ..vae.decoding import Latents
 from ..vae.source import Sink
 from . import options
 from .output import VIDEO_SUFFIXES, check_replaceable, is_pipe, writing_to
@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--timestep", type=float, help="for a timestep-conditioned VAE (default: its config's, or 0.05)"
     )
     parser.add_argument("--noise-scale", type=float, help="likewise (default: its config's, or 0.025)")
-    parser.add_argument("--seed", type=int, default=0, help="of that noise")
+    parser.add_argument("--seed", type=int, default=0, help="of that noise, or of a diffusion decoder's")
     options.add_tiling(parser, overlap=True)
     options.add_device(parser)
     options.add_scaling(parser)
@@ -47,8 +47,7 @@ def _decode(args: Namespace, output: Path) -> None:
     (samples, header), vae = read_latent(args.latent, not args.no_rescale), options.vae_from(args)
     conditioning = vae.conditioning(args.timestep, args.noise_scale, args.seed)
     source = Latents(vae.layout, samples, conditioning, header.frames)
-    if conditioning != vae.conditioning() and not vae.timestep_conditioned:
-        source.notes.append(IGNORED_CONDITIONING)
+    source.note_unused(args.timestep is not None or args.noise_scale is not None, args.seed != 0)
     if not (header.marked or args.no_rescale):
         source.warnings.append(
             f"The file has no format marker, so it is divided by {UNMARKED_SCALE}, as ComfyUI's LoadLatent does. "

@@ -27,6 +27,8 @@ class Counter(TorchDispatchMode):
         super().__init__()
         self.device_type = torch.device(device).type
         self.live_bytes = self.peak_bytes = self.flops = self.launches = self.transferred_bytes = 0
+        self.attention_flops = 0  # the part of `flops` in fused attention
+        self.most_elements = 0  # of any one of those tensors
         self.conv_shapes: set[Any] = set()  # a library plans or compiles each
         self._storages: set[int] = set()
         self._dry_results: dict[Any, Any] = {}
@@ -51,10 +53,11 @@ class Counter(TorchDispatchMode):
         if "convolution" in func.name() and "reorder" not in func.name():
             self.conv_shapes.add((args[0].shape, args[1].shape))
             self.flops += 2 * result.numel() * math.prod(args[1].shape[1:])
+        elif "scaled_dot_product" in func.name():  # torch's table lacks the CPU's
+            flops = 4 * args[0].numel() * args[1].shape[-2]
+            self.flops, self.attention_flops = self.flops + flops, self.attention_flops + flops
         elif formula := flop_registry.get(_SAME_FLOPS.get(func.overloadpacket, func.overloadpacket)):
             self.flops += formula(*args, out_val=result, **kwargs)
-        elif "scaled_dot_product" in func.name():  # the CPU's fused attention, which torch's table lacks
-            self.flops += 4 * args[0].numel() * args[1].shape[-2]
 
         old = {id(tensor.untyped_storage()) for tensor in inputs if not tensor.is_mkldnn}
         for tensor in (tensor for tensor in outputs if not tensor.is_mkldnn):
@@ -62,6 +65,7 @@ class Counter(TorchDispatchMode):
             if tensor.device.type == self.device_type and id(storage) not in old and id(storage) not in self._storages:
                 self._storages.add(id(storage))
                 self.live_bytes += storage.nbytes()
+                self.most_elements = max(self.most_elements, tensor.numel())
                 weakref.finalize(storage, self._release, id(storage), storage.nbytes())
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         return result

@@ -19,7 +19,7 @@ from .rescue import rescuing
 from .stock import stock_twin
 
 _WHITE_AT = 32 / 255  # the difference at which the heat map saturates
-_NOISY = "This VAE adds noise, which the stock decoder draws unseeded: expect an even difference."
+_NOISY = "This VAE adds noise, which the stock decoder draws in its own way: expect an even difference."
 _AROUND_OURS = (
     "ComfyUI cannot run this VAE rightly itself, so its tiler ran around this pack's network, and there is no stock "
     "plain decode."
@@ -84,7 +84,8 @@ class CompareVideoVAEDecode(io.ComfyNode):
                 job = insure(vae.job(source, settings))
                 ours = measure(lambda: as_images(vae, job.run(reports.progress())), vae.device)
                 (stock, stock_network), latent = stock_twin(vae), source.latent
-                notes = [_AROUND_OURS] * (not stock_network) + [_NOISY] * source.layout.timestep_conditioned
+                noisy = source.layout.timestep_conditioned or source.layout.takes_noise
+                notes = [_AROUND_OURS] * (not stock_network) + [_NOISY] * noisy
                 notes.append(str(job.plan))
                 if stock_network:
                     lending.unload(vae.engine_patcher.model)

@@ -62,8 +62,7 @@ def _to_images(
             text = "\n".join([reports.not_tiled(obstacle), *ignored])
             return reports.with_text(text, own_images(vae, samples, conditioning))
         source = vae.latents(latent, conditioning, source_frames(samples))
-        if conditioning and not source.layout.timestep_conditioned:
-            source.notes.append(IGNORED_CONDITIONING)
+        source.note_unused(bool(conditioning), bool(conditioning))
         job = insure(vae.job(source, settings))
         images = as_images(vae, job.run(reports.progress()))
     return reports.with_text(reports.plan_text(job, started), images)
@@ -117,7 +116,8 @@ class TimestepConditionedDecode(inputs.ChecksOverlap):
             node_id="TimestepConditionedDecode",
             display_name="Timestep Conditioned Decode",
             category=inputs.CATEGORY,
-            description="The exact tiled decode, with the timestep and seeded noise of LTX-Video 0.9.1 to 0.9.8.",
+            description="The exact tiled decode, with the timestep and seeded noise of LTX-Video 0.9.1 to 0.9.8, or "
+            "the seed of LTX-2.5's diffusion decoder.",
             inputs=[
                 inputs.samples_input(),
                 inputs.vae_input(),

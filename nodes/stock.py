@@ -25,7 +25,7 @@ def stock_twin(vae: BoundedVAE) -> tuple[Any, bool]:
 
 
 def _rebuilt(vae: BoundedVAE) -> Any:
-    original_form = vae.file_config and ("blocks" in vae.file_config or "decoder_blocks" in vae.file_config)
+    original_form = vae.file_config and vae.file_config.keys() & {"blocks", "decoder_blocks", "decoder"}
     config = vae.file_config if original_form else None
     stock = stock_network.built_by_comfyui(vae.get_sd(), config, vae.device, vae.vae_dtype)
     try:  # the stock loader only warns about missing tensors, so check that it built the same network

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from support import CONFIGS
-from support.models import FIVE_FAMILIES, distance, job_for, latent, result_of, small_vae
+from support.models import CORE_FAMILIES, distance, job_for, latent, result_of, small_vae
 from support.plans import pretend
 from tiled_video_vae import BudgetError, InputError, Tiling, load
 from tiled_video_vae.demo import DEMO_VAE
@@ -54,7 +54,7 @@ def job_in_a_random_budget(vae, kind, size, rng):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("family", FIVE_FAMILIES)
+@pytest.mark.parametrize("family", CORE_FAMILIES)
 def test_the_allocators_peak_is_within_the_budget(device, family, kind, dtype):
     rng, vae = random.Random(f"{family} {kind} {dtype}"), small_vae(family, dtype, device, divisor=16)
     size = rng.randint(1, 4), rng.randint(2, 4), rng.randint(2, 4)
@@ -65,7 +65,7 @@ def test_the_allocators_peak_is_within_the_budget(device, family, kind, dtype):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("family", FIVE_FAMILIES)
+@pytest.mark.parametrize("family", CORE_FAMILIES)
 def test_a_dry_run_is_within_its_budget_and_its_plan_is_exact(family, kind):
     rng = random.Random(f"{family} {kind}")
     size = rng.randint(2, 4), rng.randint(2, 3), rng.randint(2, 4)

@@ -173,7 +173,7 @@ def wrong_files():
         (audio, "audio VAE.*LTX23_video_vae"),
         (prefixed("audio_vae.", audio), "audio VAE.*LTX23_video_vae"),
         ({"patch_embedding.weight": one, "blocks.0.self_attn.q.weight": one}, "diffusion model.*wan_2.1_vae"),
-        ({**encoder, "decoder.conv_in_x_t.weight": one}, "diffusion decoder.*ltx-2.5-video-vae-conv"),
+        ({"conv_in_x_t.weight": one}, "diffusion decoder without its statistics"),
         (encoder, "no decoder"),
         ({**wan, "decoder.head.2.weight": wan["decoder.head.2.weight"][:, :, :1]}, "Qwen-Image 2.1"),
         ({**wan, "decoder.conv1.scale_weight": one}, "also holds decoder.conv1.scale_weight"),

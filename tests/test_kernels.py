@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from support.models import FIVE_FAMILIES, distance, job_for, small_vae
+from support.models import CORE_FAMILIES, distance, job_for, small_vae
 from support.plans import with_half_convolutions
 from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.tiling.device import abilities
@@ -17,6 +17,7 @@ from tiled_video_vae.tiling.kernels import KERNELS, norm, offers
 from tiled_video_vae.tiling.kernels.base import Lengths, Work
 from tiled_video_vae.tiling.ops.attention import FrameAttention
 from tiled_video_vae.tiling.ops.conv import Conv, PairedConv, channels_last, fold_upsampling
+from tiled_video_vae.tiling.ops.noise import NOISE
 from tiled_video_vae.tiling.ops.norm import NormSiLU
 from tiled_video_vae.tiling.running.tensors import Tensors
 
@@ -157,7 +158,7 @@ def test_attention(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-@pytest.mark.parametrize("family", [*FIVE_FAMILIES, "ltx0.9.0"])
+@pytest.mark.parametrize("family", [*CORE_FAMILIES, "ltx0.9.0"])
 def test_no_kernel_allocates_more_than_it_declares(family, dtype):
     """For every kind of layer that the families have, with the copies inside torch and its libraries."""
     rng, vae, seen = random.Random(family), small_vae(family, dtype, divisor=8), set()
@@ -168,6 +169,7 @@ def test_no_kernel_allocates_more_than_it_declares(family, dtype):
             plan.machine,
             Tensors(vae.weights.tensor, vars(vae.conditioning()), plan.machine),
         )
+        lookup.give(NOISE, torch.tensor(1))
         for value, op in graph.ops.items():
             for kernel in offers(op, machine, rng.choice([2**17, 2**21, 2**30])):
                 buffered, dense = rng.random() < 0.5, rng.random() < 0.5
@@ -210,4 +212,5 @@ def test_plain_turns_every_optional_kernel_off():
     assert {kind.name for kind in KERNELS if not kind.optional} == {
         *("direct", "library", "patches", "float32 patches"),
         *("torch norm", "float32 norm", "fused attention", "chunked attention"),
+        *("linear", "MLP", "boxes"),
     }

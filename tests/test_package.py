@@ -13,6 +13,7 @@ from support import ROOT, examples
 from tiled_video_vae.cli import parser
 
 DECODE = "z, tiling=None, *, timestep=None, noise_scale=None, seed=0, frames=None, progress=None, on_plan=None"
+DECODE += ", noise=None"
 # Only additions, optional and at the end, may ever be made to these.
 SIGNATURES = {
     tvv.load: "path, device=None, dtype=None, latent_scaling='auto', kernels='auto'",
@@ -80,12 +81,14 @@ def test_nothing_shipped_trips_the_registrys_scan():
 
 
 def test_only_the_nodes_import_comfyui_and_the_engine_knows_no_model():
+    """comfy_kitchen is a library of kernels, which runs without ComfyUI."""
     for file in shipped("*.py"):
         top = file.relative_to(ROOT).parts[0]
         for statement in ast.walk(ast.parse(file.read_text())):
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 text = ast.unparse(statement)
-                assert top == "nodes" or not re.match(r"(from|import) (comfy|folder_paths|nodes|server)", text), file
+                of_comfyui = re.match(r"(from|import) (comfy(?!_kitchen)|folder_paths|nodes|server)", text)
+                assert top == "nodes" or not of_comfyui, file
                 assert top != "tiling" or not re.match(r"from \.+(vae|media|nodes)", text), file
 
 

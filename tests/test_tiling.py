@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.models import FAMILIES, FIVE_FAMILIES, clip, distance, job_for, latent, small_vae
+from support.models import CORE_FAMILIES, FAMILIES, clip, distance, job_for, latent, small_vae
 from support.plans import LateCourier, random_plan
 from tiled_video_vae import Tiling
 from tiled_video_vae.measuring.counter import Counter
@@ -23,7 +23,7 @@ EXACT = 1e-9
 
 
 @pytest.mark.parametrize(
-    ("family", "seed"), [*((family, 0) for family in FAMILIES), *((f, seed) for f in FIVE_FAMILIES for seed in (1, 2))]
+    ("family", "seed"), [*((family, 0) for family in FAMILIES), *((f, seed) for f in CORE_FAMILIES for seed in (1, 2))]
 )
 def test_any_plan_equals_one_tile(monkeypatch, device, family, seed):
     if device == "cpu":
@@ -38,14 +38,14 @@ def test_any_plan_equals_one_tile(monkeypatch, device, family, seed):
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("family", FIVE_FAMILIES)
+@pytest.mark.parametrize("family", CORE_FAMILIES)
 def test_any_box_equals_that_part_of_the_whole(device, family, seed):
     rng, vae = random.Random(f"box {family} {seed}"), small_vae(family, device=device)
     job = job_for(vae, "encode" if seed else "decode", (5, 3, 4), ONE_TILE)
     expected = job.run()
     box = tuple(slice(*sorted(rng.sample(range(length + 1), 2))) for length in expected.shape[1:4])
     plan = random_plan(replace(job.plan, request=replace(job.plan.request, box=box)), rng)
-    bindings = executor.Bindings(vae.weights.tensor, vars(vae.conditioning()), vae.weights.prepared)
+    bindings = executor.Bindings(vae.weights.tensor, vars(vae.conditioning()), vae.weights.prepared, job.source.noises)
 
     def allocate(lo, hi):
         return expected.new_empty(1, hi - lo, *size_of(box)[1:], expected.shape[4])
@@ -65,7 +65,7 @@ def test_the_first_frames_alone_cost_less_and_keep_no_more():
     assert part.flops < whole.flops / 10 and first.untyped_storage().nbytes() == first.nbytes
 
 
-@pytest.mark.parametrize("family", FIVE_FAMILIES)
+@pytest.mark.parametrize("family", [family for family in CORE_FAMILIES if "diffusion" not in family])
 def test_tiles_of_one_cell_multiply_nothing_twice(family):
     vae = replace(small_vae(family), kernels="plain")
     z = latent(vae, 2, 2, 2)
@@ -88,7 +88,7 @@ def test_tiles_that_are_alike_are_worked_out_once(monkeypatch):
     assert counts[0] == counts[1] > 0
 
 
-@pytest.mark.parametrize("family", FIVE_FAMILIES)
+@pytest.mark.parametrize("family", CORE_FAMILIES)
 def test_a_graph_and_its_plan_are_plain_data(family):
     job = job_for(small_vae(family), "decode", (2, 2, 2), Tiling(tile_frames=1))
     expected, stored = job.run(), pickle.dumps(job.plan)

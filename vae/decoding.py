@@ -11,10 +11,11 @@ from ..errors import InputError
 from ..tiling.running.executor import Reader
 from .families.layout import Layout
 from .network import Conditioning, Network
-from .noise import latent_noise
-from .source import Source, check_size, first_bad_frame, gradient_warnings, plain_floats
+from .noise import latent_noise, pixel_noise_key
+from .source import Source, check_size, first_bad_frame, gradient_warnings, plain_floats, repeating_the_last
 
 IGNORED_CONDITIONING = "This VAE is not timestep-conditioned, so the timestep, noise scale and seed were ignored."
+_IGNORED_TIMESTEP = "The timestep and the noise scale do not apply to this decoder, and were ignored."
 _RIGHT_VAE = {
     16: "Use the Wan 2.1 VAE (wan_2.1_vae): the Wan 2.2 14B models use it too, and only the 5B uses the Wan 2.2 VAE.",
     48: "It comes from the Wan 2.2 5B model: use the Wan 2.2 VAE (wan2.2_vae).",
@@ -26,13 +27,20 @@ class Latents(Source):
     verb = "decode"
     too_long_remedy = "Decode straight to a file with TiledDecodeToVideo (decode_stream in Python), or free memory."
 
-    def __init__(self, layout: Layout, latent: Tensor, conditioning: Conditioning, frames: int | None = None) -> None:
-        """With `frames`, only the first so many are decoded."""
+    def __init__(
+        self,
+        layout: Layout,
+        latent: Tensor,
+        conditioning: Conditioning,
+        frames: int | None = None,
+        noise: Tensor | None = None,
+    ) -> None:
+        """With `frames`, only the first so many are decoded. `noise` [B, C, F, H, W] replaces the seeded noise."""
         given, self.latent = latent, _checked_latent(layout, latent)
         latent = self.latent
         _check_conditioning(conditioning)
         batch, channels, length, height, width = latent.shape
-        net = Network((length, height, width), channels)
+        net = Network((layout.decoder_frames(length), height, width), channels)
         layout.decoder(net)
         super().__init__(layout, net.graph, batch, latent.device, latent.dtype)
         self.conditioning = conditioning
@@ -42,6 +50,14 @@ class Latents(Source):
                 f"The latent {list(given.shape)} has four axes, and is read as {batch} still images. If it is one "
                 "clip [channels, frames, height, width], put a batch axis in front."
             )
+        if noise is not None:
+            self.noises = _checked_noise(layout, noise, self.output_shape).unbind()
+        elif layout.takes_noise:
+            self.noises = [pixel_noise_key(conditioning.seed, item) for item in range(batch)]
+            self.notes.append(
+                f"Seed {conditioning.seed}. The noise is this pack's own, so fine grain differs from stock's."
+            )
+        self.tile_copies = 2 * (layout.decoder_frames(length) > length)
         if frames is not None:
             if not (isinstance(frames, numbers.Integral) and 0 < frames <= self.frames):
                 raise InputError(f"frames is {frames!r}, but this latent holds 1 to {self.frames}. Ask for no more.")
@@ -54,7 +70,16 @@ class Latents(Source):
     def overlap(self, asked: int | None) -> tuple[int | None, str | None]:
         if asked is not None and self.layout.causal:
             return None, "temporal_overlap is ignored: this VAE never looks at later frames."
+        if asked is not None and self.layout.takes_noise:
+            return None, "temporal_overlap is ignored: it is for the convolutional LTX decoders."
         return asked, None
+
+    def note_unused(self, timestep_given: bool, seed_given: bool) -> None:
+        """For a caller that was told a timestep or a noise scale, or a seed."""
+        if self.layout.takes_noise:
+            self.notes += [_IGNORED_TIMESTEP] * timestep_given
+        elif not self.layout.timestep_conditioned and (timestep_given or seed_given):
+            self.notes.append(IGNORED_CONDITIONING)
 
     def reader(self, item: int, dtype: torch.dtype) -> Reader:
         clip = self.latent[item].movedim(0, 3)
@@ -63,7 +88,7 @@ class Latents(Source):
             clip = clip.to("cpu", copy=True, dtype=torch.promote_types(clip.dtype, torch.float32))
             for number, frame in enumerate(clip):
                 frame.mul_(1 - scale).add_(latent_noise(seed, item, number, *frame.shape), alpha=scale)
-        return clip.__getitem__
+        return lambda box: repeating_the_last(clip[min(box[0].start, len(clip) - 1) : box[0].stop, box[1], box[2]], box)
 
 
 def placeholder(shape: Sequence[int]) -> Tensor:
@@ -94,6 +119,21 @@ def _checked_latent(layout: Layout, latent: Tensor) -> Tensor:
             "the cause: check the sampler, and the precision and attention mode of the diffusion model."
         )
     return latent
+
+
+def _checked_noise(layout: Layout, noise: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """As [B, F, H, W, C], which `shape` is."""
+    if not layout.takes_noise:
+        raise InputError(
+            f"noise was given, but only a diffusion decoder takes it, and this is {layout.name}. Leave it out."
+        )
+    wanted = [shape[0], shape[4], *shape[1:4]]
+    if not (isinstance(noise, Tensor) and noise.is_floating_point() and list(noise.shape) == wanted):
+        found = f"{noise.dtype} {list(noise.shape)}" if isinstance(noise, Tensor) else type(noise).__name__
+        raise InputError(f"The noise must be a float tensor of the whole result's shape, {wanted}, not {found}.")
+    if (bad := first_bad_frame(noise := plain_floats(noise), 2)) is not None:
+        raise InputError(f"The noise holds NaN or infinity, first in frame {bad}. Draw it with torch.randn.")
+    return noise.movedim(1, 4)
 
 
 def _wrong_channels(layout: Layout, shape: list[int]) -> InputError:

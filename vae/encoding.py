@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..tiling.graph.span import Box, extent
+from ..tiling.graph.span import Box
 from ..tiling.running.executor import Reader
 from .families.layout import Layout
 from .network import Network
-from .source import Source, check_size, first_bad_frame, gradient_warnings, plain_floats
+from .source import Source, check_size, first_bad_frame, gradient_warnings, plain_floats, repeating_the_last
 
 EXTRA_FRAMES = ("trim", "pad", "error")
 PAD_REMEDY = "Set extra_frames to pad to keep them."
@@ -115,8 +115,7 @@ class Pixels(Source):
             if self.unit_range or pixels.dtype == torch.uint8:
                 gain = 2 / 255 if pixels.dtype == torch.uint8 else 2
                 pixels = pixels.to(torch.float32 if pixels.is_mps else wide, copy=True).mul_(gain).sub_(1)
-            if len(pixels) < extent(time):
-                pixels = torch.cat([pixels, pixels[-1:].expand(extent(time) - len(pixels), -1, -1, -1)])
+            pixels = repeating_the_last(pixels, box)
             if pixels.shape[3] < channels:
                 pixels = torch.cat([pixels, torch.ones_like(pixels[..., :1])], dim=3)  # opaque
             return pixels

@@ -194,8 +194,9 @@ class Job:
     ) -> Generator[tuple[int, Tensor], None, None]:
         """Run the batch items from `first` on that go together."""
         source, weights = self.source, self.engine.weights
-        readers = [source.reader(item, plan.dtype) for item in range(first, first + self._together)]
-        bindings = Bindings(weights.tensor, asdict(source.conditioning), weights.prepared)
+        items = slice(first, first + self._together)
+        readers = [source.reader(item, plan.dtype) for item in range(source.batch)[items]]
+        bindings = Bindings(weights.tensor, asdict(source.conditioning), weights.prepared, source.noises[items])
         return executor.run(plan, bindings, readers, lambda lo, hi: allocate(first, lo, hi), progress)
 
     def _smaller(self, shortage: Shortage, reason: str) -> Plan:

@@ -15,7 +15,7 @@ from .families.layout import Layout
 from .files.checkpoint import Checkpoint, open_checkpoint
 from .files.folder import config_beside, weight_file
 from .files.identify import identify
-from .files.naming import vae_names
+from .files.naming import in_original_names
 from .video_vae import KERNELS, LATENT_SCALINGS, VideoVAE, check_choice
 from .weights import Weights, own_copy
 
@@ -64,15 +64,14 @@ def opened(path: Path) -> Iterator[tuple[Checkpoint, str]]:
 
 def recognise(checkpoint: Checkpoint, name: str) -> Layout:
     """What the checkpoint holds, with every tensor's shape checked. No tensor is read."""
-    shapes = {original: checkpoint.shapes[stored] for original, stored in vae_names(checkpoint.shapes).items()}
-    return identify(shapes, checkpoint.shapes, checkpoint.config).named(name)
+    return identify(in_original_names(checkpoint).shapes, checkpoint.shapes, checkpoint.config).named(name)
 
 
 def read_weights(checkpoint: Checkpoint, layout: Layout, device: torch.device, dtype: torch.dtype) -> Weights:
-    stored_names = vae_names(checkpoint.shapes)
+    stored = in_original_names(checkpoint)
 
     def read(original: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = torch.empty(shape, device="meta") if device.type == "meta" else checkpoint.read(stored_names[original])
+        tensor = torch.empty(shape, device="meta") if device.type == "meta" else stored.read(original)
         if not tensor.is_floating_point():
             raise FileError(f"stores {original} as {tensor.dtype}, not as floats. Use the original release.")
         return own_copy(tensor.reshape(shape), device, dtype)

@@ -1,6 +1,7 @@
 """Noise that depends on the seed and the position alone.
 
-It is drawn on the host in whole frames, with NumPy: torch's CPU generator would keep only 32 bits of the seed.
+It is drawn with NumPy: torch's CPU generator would keep only 32 bits of the seed. Noise on pixels is too much to draw
+on the host, so only its key is.
 """
 
 import zlib
@@ -18,6 +19,13 @@ def _normal(seed: int, stream: tuple[int, ...], *shape: int) -> Tensor:
 def latent_noise(seed: int, item: int, frame: int, height: int, width: int, channels: int) -> Tensor:
     """[H, W, C], for one latent frame of one batch item."""
     return _normal(seed, (0, item, frame), height, width, channels)
+
+
+def pixel_noise_key(seed: int, item: int) -> Tensor:
+    """An int64, for `PixelNoise`."""
+    return torch.from_numpy(
+        np.random.SeedSequence(seed, spawn_key=(2, item)).generate_state(1, np.uint64).view(np.int64)
+    )[0]
 
 
 def block_noise(seed: int, scale_name: str, height: int, width: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Where a job's input comes from, and where its result goes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..tiling.graph.graph import Graph
+from ..tiling.graph.span import Box, extent
 from ..tiling.running.executor import Reader
 from .families.layout import Layout
 
@@ -34,6 +36,7 @@ class Source(ABC):
         self.frames = graph.sizes[-1][0]  # of the result
         self.conditioning = layout.conditioning
         self.notes = list(layout.assumptions)
+        self.noises: Sequence[Tensor] = ()  # for each batch item, as in `Bindings`
         self.departure = ""  # as in `Plan`
         self.warnings: list[str] = []  # notes on what is lost, or may be a mistake
         # What a reader allocates: in host memory for the whole item, and for each frame of a time step; and how many
@@ -70,6 +73,12 @@ def gradient_warnings(values: Tensor) -> list[str]:
 def plain_floats(values: Tensor) -> Tensor:
     """Detached. torch can do nothing with float8 but convert it."""
     return values.detach().float() if values.is_floating_point() and values.element_size() == 1 else values.detach()
+
+
+def repeating_the_last(frames: Tensor, box: Box) -> Tensor:
+    """Filled up to the length of a box that reaches past the clip."""
+    missing = extent(box[0]) - len(frames)
+    return torch.cat([frames, frames[-1:].expand(missing, -1, -1, -1)]) if missing else frames
 
 
 def first_bad_frame(clip: Tensor, time_axis: int) -> int | None:

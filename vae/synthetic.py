@@ -1,12 +1,15 @@
 """The released architectures with seeded random weights, for checks and benchmarks that have no weight file."""
 
 import math
+import re
 
 import torch
 from torch import Tensor
 
 from .families.layout import Layout
 from .families.ltx import DEVIATION, MULTIPLIER, Block, LTXLayout
+from .families.ltx_diffusion import DiffusionLayout
+from .families.ltx_diffusion_shapes import NAME, RELEASED_STAGES
 from .families.tiny import TinyLayout
 from .families.wan import WanLayout
 from .video_vae import VideoVAE
@@ -90,6 +93,9 @@ RELEASED: dict[str, Layout] = {
     "ltx2": _ltx("LTX-2", _ENCODER_095, _DECODER_095, skip=True),
     "ltx2.3": _ltx("LTX-2.3 or 2.5", _ENCODER_23, _DECODER_23, skip=False, padding="zeros"),
     "ltx2.3-pruned": _ltx("LTX-2.3 (pruned decoder)", _ENCODER_23, _DECODER_PRUNED, skip=False, padding="zeros"),
+    "ltx2.5-diffusion": DiffusionLayout(
+        name=NAME, encoder_stem=128, encoder_blocks=_blocks(_ENCODER_23), encoder_head=129, stages=RELEASED_STAGES
+    ),
     "taew2_1": TinyLayout(name="Tiny VAE for Wan 2.1", latent_channels=16, time_ratio=4, space_ratio=8),
     "taew2_2": TinyLayout(name="Tiny VAE for Wan 2.2", latent_channels=48, time_ratio=4, space_ratio=16),
     "taeltx": TinyLayout(name="Tiny VAE for LTX", latent_channels=128, time_ratio=8, space_ratio=32),
@@ -106,7 +112,7 @@ def random_tensor(name: str, shape: tuple[int, ...], generator: torch.Generator)
     if name.endswith(MULTIPLIER):
         return torch.tensor(1000.0)
     values = torch.rand(shape, generator=generator).sub_(0.5).mul_(12**0.5)
-    if name.endswith(("gamma", "norm.weight", DEVIATION, "latents_std")):
+    if name.endswith(("gamma", DEVIATION, "latents_std")) or re.search(r"norm(\d|_\w+)?\.weight$", name):
         return values.mul_(0.1).add_(1)
     return values.mul_(math.prod(shape[1:]) ** -0.5 if name.endswith("weight") else 0.1)
 

@@ -119,9 +119,13 @@ class VideoVAE:
         frames: int | None = None,
         progress: Progress | None = None,
         on_plan: OnPlan | None = None,
+        noise: Tensor | None = None,
     ) -> Tensor:
-        """[B, C, t, h, w] to [B, 3, F, H, W] in about [-1, 1], unclamped. `frames` keeps only the first so many."""
-        source = _warned(Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames))
+        """[B, C, t, h, w] to [B, 3, F, H, W] in about [-1, 1], unclamped. `frames` keeps only the first so many.
+
+        For a diffusion decoder, `noise` [B, 3, F, H, W] takes the place of the seeded noise.
+        """
+        source = _warned(Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames, noise))
         return self.job(source, Sink(), tiling).run(progress, on_plan).movedim(4, 1)
 
     def decode_stream(
@@ -135,9 +139,10 @@ class VideoVAE:
         frames: int | None = None,
         progress: Progress | None = None,
         on_plan: OnPlan | None = None,
+        noise: Tensor | None = None,
     ) -> Iterator[Tensor]:
         """Like `decode`, but yields [B, 3, f, H, W] in order, so that memory does not grow with the clip."""
-        source = _warned(Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames))
+        source = _warned(Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames, noise))
         return _channels_first(self.job(source, Sink(stream=True), tiling).stream(progress, on_plan))
 
     def plan_decode(self, shape: Sequence[int], tiling: Tiling | None = None, *, stream: bool = False) -> Plan:

@@ -17,7 +17,8 @@ from support.server import PACK_NAME, Failed, Link, node, prompt_for
 from tiled_video_vae.demo.shapes import moving_shapes
 from tiled_video_vae.media.video_writer import write_video
 
-SMALL_VAES = {"2": "wan2.1", "3": "wan2.2", "4": "ltx2.3", "5": "ltx0.9.5", "6": "wan2.1"}  # by example number
+# By example number:
+SMALL_VAES = {"2": "wan2.1", "3": "wan2.2", "4": "ltx2.3", "5": "ltx0.9.5", "6": "wan2.1", "8": "ltx2.5-diffusion"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -26,7 +27,7 @@ def placeholders(server):
 
 
 def runs_on(server, name):
-    return server.version >= NEWER or "ltx23" not in name
+    return server.version >= NEWER or "ltx2" not in name
 
 
 def vae_part(server, name):
@@ -57,7 +58,7 @@ def vae_part(server, name):
 @pytest.mark.parametrize("name", [name for name in EXAMPLES if name[0] in SMALL_VAES])
 def test_a_twin_is_valid_and_its_vae_part_runs(server, name):
     if not runs_on(server, name):
-        pytest.skip("this ComfyUI has no LTX-2.3")
+        pytest.skip("this ComfyUI has no LTX-2")
     job = server.queue(api_twin(name))
     with suppress(Failed):  # on the empty model files
         server.wait(job)

@@ -6,7 +6,7 @@ from support.comfyui import NEWER
 from support.models import FAMILIES
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "ltx-slim"])
+@pytest.mark.parametrize("family", [*(family for family in FAMILIES if "diffusion" not in family), "ltx-slim"])
 def test_exact_against_the_hosts_model(server, family):
     if family.startswith("wan"):
         server.check("exact_wan", family)
@@ -32,6 +32,7 @@ def test_exact_against_the_hosts_model(server, family):
         ("little_host_memory_is_no_reason_to_refuse", ["wan2.1"]),
         ("a_true_shortage_is_one_that_comfyui_knows", ["wan2.1"]),
         ("features_of_newer_hosts", ["wan2.1"]),
+        ("the_diffusion_decoder_is_adopted", ["ltx2.5-diffusion"]),
         ("what_is_no_vae", []),
         ("a_video_file_goes_with_the_last_thing_that_refers_to_it", ["wan2.1"]),
         ("cancel", ["wan2.1"]),

@@ -42,7 +42,7 @@ def samples_for(server, family, *size, **options):
 def stock_knows(server, name):
     if server.version < NEWER:
         return name.endswith(("-wide", "-slim"))
-    return name not in ("wan2.2", "ltx2.3-pruned")
+    return name not in ("wan2.2", "ltx2.3-pruned", "ltx2.5-diffusion")
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "ltx-slim"])
@@ -75,6 +75,7 @@ def test_every_family_through_the_three_nodes(server, name):
         assert max(map(distance, (plain, conditioned, encoded["samples"]), expected)) < 5e-4
         assert "Exact" in plan and "1 latent frames" in plan
         assert ("were ignored" in noisy_plan) != vae.timestep_conditioned
+        assert ("do not apply" in noisy_plan) == (f"Seed {2**64 - 1}." in noisy_plan) == vae.layout.takes_noise
 
 
 def test_the_loader_lists_gguf_and_vae_approx_and_changes_no_other_list(server):
@@ -287,7 +288,8 @@ def test_cancel_leaves_no_file(server):
 
 
 @pytest.mark.parametrize(
-    ("name", "family", "size"), [("ltx-quiet", "ltx2", (2, 2, 4)), ("taew2_1", "wan2.1", (2, 4, 12))]
+    ("name", "family", "size"),
+    [("ltx-quiet", "ltx2", (2, 2, 4)), ("taew2_1", "wan2.1", (2, 4, 12)), ("ltx2.5-diffusion", "ltx2", (1, 2, 4))],
 )
 def test_compare_shows_the_stock_tilers_error(server, name, family, size):
     inputs = {"samples": samples_for(server, family, *size), "vae": ours(name)}

@@ -15,7 +15,8 @@ from tiled_video_vae.vae.source import Sink
 from tiled_video_vae.vae.synthetic import RELEASED, narrowed, random_vae
 
 FAMILIES = list(RELEASED)
-FIVE_FAMILIES = ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3", "taew2_2"]  # between them, they have every operation
+# Between them, they have every operation.
+CORE_FAMILIES = ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3", "taew2_2", "ltx2.5-diffusion"]
 ORDERS = list(itertools.permutations(range(3)))
 
 
@@ -28,6 +29,8 @@ def small_vae(family, dtype=torch.float64, device="cpu", divisor=32, shallow=Tru
         layout = replace(
             layout, **{half: tuple(replace(b, depth=1) for b in blocks) for half, blocks in halves.items()}
         )
+    if shallow and layout.takes_noise:
+        layout = replace(layout, stages=tuple(replace(s, depth=1 + (s.factors == (1, 1, 1))) for s in layout.stages))
     return random_vae(layout, device, dtype)
 
 

@@ -16,6 +16,8 @@ from ..kernels import offers
 from ..kernels.base import Cost, Kernel, Lengths, Work, machine_seconds
 from ..ops.conv import Conv, channels_last
 from ..ops.norm import NormSiLU
+from ..ops.transformer import NeighbourhoodAttention
+from . import attention_probe
 from .machine import MIB, Machine, Rate
 from .memory import synchronize
 from .shortage import shortage_in
@@ -40,20 +42,33 @@ _measured: dict[Hashable, dict[str, Any]] = {}
 def measured_for(graph: Graph, machine: Machine, free_bytes: float) -> Machine:
     """`machine` with measured speeds, if the graph is worth it and the probe has run or fits in `free_bytes`."""
     sizes = _CPU if machine.is_cpu else _GPU
-    convs = ((op, graph.sizes[value]) for value, op in graph.ops.items() if isinstance(op, Conv))
-    flops = sum(2 * op.depth * op.channels * math.prod(size) for op, size in convs)
-    if machine.device.type == "meta" or not machine.optional_kernels or flops < sizes.worth_flops:
+    flops = {Conv: 0, NeighbourhoodAttention: 0}
+    for value, op in graph.ops.items():
+        if isinstance(op, Conv):
+            flops[Conv] += 2 * op.depth * op.channels * math.prod(graph.sizes[value])
+        elif isinstance(op, NeighbourhoodAttention):
+            flops[NeighbourhoodAttention] += op.attending_flops * math.prod(graph.sizes[value])
+    if machine.device.type == "meta" or not machine.optional_kernels or max(flops.values()) < sizes.worth_flops:
         return machine
     if machine.is_cpu:
         _keep_freed_blocks()
-    key = machine.device, machine.dtype, machine.threads, machine.library_dims, machine.triton
-    if key not in _measured and free_bytes >= peak_bytes(machine):
+    resident = replace(machine, weights_resident=True)
+    measured = replace(machine, **_once(probe, resident, free_bytes >= peak_bytes(machine)))
+    if flops[NeighbourhoodAttention] < sizes.worth_flops or not attention_probe.may_try(machine):
+        return measured
+    rates = _once(attention_probe.probe, resident, free_bytes >= attention_probe.PEAK_BYTES)
+    return replace(measured, rates={**measured.rates, **rates})
+
+
+def _once(measure: Callable[[Machine], dict[str, Any]], machine: Machine, fits: bool) -> dict[str, Any]:
+    key = measure, machine.device, machine.dtype, machine.threads, machine.library_dims, machine.triton
+    if key not in _measured and fits:
         try:
-            _measured[key] = probe(replace(machine, weights_resident=True))
+            _measured[key] = measure(machine)
         except Exception as error:
             if not shortage_in(error):
                 raise
-    return replace(machine, **_measured.get(key, {}))
+    return _measured.get(key, {})
 
 
 def _keep_freed_blocks() -> None:

@@ -55,8 +55,8 @@ class Axis:
         ends = [box[axis].stop for box in boxes]
         reach = {graph.last: (_ENDLESS, _ENDLESS + 1)}  # of one cell, far from any border
         for source, target, span in reversed(self.edges):
-            ends[source] = max(ends[source], span.needs(0, ends[target])[1])
-            lo, hi = span.needs(*reach[target])
+            ends[source] = max(ends[source], span.endless().needs(0, ends[target])[1])
+            lo, hi = span.endless().needs(*reach[target])
             known = reach.get(source, (lo, hi))
             reach[source] = min(lo, known[0]), max(hi, known[1])
         self._length, self._reach = ends[0] - self.origin, reach[0][1] - reach[0][0]

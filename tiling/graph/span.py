@@ -3,7 +3,7 @@
 Blocks are laid out [T, H, W, C] throughout the engine, and axes 0, 1 and 2 are time, height and width.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -25,6 +25,15 @@ class Span:
     up: int = 1
     drop: int = 0  # outputs thrown away at the start of the clip
     drop_after: int = 0  # and at its end
+    length: int = 0  # of the axis, for a centred kernel that is shifted inward at both ends instead of padded
+
+    @staticmethod
+    def shifted(kernel: int, length: int) -> "Span":
+        """On an axis shorter than the kernel, every cell sees all others."""
+        return Span(min(kernel, length), length=length)
+
+    def endless(self) -> "Span":
+        return replace(self, length=2**62) if self.length else self
 
     @property
     def slides(self) -> bool:
@@ -33,24 +42,30 @@ class Span:
 
     def size(self, inputs: Index) -> Index:
         """The output length for an input of this length."""
-        return self.ready(inputs + self.after) - self.drop_after
+        return inputs if self.length else self.ready(inputs + self.after) - self.drop_after
 
     def ready(self, inputs: Index) -> Index:
         """How many outputs can be computed from the first `inputs` cells of an endless clip."""
         if self is POINT:  # most are, and a schedule asks thousands of times
             return inputs
+        if self.length:
+            return (inputs >= self.kernel) * (inputs - (self.kernel - 1) // 2)
         return ((inputs + self.before - self.kernel) // self.stride + 1) * self.up - self.drop
 
     def needs(self, lo: Index, hi: Index) -> tuple[Index, Index]:
         """The input range that outputs [lo, hi) read. What lies outside the clip is padding."""
         if self is POINT:
             return lo, hi
+        if self.length:
+            first, last = (np.clip(end - self.kernel // 2, 0, self.length - self.kernel) for end in (lo, hi - 1))
+            return (first, last + self.kernel) if np.ndim(lo) else (int(first), int(last) + self.kernel)  # type: ignore[return-value]
         first, last = (lo + self.drop) // self.up, (hi - 1 + self.drop) // self.up
         return first * self.stride - self.before, last * self.stride - self.before + self.kernel
 
     def window(self, outputs: Index) -> Index:
         """The most input cells that so many consecutive outputs read."""
-        return (outputs + self.up - 2) // self.up * self.stride + self.kernel
+        cells = (outputs + self.up - 2) // self.up * self.stride + self.kernel
+        return np.minimum(cells, self.length) if self.length else cells  # type: ignore[return-value]
 
 
 Spans = tuple[Span, Span, Span]

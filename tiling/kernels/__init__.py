@@ -8,6 +8,8 @@ from .attention import ChunkedAttention, FusedAttention
 from .base import Kernel
 from .direct import Direct
 from .library_conv import LibraryConv
+from .linear import ChunkedLinear, ChunkedMLP
+from .neighbourhood import BoxAttention, KitchenAttention
 from .norm import FusedNorm, TorchNorm, WideNorm
 from .onednn_winograd import GroupedWinograd, PackedWinograd
 from .patch_conv import PatchConv, SwappedPatchConv, WidePatchConv
@@ -32,6 +34,10 @@ KERNELS: tuple[type[Kernel[Any]], ...] = (
     TritonAdd,
     FusedAttention,
     ChunkedAttention,
+    ChunkedLinear,
+    ChunkedMLP,
+    BoxAttention,
+    KitchenAttention,
 )
 
 

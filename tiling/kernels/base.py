@@ -16,6 +16,7 @@ from ..graph.weight import Lookup
 from ..ops.base import Figure, Op
 
 AnOp = TypeVar("AnOp", bound=Op)
+MAX_TENSOR_ELEMENTS = 2**30  # backends slow down or fail near 2^31
 
 
 class Lengths(NamedTuple):

@@ -13,11 +13,10 @@ import numpy as np
 from ..device.machine import Machine
 from ..graph.wiring import Wiring
 from ..kernels import offers
-from ..kernels.base import Kernel, Work, machine_seconds
+from ..kernels.base import MAX_TENSOR_ELEMENTS, Kernel, Work, machine_seconds
 from ..ops.base import Figure
 from .candidates import Candidates, of_value
 
-MAX_TENSOR_ELEMENTS = 2**30  # backends slow down or fail near 2^31
 _WORTH_KEEPING = 1.03  # what prepared weights must gain over making them at each use
 _CALLS_PER_PREPARING = 4  # a CPU keeps them for later calls
 

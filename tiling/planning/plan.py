@@ -15,6 +15,7 @@ from ..graph.span import Size
 from ..graph.wiring import Wiring
 from ..kernels.base import Kernel
 from ..ops.conv import Conv
+from ..ops.transformer import NeighbourhoodAttention
 from .request import Request
 
 
@@ -85,10 +86,13 @@ class Plan:
         return f"Layers {first}-{last}: {size}, order {order}{parked}"
 
     def _kernel_text(self) -> str:
-        counts = collections.Counter(kernel.name for kernel in self.kernels.values() if isinstance(kernel.op, Conv))
-        convolutions = ", ".join(f"{count} {name}" for name, count in counts.most_common())
-        triton = "; norms in Triton" if self.machine.triton else ""
-        return f"Convolutions: {convolutions}{triton}; {'measured' if self.machine.rates else 'nominal'} speeds"
+        parts = []
+        for label, kind in ("Convolutions", Conv), ("Attention", NeighbourhoodAttention):
+            counts = collections.Counter(kernel.name for kernel in self.kernels.values() if isinstance(kernel.op, kind))
+            if counts:
+                parts.append(f"{label}: " + ", ".join(f"{count} {name}" for name, count in counts.most_common()))
+        parts += ["norms in Triton"] * any(kernel.name == "Triton" for kernel in self.kernels.values())
+        return "; ".join([*parts, f"{'measured' if self.machine.rates else 'nominal'} speeds"])
 
 
 def _flops_text(flops: float) -> str:

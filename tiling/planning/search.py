@@ -10,6 +10,7 @@ import numpy as np
 from ..device.machine import MIB, Machine
 from ..graph.span import Size, extent
 from ..graph.wiring import Wiring
+from ..kernels.base import MAX_TENSOR_ELEMENTS
 from ..running.courier import DOCK_BYTES, PINNED_BYTES
 from .candidates import Candidates
 from .layers import Allowance, Layers, StageCost
@@ -96,7 +97,8 @@ class Search:
         on_host = parked or not machine.separate_memory
         speed = machine.bus_bytes_per_second if on_host else machine.memory_bytes_per_second
         seconds = frames * frame_bytes / speed + on_host * held.max() / machine.fresh_bytes_per_second / 2
-        return held * (not parked), held * on_host, seconds
+        too_large = (not on_host) & (held > MAX_TENSOR_ELEMENTS * machine.itemsize)
+        return np.where(too_large, np.inf, held * (not parked)), held * on_host, seconds
 
     def _places(self, boundary: int) -> tuple[bool, ...]:
         """Whether the slab there may be on the device, and whether it may be parked."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..device.abilities import own_settings
 from ..graph.span import Box, extent, size_of
+from ..ops.noise import NOISE
 from ..planning.plan import Plan
 from .courier import Courier, courier_for
 from .prepared import MAX_PREPARED_BYTES, PreparedStore
@@ -27,6 +28,7 @@ class Bindings(NamedTuple):
     stored: Callable[[str], Tensor]
     settings: Mapping[str, Any]
     store: PreparedStore
+    noises: Sequence[Tensor] = ()  # `NOISE` for each source, where the graph has any
 
 
 def run(
@@ -90,11 +92,12 @@ class _Call:
         self.output: Tensor = torch.empty(0)
         self._slabs: list[_Slab] = []  # that the running segment reads, and that it writes
         self._prepared: dict[int, Any] = {}
+        self._lookup: Tensors | None = None
 
     def start(self) -> None:
         """Weights are prepared before any buffer exists, so that their temporaries never add to a tile's memory."""
         plan, machine, store = self.plan, self.plan.machine, self.bindings.store
-        lookup = Tensors(self.bindings.stored, self.bindings.settings, machine)
+        lookup = self._lookup = Tensors(self.bindings.stored, self.bindings.settings, machine)
         for weight in plan.graph.made_weights():
             lookup(weight)
         sizes = {value: kernel.prepared_bytes(machine) * machine.is_cpu for value, kernel in plan.kernels.items()}
@@ -113,6 +116,7 @@ class _Call:
             segment_run.release()
         self.runs, self._slabs, self.output = [], [], torch.empty(0)
         self._prepared.clear()
+        self._lookup = None
         self.courier.close()
 
     def output_box(self, steps: range | None) -> Box:
@@ -127,6 +131,8 @@ class _Call:
         self, steps: range | None, tails: list[Tails], source: Reader, item: int, output_box: Box
     ) -> Iterator[None]:
         """Take one batch item through these time steps, or through all. Yields after each tile."""
+        if self._lookup and self.bindings.noises:
+            self._lookup.give(NOISE, self.bindings.noises[item])
         read: Fill = functools.partial(self._read_source, source)
         for segment_run, segment_tails in zip(self.runs, tails, strict=True):
             last = segment_run is self.runs[-1]

@@ -27,6 +27,10 @@ class Tensors:
             self._known[weight.name] = tensor
         return tensor
 
+    def give(self, weight: Weight, tensor: Tensor) -> None:
+        """For what belongs to one batch item. It stays where it is."""
+        self._known[weight.name] = tensor
+
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, Setting):
             return self._settings[argument.name]

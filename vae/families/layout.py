@@ -30,6 +30,7 @@ class Layout(ABC):
     has_encoder: bool = True
     causal: bool = True  # the decoder never looks at later frames
     timestep_conditioned: bool = False
+    takes_noise: bool = False  # it starts from noise on the pixels, which the seed decides
     conditioning: Conditioning = field(default_factory=Conditioning)  # the config's defaults
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float32)  # that it is known to work in, best first
     assumptions: tuple[str, ...] = ()  # about what the file cannot tell
@@ -85,13 +86,17 @@ class Layout(ABC):
     def pixel_frames(self, latent_frames: int) -> int:
         return (latent_frames - 1) * self.time_ratio + 1
 
+    def decoder_frames(self, latent_frames: int) -> int:
+        """How many frames the decoder reads for a latent of that many. The last one is repeated."""
+        return latent_frames
+
     def encoder_frames(self, latent_frames: int) -> int:
         """How many frames the encoder reads to make that many."""
         return self.pixel_frames(latent_frames)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that the network reads, found by building it."""
-        net = Network((2, 2, 2), self.latent_channels)
+        net = Network((self.decoder_frames(2), 2, 2), self.latent_channels)
         self.decoder(net)
         if not self.has_encoder:
             return net.expected

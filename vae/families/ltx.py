@@ -19,9 +19,9 @@ from .layout import Layout
 MEAN, DEVIATION = "per_channel_statistics.mean-of-means", "per_channel_statistics.std-of-means"
 MULTIPLIER = "decoder.timestep_scale_multiplier"
 _PATCH = 4
-_PATCH_ORDER = "c dt dx dy"  # the transpose of torch's pixel shuffle
+PATCH_ORDER = "c dt dx dy"  # the transpose of torch's pixel shuffle
 _EPS = 1e-8
-_SINUSOIDS = 256
+SINUSOIDS = 256
 _USUAL_MULTIPLIER = 1000.0
 
 
@@ -69,11 +69,11 @@ class LTXLayout(Layout):
             embedding = _embedding(net, "decoder.last_time_embedder", 2 * net.width(x), multiplier)
             (norm,) = _modulated_norms(net.take("decoder.last_scale_shift_table", 2, net.width(x)), embedding)
         x = net.conv(net.add(norm, x), "decoder.conv_out.conv", self.output_channels * _PATCH**2, spans)
-        net.add(DepthToSpace(self.output_channels, (POINT, Span(up=_PATCH), Span(up=_PATCH)), _PATCH_ORDER), x)
+        net.add(DepthToSpace(self.output_channels, (POINT, Span(up=_PATCH), Span(up=_PATCH)), PATCH_ORDER), x)
 
     def encoder(self, net: Network) -> None:
         spans, patch = _spans(True, self.encoder_padding), Span(kernel=_PATCH, stride=_PATCH)
-        x = net.add(SpaceToDepth(self.input_channels * _PATCH**2, (POINT, patch, patch), _PATCH_ORDER), 0)
+        x = net.add(SpaceToDepth(self.input_channels * _PATCH**2, (POINT, patch, patch), PATCH_ORDER), 0)
         x = net.conv(x, "encoder.conv_in.conv", self.encoder_stem, spans)
         for number, block in enumerate(self.encoder_blocks):
             name = f"encoder.down_blocks.{number}"
@@ -124,13 +124,13 @@ def _spans(causal: bool, padding: str, strides: Size = (1, 1, 1)) -> Spans:
 
 
 def _embedding(net: Network, name: str, width: int, multiplier: Weight | float) -> Weight:
-    first = net.pair(f"{name}.timestep_embedder.linear_1", width, _SINUSOIDS)
+    first = net.pair(f"{name}.timestep_embedder.linear_1", width, SINUSOIDS)
     second = net.pair(f"{name}.timestep_embedder.linear_2", width, width)
-    return Weight(name, (width,), _embed, (TIMESTEP, multiplier, *first, *second))
+    return Weight(name, (width,), embed, (TIMESTEP, multiplier, *first, *second))
 
 
-def _embed(timestep: float, multiplier: Tensor | float, weight: Tensor, bias: Tensor, *second: Tensor) -> Tensor:
-    half, wide = _SINUSOIDS // 2, torch.promote_types(weight.dtype, torch.float32)
+def embed(timestep: float, multiplier: Tensor | float, weight: Tensor, bias: Tensor, *second: Tensor) -> Tensor:
+    half, wide = SINUSOIDS // 2, torch.promote_types(weight.dtype, torch.float32)
     frequencies = 10000 ** (-torch.arange(half, dtype=wide, device=weight.device) / half)
     angles = frequencies * timestep * multiplier
     hidden = functional.linear(torch.cat([angles.cos(), angles.sin()]).to(weight.dtype), weight, bias)

@@ -1,14 +1,16 @@
 """Applying an LTX config, original or diffusers, to the layout that the shapes gave."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from reprlib import repr as brief
-from typing import Any
+from typing import Any, TypeVar
 
 from ...errors import FileError
 from ..network import Conditioning
 from .ltx import Block, LTXLayout
 
+ALayout = TypeVar("ALayout", bound=LTXLayout)
 _TILEABLE = {  # the only values of these keys that the engine runs
     "dims": 3,
     "norm_layer": "pixel_norm",
@@ -22,8 +24,23 @@ _RESAMPLERS = {"compress_all": (2, 2, 2), "compress_space": (1, 2, 2), "compress
 
 
 def with_config(layout: LTXLayout, config: Mapping[str, Any]) -> LTXLayout:
-    try:
+    with understood():
         return _apply(layout, config)
+
+
+def with_encoder_config(layout: ALayout, config: Mapping[str, Any]) -> ALayout:
+    """For a config that has the encoder's keys to themselves."""
+    _check_tileable(config)
+    blocks = (
+        _listed(layout.encoder_blocks, config["blocks"], "encoder") if "blocks" in config else layout.encoder_blocks
+    )
+    return replace(layout, encoder_blocks=blocks, encoder_padding=_padding(config.get("spatial_padding_mode", "zeros")))
+
+
+@contextmanager
+def understood() -> Iterator[None]:
+    try:
+        yield
     except FileError:
         raise
     except (TypeError, ValueError, KeyError, AttributeError, IndexError, OverflowError, RecursionError) as error:
@@ -31,12 +48,18 @@ def with_config(layout: LTXLayout, config: Mapping[str, Any]) -> LTXLayout:
         raise FileError(f"has a config that cannot be understood ({reason}). Use the original release.") from error
 
 
-def _apply(layout: LTXLayout, config: Mapping[str, Any]) -> LTXLayout:
+def _check_tileable(config: Mapping[str, Any]) -> None:
     for key, value in _TILEABLE.items():
         if config.get(key, value) != value:
             raise _untileable(f"{key} = {brief(config[key])}")
-    _agree("latent_channels", config.get("latent_channels", layout.latent_channels), layout.latent_channels)
-    _agree(
+
+
+def _apply(layout: LTXLayout, config: Mapping[str, Any]) -> LTXLayout:
+    if config.get("_class_name") == "CausalDiffusionVAE":
+        agree("the decoder", "the diffusion decoder", "a convolutional one")
+    _check_tileable(config)
+    agree("latent_channels", config.get("latent_channels", layout.latent_channels), layout.latent_channels)
+    agree(
         "timestep_conditioning",
         config.get("timestep_conditioning", layout.timestep_conditioned),
         layout.timestep_conditioned,
@@ -74,18 +97,18 @@ def _listed(blocks: tuple[Block, ...], listed: Sequence[Any], half: str) -> tupl
     for name, _ in listed:
         if name not in ("res_x", "res_x_y") and name.removesuffix("_res").removesuffix("_x_y") not in _RESAMPLERS:
             raise _untileable(f"a block of type {brief(name)}")
-    _agree(f"the number of {half} blocks", len(listed), len(blocks))
+    agree(f"the number of {half} blocks", len(listed), len(blocks))
     result = []
     for number, (block, (name, options)) in enumerate(zip(blocks, listed, strict=True)):
         options = options if isinstance(options, Mapping) else {"num_layers": options}
         factors = _RESAMPLERS.get(name.removesuffix("_res").removesuffix("_x_y"), (1, 1, 1))
         resampler = "up" if half == "decoder" else "down" if name.endswith("_res") else "stride"
         kind = {"res_x": "res", "res_x_y": "widen"}.get(name, resampler)
-        _agree(f"the type of {half} block {number}", kind, block.kind)
+        agree(f"the type of {half} block {number}", kind, block.kind)
         if kind == "res":
-            _agree(f"the depth of {half} block {number}", options["num_layers"], block.depth)
+            agree(f"the depth of {half} block {number}", options["num_layers"], block.depth)
         if kind != "stride":
-            _agree(f"the factors of {half} block {number}", factors, block.factors)
+            agree(f"the factors of {half} block {number}", factors, block.factors)
         result.append(replace(block, factors=factors, skip=kind == "up" and bool(options.get("residual"))))
     return tuple(result)
 
@@ -93,12 +116,12 @@ def _listed(blocks: tuple[Block, ...], listed: Sequence[Any], half: str) -> tupl
 def _diffusers_decoder(blocks: tuple[Block, ...], config: Mapping[str, Any]) -> tuple[Block, ...]:
     """Its lists run from the pixel end."""
     depths = config.get("decoder_layers_per_block", config["layers_per_block"])
-    _agree("the decoder's depths", list(depths)[::-1], [block.depth for block in blocks if block.kind == "res"])
+    agree("the decoder's depths", list(depths)[::-1], [block.depth for block in blocks if block.kind == "res"])
     if "upsample_residual" not in config:
         return blocks
     resamples = config.get("decoder_spatio_temporal_scaling") or [True] * len(config["upsample_residual"])
     skips = [skip for skip, has_upsampler in zip(config["upsample_residual"], resamples, strict=False) if has_upsampler]
-    _agree("the number of upsamplers", len(skips), sum(block.kind == "up" for block in blocks))
+    agree("the number of upsamplers", len(skips), sum(block.kind == "up" for block in blocks))
     return tuple(replace(block, skip=bool(skips.pop())) if block.kind == "up" else block for block in blocks)
 
 
@@ -115,7 +138,7 @@ def _number(config: Mapping[str, Any], key: str, default: float) -> float:
     return float(value)
 
 
-def _agree(what: str, stated: Any, found: Any) -> None:
+def agree(what: str, stated: Any, found: Any) -> None:
     if stated != found:
         raise FileError(
             f"does not match its config: {what} is {brief(stated)} in the config but {found!r} in the tensors. "

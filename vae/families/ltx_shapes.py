@@ -24,7 +24,7 @@ def recognise(shapes: Shapes, config: Config) -> LTXLayout:
 
 def _from_shapes(shapes: Shapes) -> LTXLayout:
     has_encoder = any(name.startswith("encoder.") for name in shapes)
-    decoder = _blocks(shapes, "decoder")
+    decoder = blocks_of(shapes, "decoder")
     conditioned = any(name.startswith("decoder.") and "scale_shift_table" in name for name in shapes)
     kinds = {block.kind for block in decoder}
     ups = [block for block in decoder if block.kind == "up"]
@@ -45,7 +45,7 @@ def _from_shapes(shapes: Shapes) -> LTXLayout:
         ),
         has_encoder=has_encoder,
         encoder_stem=elements(shapes, "encoder.conv_in.conv.bias") if has_encoder else 0,
-        encoder_blocks=_blocks(shapes, "encoder") if has_encoder else (),
+        encoder_blocks=blocks_of(shapes, "encoder") if has_encoder else (),
         encoder_head=elements(shapes, "encoder.conv_out.conv.bias") if has_encoder else 0,
         decoder_stem=elements(shapes, "decoder.conv_in.conv.bias"),
         decoder_blocks=tuple(replace(block, skip=skip and block.kind == "up") for block in decoder),
@@ -58,7 +58,7 @@ def _from_shapes(shapes: Shapes) -> LTXLayout:
     )
 
 
-def _blocks(shapes: Shapes, half: str) -> tuple[Block, ...]:
+def blocks_of(shapes: Shapes, half: str) -> tuple[Block, ...]:
     group = f"{half}.{'up' if half == 'decoder' else 'down'}_blocks"
     names = [f"{group}.{number}" for number in range(count_numbered(shapes, group))]
     return tuple(_block(shapes, name, following) for name, following in zip(names, [*names[1:], half], strict=False))

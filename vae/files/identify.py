@@ -4,24 +4,18 @@ import math
 import re
 
 from ...errors import FileError
-from ..families import ltx_shapes, tiny, wan
+from ..families import ltx_diffusion_shapes, ltx_shapes, tiny, wan
 from ..families.layout import Config, Layout, Shapes, missing
 
-_FAMILIES = wan, ltx_shapes, tiny
-KNOWN = "Wan 2.1, Wan 2.2, the convolutional LTX VAEs (0.9.0 to 2.5) and their tiny VAEs (taew, taeltx, lighttae)"
+_FAMILIES = wan, ltx_diffusion_shapes, ltx_shapes, tiny
+KNOWN = "Wan 2.1, Wan 2.2, the LTX VAEs (0.9.0 to 2.5) and their tiny VAEs (taew, taeltx, lighttae)"
 _VIDEO_FILES = "wan_2.1_vae, wan2.2_vae or an LTX video VAE such as LTX23_video_vae_bf16"
-_DIFFUSION_DECODER = re.compile(r"(decoder\.)?(conv_in_x_t|det_stages|diff_blocks)\.")
-_UNUSED = re.compile(r"per_channel_statistics\.")  # older LTX files carry more statistics than anything reads
+# Older LTX files carry more statistics than anything reads, and LTX-2.5's a tag for keyframes.
+_UNUSED = re.compile(r"per_channel_statistics\.|decoder\.type_emb$")
 
 
 def identify(shapes: Shapes, stored: Shapes, config: Config) -> Layout:
     """`shapes` are the VAE's tensors under their original names; `stored` is all that the file holds."""
-    named = (config or {}).get("_class_name") == "CausalDiffusionVAE"
-    if named or any(_DIFFUSION_DECODER.match(name) for name in (*shapes, *stored)):
-        raise FileError(
-            "is the LTX-2.5 VAE with the diffusion decoder, which is not convolutional. "
-            "Use ltx-2.5-video-vae-conv-bf16.safetensors: it decodes the same latents."
-        )
     family = next((family for family in _FAMILIES if family.matches(shapes)), None)
     if family is None:
         raise FileError(_what_else(shapes, stored))
@@ -70,6 +64,8 @@ def _what_else(shapes: Shapes, stored: Shapes) -> str:
             return f"is a diffusion model or a LoRA, with no VAE inside. Use {_VIDEO_FILES}."
     elif audio or max(ranks, default=0) == 3:
         return "is an audio VAE. Use the video VAE that was released with it, such as LTX23_video_vae_bf16."
+    if has(r"^(conv_in_x_t|det_stages|diff_blocks)\."):
+        return "holds the LTX-2.5 diffusion decoder without its statistics. Use ltx-2.5-video-vae-bf16.safetensors."
     if max(ranks, default=0) == 4 or has(r"^taesd_"):
         return f"is an image VAE. Use the stock VAE nodes for it; for video, use {_VIDEO_FILES}."
     if shapes and not any(name.startswith("decoder.") for name in shapes):

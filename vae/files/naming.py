@@ -2,6 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+import torch
+
+from .checkpoint import Checkpoint
 
 # Matched at the start of a name only, because LTX-2 checkpoints also hold an `audio_vae.`.
 _PREFIXES = ("vae.", "first_stage_model.", "vae.model.", "model.", "")
@@ -38,6 +43,13 @@ _LTX_RULES = (
     (r"^latents_mean$", "per_channel_statistics.mean-of-means"),
     (r"^latents_std$", "per_channel_statistics.std-of-means"),
 )
+_DIFFUSION_RULES = (
+    (r"\.attn\.to_out\.0\.", ".attn.proj."),
+    (r"\.attn\.norm_([qk])\.", r".attn.\1_norm."),
+    (r"\.t_embedder\.timestep_embedder\.linear_1\.", ".t_embedder.mlp.0."),
+    (r"\.t_embedder\.timestep_embedder\.linear_2\.", ".t_embedder.mlp.2."),
+    *_LTX_RULES[-2:],
+)
 # Where each part of a diffusers LTX block runs within it. A time embedder belongs to the res blocks.
 _LTX_PART_ORDER = {
     "decoder": {"conv_in": 0, "upsamplers.0": 1, "resnets": 2, "time_embedder": 2},
@@ -47,6 +59,27 @@ _LTX_PART = re.compile(
     r"(encoder|decoder)\.(?:mid_block|(?:up|down)_blocks\.(\d+))\."
     r"(resnets|time_embedder|conv_in|conv_out|upsamplers\.0|downsamplers\.0)\.(.+)"
 )
+
+
+def in_original_names(checkpoint: Checkpoint) -> Checkpoint:
+    """The VAE's part of it. diffusers keeps an attention's three projections apart, and the original in one tensor."""
+    parts = {original: [stored] for original, stored in vae_names(checkpoint.shapes).items()}
+    for name in [name for name in parts if ".attn.to_q." in name]:
+        three = [name.replace(".to_q.", f".to_{letter}.") for letter in "qkv"]
+        if all(
+            each in parts and checkpoint.shapes[parts[each][0]] == checkpoint.shapes[parts[name][0]] for each in three
+        ):
+            parts[name.replace(".to_q.", ".qkv.")] = [parts.pop(each)[0] for each in three]
+
+    def shape(stored: list[str]) -> tuple[int, ...]:
+        first = checkpoint.shapes[stored[0]]
+        return first if len(stored) == 1 or not first else (len(stored) * first[0], *first[1:])
+
+    def read(name: str) -> torch.Tensor:
+        tensors = list(map(checkpoint.read, parts[name]))
+        return tensors[0] if len(tensors) == 1 else torch.cat([each.to(torch.float64) for each in tensors])
+
+    return replace(checkpoint, shapes={name: shape(stored) for name, stored in parts.items()}, read=read)
 
 
 def vae_names(stored: Collection[str]) -> dict[str, str]:
@@ -65,6 +98,8 @@ def _originals(names: list[str]) -> dict[str, str]:
         return {name: _wan_name(name, nested) for name in names}
     if any(re.match(r"decoder\.mid_block\.resnets\.\d+\.conv\d\.conv\.", name) for name in names):
         return _ltx_names(names)
+    if any(name.startswith("decoder.diff_blocks.") for name in names):
+        return {name: _rewrite(name, _DIFFUSION_RULES) for name in names}
     return {name: name for name in names}
 
 
