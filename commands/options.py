@@ -35,6 +35,9 @@ def add_tiling(parser: ArgumentParser, overlap: bool = False) -> None:
     )
     parser.add_argument("--tile-frames", type=int, default=0, help="in latent frames (default 0: automatic)")
     parser.add_argument("--tile-size", type=int, default=0, help="in pixels (default 0: automatic)")
+    parser.add_argument(
+        "--host-gib", type=float, default=0, help="all that a call allocates in host memory (default 0: what is free)"
+    )
     parser.set_defaults(temporal_overlap=-1)
     if overlap:
         parser.add_argument(
@@ -55,7 +58,7 @@ def add_colour(parser: ArgumentParser) -> None:
 
 
 def tiling_from(args: Namespace) -> Tiling:
-    return Tiling.from_inputs(args.memory_gib, args.tile_frames, args.tile_size, args.temporal_overlap)
+    return Tiling.from_inputs(args.memory_gib, args.tile_frames, args.tile_size, args.temporal_overlap, args.host_gib)
 
 
 def vae_from(args: Namespace) -> VideoVAE:
@@ -70,7 +73,7 @@ def colour_from(args: Namespace) -> Colour:
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Progress]:
-    with tqdm(desc=label, unit="tile", leave=False, disable=None) as bar:
+    with tqdm(desc=label, unit="", leave=False, disable=None) as bar:
 
         def update(done: int, total: int) -> None:
             bar.total = total

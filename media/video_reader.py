@@ -31,6 +31,7 @@ class VideoReader:
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
         self._transposed = abs(b) > abs(a)
         self._flipped = [axis for axis, sign in enumerate((b, c) if self._transposed else (d, a)) if sign < 0]
+        self.is_upright = not (self._transposed or self._flipped)  # as it is stored
         if 1 < math.degrees(math.atan2(abs(b), abs(a))) < 89:
             self.notes.append("The video is to be shown tilted, and is turned by whole right angles only.")
         size = found.first.height, found.first.width

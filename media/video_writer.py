@@ -1,7 +1,7 @@
-"""Writing frames, as they arrive, to an H.264 MP4 with optional sound."""
+"""Writing frames, as they arrive, to an H.264 MP4; and its sound track."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import torch
 from av.video.reformatter import ColorRange, Colorspace
 from torch import Tensor
 
-from ..errors import FileError, InputError
+from ..errors import InputError
 from .atomic import replacing
 from .colour import reformatted
 
@@ -28,14 +28,26 @@ class Sound(NamedTuple):
     sample_rate: int
 
 
-def check_settings(frame_rate: float | Fraction, quality: str) -> None:
-    if not 0.01 <= frame_rate <= 1000:
-        raise InputError(f"The frame rate is {frame_rate}. Give 0.01 to 1000 frames per second.")
-    if quality not in QUALITIES:
-        raise InputError(f"The quality is {quality!r}. Use one of {', '.join(QUALITIES)}.")
+class Encoding(NamedTuple):
+    rate: Fraction
+    quality: str
+    pixel_aspect: Fraction | None = None
+
+    @staticmethod
+    def checked(frame_rate: float | Fraction, quality: str, pixel_aspect: Fraction | None = None) -> "Encoding":
+        if not 0.01 <= frame_rate <= 1000:
+            raise InputError(f"The frame rate is {frame_rate}. Give 0.01 to 1000 frames per second.")
+        if quality not in QUALITIES:
+            raise InputError(f"The quality is {quality!r}. Use one of {', '.join(QUALITIES)}.")
+        return Encoding(Fraction(frame_rate).limit_denominator(1001), quality, pixel_aspect)
 
 
-def _heard(sound: Sound, seconds: Fraction | None) -> Sound:
+def encoder_bytes(height: int, width: int) -> int:
+    """The host memory that writing takes, nearly all of it x264's look-ahead and reference frames."""
+    return 32 * 2**20 + 300 * height * width
+
+
+def heard(sound: Sound, seconds: Fraction | None) -> Sound:
     """The part that the picture lasts for. Only that has to be sound."""
     if len(sound.waveform) not in _LAYOUTS or sound.sample_rate < 1:
         raise InputError("The audio must have 1 to 6 or 8 channels, and a sample rate. Fix it or leave it out.")
@@ -52,82 +64,65 @@ def write_video(
     slabs: Iterable[Tensor],
     frame_rate: float | Fraction,
     quality: str = "high",
-    sound: Sound | None = None,
-    frames: int | None = None,
     pixel_aspect: Fraction | None = None,
 ) -> None:
-    """`slabs` are [F, H, W, 3 or 4] in [-1, 1], with even sides, and `frames` in all. Alpha is dropped.
+    """`slabs` are [F, H, W, 3 or 4] in [-1, 1]. Alpha is dropped, and odd sides make it 4:4:4, as 4:2:0 has none.
 
     The settings are checked, and the file is opened, before the first slab is asked for.
     """
-    check_settings(frame_rate, quality)
-    rate = Fraction(frame_rate).limit_denominator(1001)
-    sound = sound and _heard(sound, frames / rate if frames else None)
-    with replacing(path) as partial:
-        container = av.open(str(partial), "w", format="mp4", options={"movflags": "+faststart"})
-        try:
-            _encode(container, _video_stream(container, rate, quality, pixel_aspect), slabs, rate, sound)
+    encoding, count = Encoding.checked(frame_rate, quality, pixel_aspect), 0
+    with replacing(path) as partial, mp4(partial) as container:
+        video = _video_stream(container, encoding)
+        for slab in slabs:
+            if not count:
+                video.height, video.width = slab.shape[1:3]
+                video.pix_fmt = "yuv444p" if video.height % 2 or video.width % 2 else "yuv420p"
+            for picture in slab:
+                frame = _yuv(picture, video.pix_fmt)
+                frame.pts, frame.time_base = count, 1 / encoding.rate
+                container.mux(video.encode(frame))
+                count += 1
+        container.mux(video.encode(None))
+
+
+@contextmanager
+def mp4(path: Path) -> Iterator[av.container.OutputContainer]:
+    """FFmpeg's errors leave it as `OSError`s, for `replacing` to explain."""
+    container = av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"})
+    try:
+        yield container
+        container.close()
+    except av.FFmpegError as error:
+        raise OSError(error.errno, error.strerror) from error
+    finally:
+        with suppress(av.FFmpegError):  # the first error is the one to report
             container.close()
-        except av.FFmpegError as error:
-            raise FileError(
-                f"{path} cannot be written ({error.strerror}). Check the free disk space and the picture's size."
-            ) from error
-        finally:
-            with suppress(av.FFmpegError):  # the first error is the one to report
-                container.close()
 
 
-def _video_stream(
-    container: av.container.OutputContainer, rate: Fraction, quality: str, pixel_aspect: Fraction | None
-) -> av.VideoStream:
-    # Without cpu-independent, x264 on AVX-512 gives another file at each run.
-    options = {"crf": str(QUALITIES[quality]), "x264-params": "cpu-independent=1"}
-    video = container.add_stream("h264", rate=rate, options=options)
-    video.pix_fmt = "yuv420p"
-    codec = video.codec_context
+def _video_stream(container: av.container.OutputContainer, encoding: Encoding) -> av.VideoStream:
+    # Without cpu-independent, x264 on AVX-512 gives another file at each run. stitchable gives all parts one header.
+    options = {"crf": str(QUALITIES[encoding.quality]), "x264-params": "cpu-independent=1:stitchable=1"}
+    video = container.add_stream("h264", rate=encoding.rate, options=options)
+    codec, aspect = video.codec_context, encoding.pixel_aspect
     codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
     codec.color_range = ColorRange.MPEG
-    if pixel_aspect and pixel_aspect != 1:
-        codec.sample_aspect_ratio = min(max(pixel_aspect, Fraction(1, 60)), Fraction(60)).limit_denominator(1000)
+    if aspect and aspect != 1:
+        codec.sample_aspect_ratio = min(max(aspect, Fraction(1, 60)), Fraction(60)).limit_denominator(1000)
     return video
 
 
-def _encode(
-    container: av.container.OutputContainer,
-    video: av.VideoStream,
-    slabs: Iterable[Tensor],
-    rate: Fraction,
-    sound: Sound | None,
-) -> None:
-    track = _Track(container, sound) if sound and sound.waveform.numel() else None
-    count = 0
-    for slab in slabs:
-        if not count:
-            video.height, video.width = slab.shape[1:3]
-        for picture in slab:
-            frame = _yuv(picture)
-            frame.pts, frame.time_base = count, 1 / rate
-            container.mux(video.encode(frame))
-            count += 1
-        if track:
-            track.advance(count / rate)
-    container.mux(video.encode(None))
-    if track:
-        container.mux(track.stream.encode(None))
-
-
-def _yuv(picture: Tensor) -> av.VideoFrame:
+def _yuv(picture: Tensor, form: str | None) -> av.VideoFrame:
     rgb = (picture[..., :3].float() * 127.5).add_(127.5).round_().clamp_(0, 255).to("cpu", torch.uint8)
     return reformatted(
         av.VideoFrame.from_ndarray(rgb.contiguous().numpy(), format="rgb24"),
-        format="yuv420p",
+        format=form,
         dst_colorspace=Colorspace.ITU709,
         src_color_range=ColorRange.JPEG,
         dst_color_range=ColorRange.MPEG,
     )
 
 
-class _Track:
+class Track:
     """Feeds the sound in step with the picture, so that the muxer never has to hold either."""
 
     def __init__(self, container: av.container.OutputContainer, sound: Sound) -> None:
@@ -146,3 +141,6 @@ class _Track:
             frame.pts = self.position
             self.container.mux(self.stream.encode(frame))
             self.position += samples.shape[1]
+
+    def finish(self) -> None:
+        self.container.mux(self.stream.encode(None))

@@ -221,8 +221,8 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
     def _conditioning(self) -> Conditioning:
         return network_calls.conditioning(self.layout, self.model, getattr(self, "seed", None) or 0)
 
-    def latents(self, latent: Tensor, conditioning: Conditioning | None = None, frames: int | None = None) -> Latents:
-        return Latents(self.layout, latent, conditioning or self._conditioning(), frames)
+    def latents(self, latent: Tensor, conditioning: Conditioning | None = None, **part: Any) -> Latents:
+        return Latents(self.layout, latent, conditioning or self._conditioning(), **part)
 
     def pixels(self, pixels: Tensor, extra_frames: str = "trim") -> Pixels:
         """`pixels` is one clip [F, H, W, C], or several."""

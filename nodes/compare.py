@@ -54,6 +54,7 @@ class CompareVideoVAEDecode(io.ComfyNode):
                     tooltip="Also run the stock untiled decoder, which may need far more memory.",
                 ),
                 *inputs.tiling_inputs(),
+                inputs.host_input(),
             ],
             outputs=[
                 io.Image.Output("comparison", display_name="comparison", tooltip="Ours, stock, and a heat map."),
@@ -80,7 +81,7 @@ class CompareVideoVAEDecode(io.ComfyNode):
                 ours = measure(lambda: own_images(vae, samples), vae.device)
                 stock, stock_network, notes = vae, True, [reports.not_tiled(obstacle)]
             else:
-                source = vae.latents(latent, frames=frames)
+                source = vae.latents(latent, source_frames=frames)
                 job = insure(vae.job(source, settings))
                 ours = measure(lambda: as_images(vae, job.run(reports.progress())), vae.device)
                 (stock, stock_network), latent = stock_twin(vae), source.latent

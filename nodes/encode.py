@@ -34,6 +34,7 @@ class TiledSpatialEncode(io.ComfyNode):
                     tooltip="Frames past 4n + 1 (Wan) or 8n + 1 (LTX). trim: drop them, and say so. pad: repeat the "
                     "last frame; this pack's decode nodes give the original count back. error: stop.",
                 ),
+                inputs.host_input(),
             ],
             outputs=[io.Latent.Output(tooltip="The video latent."), inputs.plan_output()],
         )

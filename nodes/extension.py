@@ -3,10 +3,11 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .compare import CompareVideoVAEDecode
-from .decode import TiledDecodeToVideo, TiledTemporalDecode, TimestepConditionedDecode
+from .decode import TiledTemporalDecode, TimestepConditionedDecode
 from .demo_clip import VideoVAEDemoClip
 from .encode import TiledSpatialEncode
 from .loaders import TiledVideoVAELoader, VideoVAETiling
+from .to_video import TiledDecodeToVideo
 
 
 class TiledVideoVAEExtension(ComfyExtension):

@@ -109,7 +109,13 @@ class VideoVAETiling(io.ComfyNode):
             display_name="Video VAE Tiling",
             category=inputs.CATEGORY,
             description="Gives any Wan or LTX VAE exact tiling within a memory budget, in every node that takes it.",
-            inputs=[inputs.vae_input(), *inputs.tiling_inputs(), inputs.scaling_input(), inputs.kernels_input()],
+            inputs=[
+                inputs.vae_input(),
+                *inputs.tiling_inputs(),
+                inputs.scaling_input(),
+                inputs.kernels_input(),
+                inputs.host_input(),
+            ],
             outputs=[io.Vae.Output(tooltip="The same VAE, bounded. The original is left as it was.")],
         )
 

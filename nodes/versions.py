@@ -87,3 +87,10 @@ def conditioned(model: Any, conditioning: Conditioning) -> Iterator[dict[str, fl
             yield values if as_options else {}
         finally:
             vars(model).update(before)
+
+
+def backing_file(video: Any) -> Path | None:
+    """The file that a VIDEO is the whole of, if there is one."""
+    trimmed = any(getattr(video, f"_VideoFromFile__{name}", 0) for name in ("start_time", "duration"))
+    plain = type(video).__name__ == "VideoFromFile" and not trimmed
+    return Path(source) if plain and isinstance(source := video.get_stream_source(), str) else None

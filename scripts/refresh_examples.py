@@ -1,49 +1,112 @@
-"""After editing an example workflow: export its API twin and take its thumbnail, in a real ComfyUI.
+"""Makes the help pages from the nodes' schemas, and each example and its thumbnail from its API twin and its note.
 
-python scripts/refresh_examples.py      It finds ComfyUI and Chromium as the tests do.
+python scripts/refresh_examples.py [NAME ...]      It finds ComfyUI and Chromium as the tests do.
 """
 
+import collections
+import functools
 import json
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support import examples
+from support import examples, help_pages
 from support.comfyui import MISSING, installations, version_of
-from support.editor import editor, open_and_export, run_in_editor
+from support.editor import FIT_TO_VIEW, editor, open_and_export, run_in_editor, set_style
 from support.server import running
 
-FIT_TO_VIEW = """() => {
-    const boxes = app.graph.nodes.map(node => node.getBounding());
-    const [left, top] = [0, 1].map(axis => Math.min(...boxes.map(box => box[axis])));
-    const [right, bottom] = [0, 1].map(axis => Math.max(...boxes.map(box => box[axis] + box[axis + 2])));
-    const scale = Math.min(1400 / (right - left), 770 / (bottom - top));
-    app.canvas.ds.scale = scale;
-    app.canvas.ds.offset = [820 / scale - (left + right) / 2, 545 / scale - (top + bottom) / 2];
-    app.canvas.setDirty(true, true);
+NOTES = examples.FOLDER / "notes"
+DOWNLOADS = {url.rsplit("/", 1)[1]: url for url in (NOTES / "downloads.txt").read_text().split()}
+WIDTH, GAP, TITLE = 400, 50, 30
+RESULT_HEIGHT = 110  # for what our nodes show after a run
+LEAST_HEIGHTS = {"SaveVideo": 440, "PreviewImage": 440, "LoadImage": 380, "LoadVideo": 400, "CLIPTextEncode": 130}
+
+FROM_TWIN = """async ([prompt, text]) => {
+    await app.loadApiJson(prompt, "example");
+    const note = LiteGraph.createNode("MarkdownNote", "Read me");
+    note.id = 1;
+    app.graph.add(note);
+    note.widgets[0].value = text;
+    for (const node of app.graph.nodes) node.setSize(node.computeSize());
+    const ours = app.graph.nodes.filter(node => node.constructor.nodeData?.category?.endsWith("tiled video VAE"));
+    for (const node of ours) Object.assign(node, {color: "#232", bgcolor: "#353"});
+    return JSON.stringify(app.graph.serialize());
 }"""
+MODERN_HEIGHTS = """() => Object.fromEntries(
+    [...document.querySelectorAll(".lg-node[data-node-id]")].map(node => [node.dataset.nodeId, node.offsetHeight]))"""
 
 
-def main() -> None:
+def models_of(entry):
+    names = {entry["inputs"][key]: folder for key, folder in examples.MODEL_FOLDERS.items() if key in entry["inputs"]}
+    return [{"name": n, "url": DOWNLOADS[n], "directory": folder} for n, folder in names.items() if n in DOWNLOADS]
+
+
+def note_of(name, prompt):
+    models = {model["name"]: model for entry in prompt.values() for model in models_of(entry)}
+    links = sorted(f"- `models/{m['directory']}`: [{Path(m['name']).stem}]({m['url']})" for m in models.values())
+    return (NOTES / f"{name}.md").read_text() + "\n".join(["\n**Models**\n"] * bool(links) + links)
+
+
+def lay_out(workflow, prompt, modern_heights):
+    """In columns, with each node to the right of all its inputs, and with room for both node styles."""
+
+    @functools.cache
+    def column(key):
+        sources = [value[0] for value in prompt.get(key, {"inputs": {}})["inputs"].values() if isinstance(value, list)]
+        return 1 + max(map(column, sources), default=-1)
+
+    bottoms = collections.defaultdict(int)
+    for node in sorted(workflow["nodes"], key=lambda node: node["id"]):
+        key = str(node["id"])
+        height = max(node["size"][1], modern_heights[key] - TITLE, LEAST_HEIGHTS.get(node["type"], 0))
+        if node["type"] == "MarkdownNote":
+            lines = (line.split("](")[0] for line in node["widgets_values"][0].splitlines())
+            height = 70 + sum(22 * (1 + len(line) // 46) if line else 12 for line in lines)
+        height += RESULT_HEIGHT * ("color" in node and any(out["type"] == "STRING" for out in node["outputs"]))
+        node["pos"], node["size"] = [column(key) * (WIDTH + GAP), bottoms[column(key)]], [WIDTH, height]
+        bottoms[column(key)] += height + TITLE + GAP // 2
+        if key in prompt and (models := models_of(prompt[key])):
+            node["properties"]["models"] = models
+    workflow["extra"] = {"ds": {"scale": 0.6, "offset": [160, 220]}}
+
+
+def refresh(page, name):
+    prompt = examples.api_twin(name)
+    workflow = json.loads(page.evaluate(FROM_TWIN, [prompt, note_of(name, prompt)]))
+    workflow["id"] = str(uuid.uuid5(uuid.NAMESPACE_OID, name))
+    for node in workflow["nodes"]:
+        node["size"][0] = WIDTH
+    set_style(page, modern=True)
+    open_and_export(page, workflow)
+    page.wait_for_timeout(500)
+    lay_out(workflow, prompt, page.evaluate(MODERN_HEIGHTS))
+    set_style(page, modern=False)
+
+    exported, _ = open_and_export(page, workflow)
+    for path, content in (f"{name}.json", workflow), (f"api/{name}.json", exported):
+        (examples.FOLDER / path).write_text(json.dumps(content, indent=2) + "\n")
+    if any(entry["class_type"] == "VideoVAEDemoClip" for entry in prompt.values()):
+        run_in_editor(page)
+    page.evaluate(FIT_TO_VIEW)
+    page.wait_for_timeout(1500)
+    area = {"x": 100, "y": 145, "width": 1440, "height": 800}
+    page.screenshot(path=examples.FOLDER / f"{name}.jpg", quality=75, clip=area)
+
+
+def main():
     if not installations():
         raise SystemExit(MISSING)
-    with (
-        tempfile.TemporaryDirectory() as base,
-        running(max(installations(), key=version_of), Path(base), probe=False) as server,
-    ):
+    newest = max(installations(), key=version_of)
+    with tempfile.TemporaryDirectory() as base, running(newest, Path(base), probe=False) as server:
+        for key, info in help_pages.our_nodes(server).items():
+            help_pages.path_of(key).write_text(help_pages.page_for(key, info))
         examples.add_placeholders(server.base)
         with editor(server) as page:
-            for name in examples.EXAMPLES:
-                prompt, _ = open_and_export(page, examples.workflow(name))
-                (examples.FOLDER / "api" / f"{name}.json").write_text(json.dumps(prompt, indent=2) + "\n")
-                if any(entry["class_type"] == "VideoVAEDemoClip" for entry in prompt.values()):
-                    run_in_editor(page)
-                page.evaluate(FIT_TO_VIEW)
-                page.wait_for_timeout(2000)
-                area = {"x": 100, "y": 145, "width": 1440, "height": 800}
-                page.screenshot(path=examples.FOLDER / f"{name}.jpg", quality=75, clip=area)
+            for name in sys.argv[1:] or examples.EXAMPLES:
+                refresh(page, name)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,6 +7,18 @@ import support  # noqa: F401
 from tiled_video_vae.cli import main
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.tiling.device import probe
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and so do the processes that they start
+    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes all that need ComfyUI, so that it starts once."""
+    for item in items:
+        if "server" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("host"))
 
 
 @pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])

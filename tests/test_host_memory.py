@@ -78,9 +78,10 @@ def test_on_a_card_the_memory_that_is_short_is_named(host):
         plan_on_a_card(0.01, 1)
     host(1, 1)
     assert plan_on_a_card(1, 1).host_bytes <= GIB
+    host(0.01, 0.01)
     for stream in False, True:
-        with pytest.raises(BudgetError, match="needs more host memory than the 1.00 GiB"):
-            plan_on_a_card(0.3, 1, stream)
+        with pytest.raises(BudgetError, match="needs more host memory than the 0.0100 GiB"):
+            plan_on_a_card(0.3, 0.01, stream)
 
 
 @pytest.mark.parametrize(

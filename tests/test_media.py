@@ -1,8 +1,5 @@
 """Writing videos, and latent files."""
 
-import resource
-import signal
-from contextlib import contextmanager
 from fractions import Fraction
 
 import av
@@ -11,12 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.files import COLOURS, flat_frames, read_video
+from support.files import COLOURS, disk_full_after, flat_frames, read_video, record_frames
 from support.models import distance
 from tiled_video_vae import FileError, InputError
 from tiled_video_vae.demo.shapes import moving_shapes
 from tiled_video_vae.media.latent_file import read_latent, write_latent
-from tiled_video_vae.media.video_writer import Sound, write_video
+from tiled_video_vae.media.recording import Film, record
+from tiled_video_vae.media.video_writer import Encoding, Sound, write_video
 
 
 def test_a_written_video_is_bt709_and_says_so(tmp_path):
@@ -42,7 +40,7 @@ def test_sound_is_in_sync_and_cut_to_the_picture(tmp_path, rate, channels):
     waveform, frames = torch.zeros(channels, 5 * rate), -torch.ones(48, 16, 16, 3)
     waveform[:, 3 * rate // 2 : 8 * rate // 5] = torch.sin(torch.arange(8 * rate // 5 - 3 * rate // 2) * 0.2) / 2
     frames[36:] = 1  # the beep and the flash start at 1.5 s
-    write_video(tmp_path / "out.mp4", frames.split(7), 24, sound=Sound(waveform, rate))
+    record_frames(tmp_path / "out.mp4", (frames + 1) / 2, 24, Sound(waveform, rate))
     with av.open(str(tmp_path / "out.mp4")) as container:
         assert container.streams.audio[0].channels == channels
         assert container.duration / av.time_base == pytest.approx(2, abs=0.05)
@@ -57,7 +55,7 @@ def test_sound_is_in_sync_and_cut_to_the_picture(tmp_path, rate, channels):
 @pytest.mark.parametrize("after", [torch.nan, torch.inf, 1e30])
 def test_only_the_sound_that_is_heard_has_to_be_sound(tmp_path, after):
     waveform = torch.cat([torch.randn(2, 8000).clamp(-1, 1) * 3e4, torch.full((2, 9), after)], dim=1)
-    write_video(tmp_path / "out.mp4", [flat_frames()], 6, sound=Sound(waveform, 8000), frames=6)
+    record_frames(tmp_path / "out.mp4", flat_frames(), 6, Sound(waveform, 8000))
     assert len(read_video(tmp_path / "out.mp4")) == 6
 
 
@@ -66,7 +64,6 @@ def test_only_the_sound_that_is_heard_has_to_be_sound(tmp_path, after):
     [
         *(({"frame_rate": rate}, "frame rate") for rate in (0, torch.nan)),
         ({"quality": "ultra"}, "quality"),
-        *(({"sound": Sound(torch.full((1, 9), bad), 8000)}, "audio") for bad in (torch.nan, -1e20, 1e6)),
     ],
 )
 def test_bad_settings_are_refused_before_any_frame_is_made(tmp_path, settings, named):
@@ -76,15 +73,11 @@ def test_bad_settings_are_refused_before_any_frame_is_made(tmp_path, settings, n
         )
 
 
-@contextmanager
-def disk_full_after(size_bytes):
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
+@pytest.mark.parametrize("bad", [torch.nan, -1e20, 1e6])
+def test_bad_sound_is_refused_before_any_frame_is_made(tmp_path, bad):
+    film = Film(1, 9, Encoding.checked(24, "high"), "", pytest.fail, pytest.fail)
+    with pytest.raises(InputError, match="audio"):
+        record(tmp_path / "out.mp4", film, tmp_path / "parts", Sound(torch.full((1, 9), bad), 8000))
 
 
 @pytest.mark.parametrize(

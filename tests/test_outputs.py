@@ -126,13 +126,14 @@ def start(*arguments, **options):
 
 
 def wait_until_writing(process, folder):
-    while not list(Path(folder).glob(".*.partial")):
+    while not list(Path(folder).glob(".*.parts/*/.*.partial")):
         assert process.poll() is None
         time.sleep(0.02)
 
 
 def test_signals(run):
-    save_latent("long.latent", 20_000)
+    """They come before any part is closed."""
+    write_latent(Path("long.latent"), (1, 16, 1000, 16, 16), [torch.zeros(1, 16, 1000, 16, 16)])
     numbers = signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGKILL
 
     def as_in_a_terminal():
@@ -149,7 +150,10 @@ def test_signals(run):
     finally:
         for process in processes.values():
             process.kill()
-    assert len(os.listdir("SIGKILL")) == 1
+    run(f"{LINES['decode']} -o SIGKILL/b.mp4")
+    (parts,) = Path("SIGKILL").glob(".*")  # which a run to a.mp4 would use
+    for path in parts, *parts.iterdir():
+        os.utime(path, (0, time.time() - 8 * 24 * 3600))
     run(f"{LINES['decode']} -o SIGKILL/b.mp4")
     assert os.listdir("SIGKILL") == ["b.mp4"]
 

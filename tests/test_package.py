@@ -13,24 +13,24 @@ from support import ROOT, examples
 from tiled_video_vae.cli import parser
 
 DECODE = "z, tiling=None, *, timestep=None, noise_scale=None, seed=0, frames=None, progress=None, on_plan=None"
-DECODE += ", noise=None"
+DECODE += ", noise=None, crop=None"
 # Only additions, optional and at the end, may ever be made to these.
 SIGNATURES = {
     tvv.load: "path, device=None, dtype=None, latent_scaling='auto', kernels='auto'",
-    tvv.Tiling: "memory_gib=None, tile_frames=None, tile_size=None, temporal_overlap=None",
+    tvv.Tiling: "memory_gib=None, tile_frames=None, tile_size=None, temporal_overlap=None, host_gib=None",
     tvv.VideoVAE.encode: "self, x, tiling=None, *, extra_frames='trim', progress=None, on_plan=None",
     tvv.VideoVAE.encode_stream: "self, reader, tiling=None, *, extra_frames='trim', progress=None, on_plan=None",
     tvv.VideoVAE.decode: f"self, {DECODE}",
     tvv.VideoVAE.decode_stream: f"self, {DECODE}",
-    tvv.VideoVAE.plan_decode: "self, shape, tiling=None, *, stream=False",
+    tvv.VideoVAE.plan_decode: "self, shape, tiling=None, *, stream=False, frames=None, crop=None",
     tvv.VideoVAE.plan_encode: "self, shape, tiling=None, *, extra_frames='trim'",
 }
-RUNNING = "--memory-gib --tile-frames --tile-size --device --precision --kernels --latent-scaling"
+RUNNING = "--memory-gib --tile-frames --tile-size --host-gib --device --precision --kernels --latent-scaling"
 FLAGS = {
     "demo": f"--vae --video --frames --output --colour-matrix --colour-range {RUNNING}",
     "encode": f"--vae --output --extra-frames --colour-matrix --colour-range {RUNNING}",
     "decode": "--vae --output --frame-rate --quality --timestep --noise-scale --seed --temporal-overlap --no-rescale "
-    + RUNNING,
+    + f"--frames --crop {RUNNING}",
     "plan": f"--vae --family --frames --height --width --encode --stream --extra-frames --temporal-overlap {RUNNING}",
     "inspect": "--latent-scaling",
     "check": "--device --precision --kernels --family",
@@ -111,4 +111,4 @@ def test_each_example_has_a_note_a_thumbnail_and_a_twin():
     assert len(examples.EXAMPLES) >= 6
     for name in examples.EXAMPLES:
         assert (examples.FOLDER / f"{name}.jpg").read_bytes().startswith(b"\xff\xd8") and examples.api_twin(name)
-        assert any(node["type"] == "Note" for node in examples.workflow(name)["nodes"])
+        assert any(node["type"] == "MarkdownNote" for node in examples.workflow(name)["nodes"])

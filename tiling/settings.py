@@ -19,11 +19,12 @@ class Tiling:
     tile_frames: int | None = None  # latent frames, for encoding too
     tile_size: int | None = None  # pixels, rounded down to whole latent cells
     temporal_overlap: int | None = None  # latent frames. Any value selects the approximate scheme
+    host_gib: float | None = None  # all that it allocates in host memory, a result there included
 
     def __post_init__(self) -> None:
-        memory = self.memory_gib
-        if memory is not None and not (isinstance(memory, numbers.Real) and memory > 0):
-            raise InputError(f"memory_gib is {memory!r}. Give a number above 0, or leave it automatic.")
+        for name, size in ("memory_gib", self.memory_gib), ("host_gib", self.host_gib):
+            if size is not None and not (isinstance(size, numbers.Real) and size > 0):
+                raise InputError(f"{name} is {size!r}. Give a number above 0, or leave it automatic.")
         for name, least in (("tile_frames", 1), ("tile_size", 1), ("temporal_overlap", 0)):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= least):
@@ -37,11 +38,11 @@ class Tiling:
 
     @staticmethod
     def from_inputs(
-        memory_gib: float = 0, tile_frames: int = 0, tile_size: int = 0, temporal_overlap: int = -1
+        memory_gib: float = 0, tile_frames: int = 0, tile_size: int = 0, temporal_overlap: int = -1, host_gib: float = 0
     ) -> "Tiling":
         """From widgets or flags, where 0 is automatic and an overlap of -1 is off."""
         overlap = None if temporal_overlap == -1 else temporal_overlap
-        return Tiling(memory_gib or None, tile_frames or None, tile_size or None, overlap)
+        return Tiling(memory_gib or None, tile_frames or None, tile_size or None, overlap, host_gib or None)
 
     def over(self, base: "Tiling") -> "Tiling":
         """These settings, with `base`'s where these are automatic."""

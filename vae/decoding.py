@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..tiling.graph.span import extent, size_of
 from ..tiling.running.executor import Reader
 from .families.layout import Layout
 from .network import Conditioning, Network
 from .noise import latent_noise, pixel_noise_key
+from .part import Crop, box_of
 from .source import Source, check_size, first_bad_frame, gradient_warnings, plain_floats, repeating_the_last
 
 IGNORED_CONDITIONING = "This VAE is not timestep-conditioned, so the timestep, noise scale and seed were ignored."
@@ -32,10 +34,12 @@ class Latents(Source):
         layout: Layout,
         latent: Tensor,
         conditioning: Conditioning,
-        frames: int | None = None,
+        frames: int | slice | None = None,
         noise: Tensor | None = None,
+        crop: Crop | None = None,
+        source_frames: int | None = None,
     ) -> None:
-        """With `frames`, only the first so many are decoded. `noise` [B, C, F, H, W] replaces the seeded noise."""
+        """`noise` [B, C, F, H, W] replaces the seeded noise. A padded clip ends after its `source_frames`."""
         given, self.latent = latent, _checked_latent(layout, latent)
         latent = self.latent
         _check_conditioning(conditioning)
@@ -58,16 +62,25 @@ class Latents(Source):
                 f"Seed {conditioning.seed}. The noise is this pack's own, so fine grain differs from stock's."
             )
         self.tile_copies = 2 * (layout.decoder_frames(length) > length)
-        if frames is not None:
-            if not (isinstance(frames, numbers.Integral) and 0 < frames <= self.frames):
-                raise InputError(f"frames is {frames!r}, but this latent holds 1 to {self.frames}. Ask for no more.")
-            self.frames = int(frames)
+        self.size = size_of(box_of(net.graph.sizes[-1], source_frames, None))  # of the whole clip
+        self.box, self.is_part = box_of(self.size, frames, crop), isinstance(frames, slice) or crop is not None
+        if self.is_part:
+            time, rows, columns = self.box
+            self.notes.append(
+                f"Frames {time.start} to {time.stop - 1} of {self.size[0]}: {extent(columns)} x {extent(rows)} pixels "
+                f"at x = {columns.start}, y = {rows.start}."
+            )
         self.noisy = layout.timestep_conditioned and conditioning.noise_scale > 0
         self.copy_bytes = self.noisy * (length + 2) * channels * height * width * max(4, latent.element_size())
         if layout.timestep_conditioned:
             self.notes.append(str(conditioning))
 
     def overlap(self, asked: int | None) -> tuple[int | None, str | None]:
+        if asked is not None and self.is_part:
+            raise InputError(
+                "temporal_overlap cannot be used with a range of frames or a crop, which are parts of the exact "
+                "result. Set temporal_overlap to -1, or decode the whole clip."
+            )
         if asked is not None and self.layout.causal:
             return None, "temporal_overlap is ignored: this VAE never looks at later frames."
         if asked is not None and self.layout.takes_noise:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ..errors import BudgetError, PrecisionError
 from ..tiling.device import abilities
-from ..tiling.device.memory import GIB, gib_text, release_cache, shares_host_memory
+from ..tiling.device.memory import GIB, Memory, gib_text, release_cache, shares_host_memory
 from ..tiling.device.shortage import DeviceFullError, Shortage, shortage_in
-from ..tiling.graph.span import whole
-from ..tiling.planning import planner
+from ..tiling.graph.span import Box, extent
+from ..tiling.planning import planner, stretches
 from ..tiling.planning.plan import Plan
 from ..tiling.planning.request import Request
 from ..tiling.running import executor
@@ -23,6 +23,7 @@ from ..tiling.running.executor import Bindings, Progress
 from ..tiling.settings import OVERLAP_TILE_FRAMES, Tiling
 from .agreement import agree
 from .lender import Lender
+from .meter import Meter
 from .source import MAX_FRAMES, MAX_SIDE_PIXELS, Sink, Source, first_bad_frame
 from .weights import Weights
 
@@ -36,24 +37,6 @@ class Engine(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     optional_kernels: bool
-
-
-class _Meter:
-    """Progress over all groups of batch items. A second attempt spreads its tiles over what the first one left."""
-
-    def __init__(self, progress: Progress | None, groups: int) -> None:
-        self.progress, self.groups, self.done, self.group_tiles = progress, groups, 0, 0
-
-    def of_attempt(self, group: int) -> Progress:
-        start = self.done
-
-        def report(done: int, total: int) -> None:
-            self.group_tiles = self.group_tiles or total
-            self.done = start + ((group + 1) * self.group_tiles - start) * done // total
-            if self.progress:
-                self.progress(self.done, self.groups * self.group_tiles)
-
-        return report
 
 
 class Job:
@@ -73,7 +56,11 @@ class Job:
             machine = abilities.describe(engine.device, engine.dtype, engine.optional_kernels)
             reused_bytes = engine.weights.prepared.held_bytes * machine.is_cpu
             plan, self._memory = agree(request, machine, lender, source, reused_bytes)
-        self.plan = replace(plan, notes=(*self._notes, *plan.notes), departure=source.departure)
+        self.plan = self._as_told(plan, *plan.notes)
+
+    def _as_told(self, plan: Plan, *notes: str) -> Plan:
+        host_bytes, departure = plan.host_bytes + self.sink.held_bytes, self.source.departure
+        return replace(plan, notes=(*self._notes, *notes), host_bytes=host_bytes, departure=departure)
 
     @property
     def output_bytes(self) -> int:
@@ -89,18 +76,23 @@ class Job:
 
         # A placeholder on `meta` stands for an input in host memory.
         input_device = torch.device("cpu") if source.device.type == "meta" else source.device
-        _, frames, height, width, _ = source.output_shape
+        slab_frames = min(_STREAM_SLAB_FRAMES, sink.slab_frames or _STREAM_SLAB_FRAMES)
         return Request(
             source.graph,
-            whole((frames, height, width)),
+            source.box,
             layout.space_ratio,
             budget_bytes=(tiling.memory_gib or math.inf) * GIB,
+            host_budget_bytes=(tiling.host_gib or math.inf) * GIB,
             tile_frames=tiling.tile_frames or (None if overlap is None else OVERLAP_TILE_FRAMES),
             tile_side=tiling.tile_size and max(1, tiling.tile_size // layout.space_ratio),
             at_most=at_most,
             overlap=overlap,
-            slab_frames=_STREAM_SLAB_FRAMES // layout.time_ratio if sink.stream else None,
+            slab_frames=max(2, slab_frames // layout.time_ratio) if sink.stream else None,
+            progressive=sink.slab_frames is not None,
             streams=self._together,
+            output_frame_bytes=self.output_bytes // (source.batch * source.frames),
+            output_itemsize=self.output_bytes // math.prod(source.output_shape),
+            sink_bytes=sink.held_bytes,
             output_host_bytes=self.output_bytes if sink.device.type == "cpu" else 0,
             output_device_bytes=self.output_bytes if on_device(sink.device) and not sink.stream else 0,
             input_copy_bytes=source.copy_bytes * self._together,
@@ -110,9 +102,9 @@ class Job:
             * max(4, self.engine.dtype.itemsize, source.dtype.itemsize),
         )
 
-    def _empty(self, batch: int, frames: int) -> Tensor:
+    def _empty(self, batch: int, frames: int, dtype: torch.dtype | None = None) -> Tensor:
         _, _, height, width, channels = self.source.output_shape
-        dtype, device = self.sink.dtype, self.sink.device
+        dtype, device = dtype or self.sink.dtype, self.sink.device
         if self.source.channels_first:
             return torch.empty(batch, channels, frames, height, width, dtype=dtype, device=device).movedim(1, 4)
         return torch.empty(batch, frames, height, width, channels, dtype=dtype, device=device)
@@ -139,9 +131,11 @@ class Job:
             self.lender.release_host_memory(self.plan.host_bytes)
 
     def run(self, progress: Progress | None = None, on_plan: Callable[[Plan], None] | None = None) -> Tensor:
-        output = self._whole_output()
+        output, first = self._whole_output(), self.source.box[0].start
         try:
-            for _ in self._slabs(lambda item, lo, hi: output[item : item + 1, lo:hi], progress, on_plan):
+            for _ in self._slabs(
+                lambda item, lo, hi: output[item : item + 1, lo - first : hi - first], progress, on_plan
+            ):
                 pass
             return output
         finally:
@@ -150,7 +144,23 @@ class Job:
     def stream(
         self, progress: Progress | None = None, on_plan: Callable[[Plan], None] | None = None
     ) -> Generator[Tensor, None, None]:
-        return self._slabs(lambda _, lo, hi: self._empty(self._together, hi - lo), progress, on_plan)
+        assert self.sink.dtype is not None
+        narrow = min(self.sink.dtype, self.engine.dtype, key=lambda dtype: dtype.itemsize)
+
+        def allocate(_: int, lo: int, hi: int) -> Tensor:
+            return self._empty(self._together, hi - lo, narrow if self.plan.stretch_frames else None)
+
+        with closing(self._slabs(allocate, progress, on_plan)) as slabs:
+            for slab in slabs:
+                if self.plan.stretch_frames:  # in copies, so that the caller does not hold it during the next one
+                    yield from map(self._copied, slab.split(stretches.HANDED_FRAMES, dim=1))
+                else:
+                    yield slab
+                del slab
+
+    def _copied(self, frames: Tensor) -> Tensor:
+        result = self._empty(*frames.shape[:2])
+        return result if self.engine.device.type == "meta" else result.copy_(frames)
 
     def _slabs(
         self,
@@ -161,17 +171,20 @@ class Job:
         """If memory runs out, go on from the last finished frame with a smaller plan."""
         if on_plan:
             on_plan(self.plan)
-        meter, suspected = _Meter(progress, self.source.batch // self._together), False
-        for first in range(0, self.source.batch, self._together):
-            plan, done_frames = self.plan, 0
-            while done_frames < self.source.frames:
+        meter, suspected, (time, rows, columns) = Meter(progress), False, self.source.box
+        groups, frames = self.source.batch // self._together, self.source.frames
+        for group in range(groups):
+            next_frame = time.start
+            while next_frame < time.stop:
+                plan = self._plan_from((slice(next_frame, time.stop), rows, columns))
+                report = meter.up_to(group * frames + plan.request.box[0].stop - time.start, groups * frames)
                 try:
-                    report = meter.of_attempt(first // self._together)
-                    with closing(self._attempt(plan, first, allocate, report)) as slabs:
+                    with closing(self._attempt(plan, group * self._together, allocate, report)) as slabs:
                         for lo, slab in slabs:
                             self._check_finite(lo, slab)
-                            done_frames = lo + slab.shape[1]
+                            next_frame = lo + slab.shape[1]
                             yield slab
+                            del slab
                     continue
                 except Exception as error:
                     shortage = shortage_in(error)
@@ -183,27 +196,36 @@ class Job:
                 self.plan = self._smaller(shortage, reason)
                 if on_plan:
                     on_plan(self.plan)
-                _, rows, columns = self.plan.request.box
-                rest = replace(self.plan.request, box=(slice(done_frames, self.source.frames), rows, columns))
-                plan = (done_frames and planner.plan(rest, self.plan.machine, self._memory)) or replace(
-                    self.plan, request=rest
-                )
+
+    def _plan_from(self, rest: Box) -> Plan:
+        """For what is left, or for its first stretch, within the memory of `plan`."""
+        plan, request = self.plan, self.plan.request
+        if plan.stretch_frames:
+            rest = next(stretches.stretches(rest, plan.stretch_frames))
+        elif rest == request.box:
+            return plan
+        own = replace(request, box=rest, budget_bytes=plan.working_bytes + 2)
+        if not plan.stretch_frames and self.sink.stream:
+            own = replace(own, output_host_bytes=own.output_host_bytes * extent(rest[0]) // extent(request.box[0]))
+        memory = Memory(host_bytes=plan.host_bytes - self.sink.held_bytes + 2)
+        return planner.plan(own, plan.machine, memory) or replace(plan, request=own)
 
     def _attempt(
         self, plan: Plan, first: int, allocate: Callable[[int, int, int], Tensor], progress: Progress
     ) -> Generator[tuple[int, Tensor], None, None]:
         """Run the batch items from `first` on that go together."""
         source, weights = self.source, self.engine.weights
-        items = slice(first, first + self._together)
-        readers = [source.reader(item, plan.dtype) for item in range(source.batch)[items]]
-        bindings = Bindings(weights.tensor, asdict(source.conditioning), weights.prepared, source.noises[items])
+        items = source.items[first : first + self._together]
+        readers, noises = [source.reader(item, plan.dtype) for item in items], source.noises[items.start : items.stop]
+        bindings = Bindings(weights.tensor, asdict(source.conditioning), weights.prepared, noises)
         return executor.run(plan, bindings, readers, lambda lo, hi: allocate(first, lo, hi), progress)
 
     def _smaller(self, shortage: Shortage, reason: str) -> Plan:
         """With less of what ran out. What is free is not measured again: the output is allocated by now."""
-        plan, request = self.plan, replace(self.plan.request, at_most=True)
+        plan = replace(self.plan, host_bytes=self.plan.host_bytes - self.sink.held_bytes)
+        request = replace(plan.request, at_most=True)
         parks_less = shortage is Shortage.HOST and plan.machine.separate_memory
-        output_bytes = 0 if self.sink.stream else request.output_host_bytes
+        output_bytes = 0 if request.slab_frames else request.output_host_bytes
         room_bytes = max(self._memory.device_bytes, plan.working_bytes + request.output_device_bytes)
         for share in _RETRY_SHARES:
             if parks_less:
@@ -221,7 +243,7 @@ class Job:
                     note = f"Host memory ran out with a plan of {gib_text(plan.host_bytes)} there, so less is parked."
                 logging.warning("Tiled Video VAE: %s", note)
                 self._memory = memory
-                return replace(smaller, notes=(*self._notes, note), departure=plan.departure)
+                return self._as_told(replace(smaller, stretch_frames=plan.stretch_frames), note)
         if parks_less:
             raise BudgetError(f"Host memory ran out even with the leanest plan ({reason}). Close other programs.")
         raise DeviceFullError(

@@ -1,5 +1,6 @@
 """Where a job's input comes from, and where its result goes."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..tiling.graph.graph import Graph
-from ..tiling.graph.span import Box, extent
+from ..tiling.graph.span import Box, extent, size_of, whole
 from ..tiling.running.executor import Reader
 from .families.layout import Layout
 
@@ -22,6 +23,8 @@ class Sink(NamedTuple):
     dtype: torch.dtype | None = None
     stream: bool = False  # it takes slabs of frames as they come
     lockstep: bool = True  # a stream's slabs carry all batch items, or else one item after another
+    held_bytes: int = 0  # host memory that it takes itself
+    slab_frames: int | None = None  # it wants a stream's frames as they come, at most about so many at once
 
 
 class Source(ABC):
@@ -32,8 +35,8 @@ class Source(ABC):
     channels_first = False  # the memory order that the result's users expect
 
     def __init__(self, layout: Layout, graph: Graph, batch: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.layout, self.graph, self.batch, self.device, self.dtype = layout, graph, batch, device, dtype
-        self.frames = graph.sizes[-1][0]  # of the result
+        self.layout, self.graph, self.device, self.dtype = layout, graph, device, dtype
+        self.items, self.box = range(batch), whole(graph.sizes[-1])  # what is wanted of the result
         self.conditioning = layout.conditioning
         self.notes = list(layout.assumptions)
         self.noises: Sequence[Tensor] = ()  # for each batch item, as in `Bindings`
@@ -44,9 +47,26 @@ class Source(ABC):
         self.copy_bytes = self.frame_bytes = self.tile_copies = 0
 
     @property
+    def batch(self) -> int:
+        return len(self.items)
+
+    @property
+    def frames(self) -> int:
+        return extent(self.box[0])
+
+    def part(self, item: int, frames: slice) -> "Source":
+        """One of its batch items and some of its frames, both counted from its own first."""
+        part, first = copy.copy(self), self.box[0].start
+        part.items, part.box = (
+            self.items[item : item + 1],
+            (slice(first + frames.start, first + frames.stop), *self.box[1:]),
+        )
+        return part
+
+    @property
     def output_shape(self) -> tuple[int, ...]:
         """[B, T, H, W, C]"""
-        return self.batch, self.frames, *self.graph.sizes[-1][1:], self.graph.channels[-1]
+        return self.batch, *size_of(self.box), self.graph.channels[-1]
 
     @abstractmethod
     def reader(self, item: int, dtype: torch.dtype) -> Reader:

@@ -17,6 +17,7 @@ from .families.layout import Layout
 from .job import Engine, Job
 from .lender import Lender
 from .network import Conditioning
+from .part import Crop
 from .source import Sink, Source
 from .weights import Weights
 
@@ -116,16 +117,18 @@ class VideoVAE:
         timestep: float | None = None,
         noise_scale: float | None = None,
         seed: int = 0,
-        frames: int | None = None,
+        frames: int | slice | None = None,
         progress: Progress | None = None,
         on_plan: OnPlan | None = None,
         noise: Tensor | None = None,
+        crop: Crop | None = None,
     ) -> Tensor:
-        """[B, C, t, h, w] to [B, 3, F, H, W] in about [-1, 1], unclamped. `frames` keeps only the first so many.
+        """[B, C, t, h, w] to [B, 3, F, H, W] in about [-1, 1], unclamped.
 
-        For a diffusion decoder, `noise` [B, 3, F, H, W] takes the place of the seeded noise.
+        `frames` is a slice of them, or the number of first ones, and `crop` is (x, y, width, height) in pixels: only
+        what that part needs is computed. For a diffusion decoder, `noise` [B, 3, F, H, W] replaces the seeded noise.
         """
-        source = _warned(Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames, noise))
+        source = _warned(Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames, noise, crop))
         return self.job(source, Sink(), tiling).run(progress, on_plan).movedim(4, 1)
 
     def decode_stream(
@@ -136,18 +139,27 @@ class VideoVAE:
         timestep: float | None = None,
         noise_scale: float | None = None,
         seed: int = 0,
-        frames: int | None = None,
+        frames: int | slice | None = None,
         progress: Progress | None = None,
         on_plan: OnPlan | None = None,
         noise: Tensor | None = None,
+        crop: Crop | None = None,
     ) -> Iterator[Tensor]:
         """Like `decode`, but yields [B, 3, f, H, W] in order, so that memory does not grow with the clip."""
-        source = _warned(Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames, noise))
+        source = _warned(Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames, noise, crop))
         return _channels_first(self.job(source, Sink(stream=True), tiling).stream(progress, on_plan))
 
-    def plan_decode(self, shape: Sequence[int], tiling: Tiling | None = None, *, stream: bool = False) -> Plan:
+    def plan_decode(
+        self,
+        shape: Sequence[int],
+        tiling: Tiling | None = None,
+        *,
+        stream: bool = False,
+        frames: int | slice | None = None,
+        crop: Crop | None = None,
+    ) -> Plan:
         """What `decode`, or `decode_stream`, would do with a float32 latent of this shape in host memory."""
-        source = Latents(self.layout, placeholder(shape), self.conditioning())
+        source = Latents(self.layout, placeholder(shape), self.conditioning(), frames, crop=crop)
         return self.job(source, Sink(_HOST, stream=stream), tiling).plan
 
     def plan_encode(self, shape: Sequence[int], tiling: Tiling | None = None, *, extra_frames: str = "trim") -> Plan:

@@ -18,7 +18,11 @@ from tiled_video_vae.demo.shapes import moving_shapes
 from tiled_video_vae.media.video_writer import write_video
 
 # By example number:
-SMALL_VAES = {"2": "wan2.1", "3": "wan2.2", "4": "ltx2.3", "5": "ltx0.9.5", "6": "wan2.1", "8": "ltx2.5-diffusion"}
+SMALL_VAES = {2: "wan2.1", 3: "wan2.2", 4: "ltx2.3", 5: "ltx0.9.5", 6: "wan2.1", 8: "ltx2.5-diffusion", 10: "wan2.2"}
+
+
+def number(name):
+    return int(name.split("_")[0])
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -33,7 +37,7 @@ def runs_on(server, name):
 def vae_part(server, name):
     """The twin at a small size, with a narrow VAE, and with every sampler passing its latent straight on."""
     prompt, stand_ins = api_twin(name), {}
-    small = node("TiledVideoVAELoader", vae_name=f"{SMALL_VAES[name[0]]}.safetensors")
+    small = node("TiledVideoVAELoader", vae_name=f"{SMALL_VAES[number(name)]}.safetensors")
     for key, entry in prompt.items():
         kind, inputs = entry["class_type"], entry["inputs"]
         inputs |= {side: size for side, size in {"width": 64, "height": 64, "length": 9}.items() if side in inputs}
@@ -55,7 +59,7 @@ def vae_part(server, name):
     return prompt | prompt_for(*(link for link in stand_ins.values() if isinstance(link, Link)))
 
 
-@pytest.mark.parametrize("name", [name for name in EXAMPLES if name[0] in SMALL_VAES])
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if number(name) in SMALL_VAES])
 def test_a_twin_is_valid_and_its_vae_part_runs(server, name):
     if not runs_on(server, name):
         pytest.skip("this ComfyUI has no LTX-2")
@@ -63,7 +67,11 @@ def test_a_twin_is_valid_and_its_vae_part_runs(server, name):
     with suppress(Failed):  # on the empty model files
         server.wait(job)
     (video,) = server.files(server.run(vae_part(server, name)))
-    assert read_video(video).shape == ((14, 96, 128, 3) if name[0] == "6" else (9, 64, 64, 3))
+    assert read_video(video).shape == {6: (14, 96, 128, 3), 10: (17, 64, 64, 3)}.get(number(name), (9, 64, 64, 3))
+
+
+def test_the_preview_shows_the_last_frames(server):
+    assert len(server.files(server.run(api_twin("9_preview_the_end")))) == 9
 
 
 def test_the_round_trip_of_a_video_file_is_within_one_step_of_the_stock_nodes(server):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import tiled_video_vae as tvv
 from support.comfyui import NEWER
-from support.files import read_video
+from support.files import beeps, read_video
 from support.models import FAMILIES, clip, distance, latent, small_vae
 from support.server import Failed, Rejected, node, prompt_for
 from tiled_video_vae.demo import DEMO_VAE
@@ -250,6 +250,47 @@ def test_decode_to_video(server):
         assert loud.time + (abs(loud.to_ndarray()[0]) > 0.2).argmax() / 48000 == pytest.approx(0.5, abs=0.003)
 
 
+def test_a_part_on_each_decode_node_with_its_sound(server):
+    vae, loader = tvv.load(DEMO_VAE, "cpu"), node("TiledVideoVAELoader", vae_name=DEMO_VAE.name)
+    pixels = server.given(images(moving_shapes(22, 32, 48, seed=5)[None]))
+    samples = node("TiledSpatialEncode", pixels=pixels, vae=loader, extra_frames="pad")
+    whole = images(vae.decode(server.values(samples)[0]["samples"], frames=22))
+    part = {"samples": samples, "vae": loader, "first_frame": -10, "frame_count": 8, "crop_x": 7, "crop_height": 19}
+    audio = {"waveform": torch.zeros(1, 1, 48000), "sample_rate": 48000}
+    audio["waveform"][..., 30000:32000] = torch.sin(torch.arange(2000) * 0.2) / 2  # from frame 15
+    video = node("TiledDecodeToVideo", **part, audio=server.given(audio), last_frames=99)
+    for result in server.values(
+        node("TiledTemporalDecode", **part), node("TimestepConditionedDecode", **part), video[1]
+    ):
+        assert distance(result, whole[12:20, :19, 7:]) < 1e-4
+    path = saved(server, video)
+    assert read_video(path).shape == (8, 19, 41, 3) and beeps(path) == pytest.approx([3 / 24], abs=0.003)
+    with pytest.raises(Failed, match="22 frames of 48 x 32"):
+        server.values(node("TiledTemporalDecode", **part | {"frame_count": 11}))
+
+
+def saved(server, video):
+    save = node("SaveVideo", video=video, filename_prefix="clip", format="auto", codec="auto")
+    return server.files(server.run(prompt_for(save)))[0]
+
+
+def test_two_segments_that_share_a_frame(server):
+    vae, loader = tvv.load(DEMO_VAE, "cpu"), node("TiledVideoVAELoader", vae_name=DEMO_VAE.name)
+    source = moving_shapes(65, 32, 48, seed=6)[None]
+    first, second = (server.given({"samples": vae.encode(source[:, :, lo : lo + 33])}) for lo in (0, 32))
+    start = node("TiledDecodeToVideo", samples=first, vae=loader)
+    in_memory = node("CreateVideo", images=node("TiledTemporalDecode", samples=first, vae=loader), fps=24)
+    for earlier in start, in_memory:
+        both = node("TiledDecodeToVideo", samples=second, vae=loader, earlier_video=earlier, repeated_frames=1)
+        errors = 2 * (read_video(saved(server, both)) / 255 - images(source))
+        assert len(errors) == 65 and min(map(psnr_db, errors)) > 20
+        assert ("encoded again" in server.values(both[2])[0]) == (earlier is in_memory)
+
+
+def test_a_node_that_failed_carries_on(server):
+    server.check("a_failed_decode_to_video_resumes", "wan2.1.safetensors")
+
+
 def test_many_runs_leave_one_temporary_video_and_stock_nodes_read_its_colours(server):
     vae, red = tvv.load(DEMO_VAE, "cpu"), torch.tensor([0.9, -0.8, -0.8]).view(1, 3, 1, 1, 1).expand(1, 3, 5, 32, 32)
     z, loader = vae.encode(red), node("TiledVideoVAELoader", vae_name=DEMO_VAE.name)
@@ -273,18 +314,18 @@ def test_cancel_leaves_no_file(server):
     decode = node(
         "TiledDecodeToVideo", samples=samples_for(server, "wan2.1", 5000, 4, 4), vae=ours("wan2.1"), tile_frames=1
     )
-    temp = server.base / "temp"
+    temp, output = server.base / "temp", server.base / "output"
     before = set(temp.glob("*"))
     job = server.queue(
         prompt_for(node("SaveVideo", video=decode, filename_prefix="never", format="auto", codec="auto"))
     )
-    while not any(path.stat().st_size for path in temp.glob(".*.partial")):
+    while not any(output.glob(".*.parts/*/.*.partial")):
         assert not server.request(f"/history/{job}")
         time.sleep(0.05)
     server.request("/interrupt", {})
     with pytest.raises(Failed, match="interrupted"):
         server.wait(job)
-    assert set(temp.glob("*")) <= before
+    assert set(temp.glob("*")) <= before and not any(output.glob(".*"))
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,27 @@
 """What saved workflows rely on. Only additions, optional and at the end, may ever be made to these lists."""
 
-from support import ROOT
+from support.help_pages import our_nodes, page_for, path_of
 
 TILING = "memory_gib=0 tile_frames=0 tile_size=0"
+PART = "host_gib=0 first_frame=0 frame_count=0 crop_x=0 crop_y=0 crop_width=0 crop_height=0"
 # node id: its inputs in order, with the defaults of the optional ones; its outputs
 RELEASED = {
     "TiledVideoVAELoader": ("vae_name precision=auto device=auto latent_scaling=auto kernels=auto", "VAE"),
-    "VideoVAETiling": (f"vae {TILING} latent_scaling=auto kernels=auto", "VAE"),
-    "TiledTemporalDecode": (f"samples vae {TILING} temporal_overlap=-1", "IMAGE STRING"),
-    "TiledSpatialEncode": (f"pixels vae {TILING} extra_frames=trim", "LATENT STRING"),
+    "VideoVAETiling": (f"vae {TILING} latent_scaling=auto kernels=auto host_gib=0", "VAE"),
+    "TiledTemporalDecode": (f"samples vae {TILING} temporal_overlap=-1 {PART}", "IMAGE STRING"),
+    "TiledSpatialEncode": (f"pixels vae {TILING} extra_frames=trim host_gib=0", "LATENT STRING"),
     "TimestepConditionedDecode": (
-        f"samples vae decode_timestep=0.05 decode_noise_scale=0.025 seed=0 {TILING} temporal_overlap=-1",
+        f"samples vae decode_timestep=0.05 decode_noise_scale=0.025 seed=0 {TILING} temporal_overlap=-1 {PART}",
         "IMAGE STRING",
     ),
     "TiledDecodeToVideo": (
-        f"samples vae audio=None frame_rate=24 quality=high {TILING} temporal_overlap=-1",
+        f"samples vae audio=None frame_rate=24 quality=high {TILING} temporal_overlap=-1 {PART} "
+        "last_frames=1 earlier_video=None repeated_frames=0",
         "VIDEO IMAGE STRING",
     ),
     "CompareVideoVAEDecode": (
         "samples vae stock_tile_size=512 stock_overlap=64 stock_temporal_size=64 stock_temporal_overlap=8 "
-        f"include_plain=False {TILING}",
+        f"include_plain=False {TILING} host_gib=0",
         "IMAGE STRING",
     ),
     "VideoVAEDemoClip": ("frames width height", "IMAGE"),
@@ -35,15 +37,12 @@ CHOICES = {
 
 
 def test_node_ids_inputs_and_outputs(server):
-    found = {
-        key: info for key, info in server.request("/object_info").items() if "TiledVideoVAE" in info["python_module"]
-    }
+    found = our_nodes(server)
     assert found.keys() == RELEASED.keys()
     for key, info in found.items():
         required, optional = info["input"]["required"], info["input"].get("optional", {})
         inputs = [*required, *(f"{name}={spec[1].get('default')}" for name, spec in optional.items())]
         assert (" ".join(inputs), " ".join(info["output"])) == RELEASED[key]
-        help_page = (ROOT / "web" / "docs" / f"{key}.md").read_text()
+        assert path_of(key).read_text() == page_for(key, info), "run scripts/refresh_examples.py"
         for name, (_, options) in (required | optional).items():
-            assert options["tooltip"] and f"`{name}`" in help_page, (key, name)
             assert name not in CHOICES or options["options"] == CHOICES[name].split()

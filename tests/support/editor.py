@@ -4,6 +4,15 @@ import shutil
 from contextlib import contextmanager
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+FIT_TO_VIEW = """() => {
+    const boxes = app.graph.nodes.map(node => node.getBounding());
+    const [left, top] = [0, 1].map(axis => Math.min(...boxes.map(box => box[axis])));
+    const [right, bottom] = [0, 1].map(axis => Math.max(...boxes.map(box => box[axis] + box[axis + 2])));
+    const scale = Math.min(1400 / (right - left), 770 / (bottom - top));
+    app.canvas.ds.scale = scale;
+    app.canvas.ds.offset = [820 / scale - (left + right) / 2, 545 / scale - (top + bottom) / 2];
+    app.canvas.setDirty(true, true);
+}"""
 
 
 @contextmanager
@@ -25,6 +34,12 @@ def editor(server, width=1600, height=1000):
         )
         yield page
         browser.close()
+
+
+def set_style(page, modern):
+    """`modern` is Nodes 2.0, which draws nodes as HTML."""
+    page.evaluate("on => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', on)", modern)
+    page.wait_for_timeout(300)
 
 
 def open_and_export(page, workflow):

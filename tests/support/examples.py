@@ -10,8 +10,8 @@ from tiled_video_vae.demo.shapes import moving_shapes
 from tiled_video_vae.media.video_writer import write_video
 
 FOLDER = ROOT / "example_workflows"
-EXAMPLES = sorted(path.stem for path in FOLDER.glob("*.json"))
-_MODEL_FOLDERS = {
+EXAMPLES = sorted(path.stem for path in FOLDER.glob("api/*.json"))
+MODEL_FOLDERS = {
     "unet_name": "diffusion_models",
     "clip_name": "text_encoders",
     "text_encoder": "text_encoders",
@@ -35,8 +35,8 @@ def add_placeholders(base):
 
     for name in EXAMPLES:
         for entry in api_twin(name).values():
-            for key in entry["inputs"].keys() & _MODEL_FOLDERS.keys():
-                path = base / "models" / _MODEL_FOLDERS[key] / entry["inputs"][key]
+            for key in entry["inputs"].keys() & MODEL_FOLDERS.keys():
+                path = base / "models" / MODEL_FOLDERS[key] / entry["inputs"][key]
                 if path.name != DEMO_VAE.name:
                     path.parent.mkdir(exist_ok=True)
                     path.touch()

@@ -1,6 +1,9 @@
 """Writing weight files and videos in the forms that people have."""
 
 import json
+import resource
+import signal
+from contextlib import contextmanager
 from fractions import Fraction
 
 import av
@@ -10,6 +13,8 @@ import torch
 from safetensors.torch import save_file
 
 from support import CONFIGS
+from tiled_video_vae.media.recording import Film, record
+from tiled_video_vae.media.video_writer import Encoding
 
 METADATA = {
     "ltx0.9.0": "ltxv-0.9.0",
@@ -63,6 +68,39 @@ def read_video(path):
     """float [F, H, W, 3] in [0, 255], as PyAV converts it by the file's own tags."""
     with av.open(str(path)) as container:
         return torch.tensor(np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])).float()
+
+
+@contextmanager
+def disk_full_after(size_bytes):
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def record_frames(path, frames, rate=24, sound=None, earlier=None, quality="high", on_frame=lambda number: None):
+    """`frames` are [F, H, W, 3] in [0, 1]."""
+
+    def decode(runs):
+        for run in runs:
+            for number in range(len(frames))[run.frames]:
+                on_frame(number)
+                yield frames[number]
+
+    film = Film(1, len(frames), Encoding.checked(rate, quality), "key", decode, lambda run: 1)
+    record(path, film, path.with_suffix(".parts"), sound, earlier)
+    return path
+
+
+def beeps(path):
+    """When the sound gets loud, in seconds."""
+    with av.open(str(path)) as container:
+        frames = list(container.decode(audio=0))
+    loud = np.flatnonzero(np.abs(np.concatenate([frame.to_ndarray()[0] for frame in frames])) > 0.2)
+    return (frames[0].time + loud[np.diff(loud, prepend=-9999) > 999] / frames[0].sample_rate).tolist()
 
 
 def save_yuv(path, rgb, bits=8, full_range=False, matrix="bt709", tags=None, codec="ffv1", rate=25):

@@ -1,12 +1,13 @@
 """A network as a list of operations in execution order, for one clip size."""
 
+import math
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
 from ...errors import InputError
 from ..ops.base import Op
-from .span import Box, Size, Spans
+from .span import Box, Size, Spans, size_of
 from .weight import Weight
 
 
@@ -88,3 +89,9 @@ def demand(graph: Graph, box: Box) -> list[Box]:
             parts.append(slice(max(0, min(lo, known.start)), min(size[axis], max(hi, known.stop))))
         boxes[edge.source] = parts[0], parts[1], parts[2]
     return [boxes[value] for value in range(graph.last + 1)]
+
+
+def work_of(graph: Graph, box: Box) -> float:
+    """About the FLOPs that this box of the output takes, for comparing boxes."""
+    boxes = demand(graph, box)
+    return float(sum(op.cell_flops * math.prod(size_of(boxes[value])) for value, op in graph.ops.items()))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .span import Box
+from .span import Box, extent
 from .wiring import Wiring
 
 _ENDLESS = 2**40
@@ -59,7 +59,10 @@ class Axis:
             lo, hi = span.endless().needs(*reach[target])
             known = reach.get(source, (lo, hi))
             reach[source] = min(lo, known[0]), max(hi, known[1])
-        self._length, self._reach = ends[0] - self.origin, reach[0][1] - reach[0][0]
+        # Before a layer that takes whole frames, the boxes are wider than the output's by more than the reach.
+        wanted = extent(boxes[-1][axis]) * graph.sizes[0][axis] // graph.sizes[-1][axis]
+        self._length = ends[0] - self.origin
+        self._uneven = reach[0][1] - reach[0][0] + max(0, extent(boxes[0][axis]) - wanted)  # input cells at each end
 
     def count(self, tile: int) -> int:
         """The number of steps."""
@@ -67,7 +70,7 @@ class Axis:
 
     def sample(self, tile: int) -> tuple[np.ndarray, np.ndarray]:
         """Some steps, and how many each stands for: away from both ends, all steps are alike."""
-        count, near = self.count(tile), self._reach // (tile * self.cell) + 3
+        count, near = self.count(tile), self._uneven // (tile * self.cell) + 3
         if count <= 2 * near + 1:
             return np.arange(count), np.ones(count, dtype=np.int64)
         repeats = np.ones(2 * near + 1, dtype=np.int64)

@@ -1,5 +1,6 @@
 """What the engine asks of an operation."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
@@ -26,6 +27,12 @@ class Op:
     def spans(self) -> tuple[Spans, ...]:
         """One for each input."""
         return (POINTWISE,)
+
+    @property
+    def cell_flops(self) -> float:
+        """Roughly: each matrix is used once for each place of its last input."""
+        places = math.prod(span.up for span in self.spans[-1])
+        return self.channels + sum(2 * weight.elements for weight in self.weights if len(weight.shape) > 1) / places
 
     @property
     def weights(self) -> list[Weight]:

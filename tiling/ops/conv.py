@@ -46,6 +46,10 @@ class Conv(Op):
         """The products in one output."""
         return math.prod(self.filter_size) * self.in_channels
 
+    @property
+    def cell_flops(self) -> float:
+        return 2 * self.depth * self.channels
+
     def for_one_frame(self) -> "Conv":
         """The 2-D convolution that gives the same result on a clip of one frame."""
         return replace(self, reach=(POINT, self.reach[1], self.reach[2]), still=self.reach[0])

@@ -83,6 +83,10 @@ class NeighbourhoodAttention(Op):
         return self.reach[0].kernel, self.reach[1].kernel, self.reach[2].kernel
 
     @property
+    def cell_flops(self) -> float:
+        return super().cell_flops + self.attending_flops
+
+    @property
     def attending_flops(self) -> int:
         """For each cell, without the linear maps, and with no multiply wasted."""
         return 4 * self.channels * math.prod(self.neighbourhood)

@@ -52,6 +52,7 @@ class Plan:
 
     kernels: Mapping[int, Kernel[Any]] = field(kw_only=True, repr=False)  # by layer
     keeps_buffers: bool = field(kw_only=True)  # a segment holds on to its buffers while the others run
+    stretch_frames: int | None = field(kw_only=True, default=None)  # it starts afresh after so many frames
     overdrawn: bool = field(kw_only=True, default=False)  # it takes more host memory than was free
     departure: str = field(kw_only=True, default="")  # why the result is not that of the VAE as it was given
     request: Request = field(kw_only=True, repr=False)

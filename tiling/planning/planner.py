@@ -151,7 +151,9 @@ def _in_the_better_mode(search: Search, best_of: Callable[[list[Mode]], _Found |
     if request.slab_frames:
         # A stream is decoded whole only where its tails would outweigh the clip itself.
         chained = best_of(chained_modes)
-        if chained and (request.tile_frames or chained.plan.host_bytes < request.output_host_bytes):
+        if chained and (
+            request.tile_frames or request.progressive or chained.plan.host_bytes < request.output_host_bytes
+        ):
             return chained
         whole = best_of(unchained_modes) if unchained_modes else None
         return (

@@ -17,13 +17,18 @@ class Request:
     cell_pixels: int  # the side of a latent cell
 
     budget_bytes: float = math.inf
+    host_budget_bytes: float = math.inf
     tile_frames: int | None = None  # latent cells
     tile_side: int | None = None
     at_most: bool = False  # those two are upper limits
     overlap: int | None = None  # with it, tile_frames is given and is never a limit
 
     slab_frames: int | None = None  # when streaming: the most latent frames to hand over at once, unless given
+    progressive: bool = False  # a stream whose frames should come as it goes, so that a kill loses few
     streams: int = 1  # batch items that run in lockstep
+    output_frame_bytes: int = 0  # of one frame of one batch item
+    output_itemsize: int = 4
+    sink_bytes: int = 0  # host memory that the output's taker holds
     output_host_bytes: int = 0  # of the whole output, where it lies in host memory
     output_device_bytes: int = 0  # of what is allocated for it on the device before the first tile
     input_copy_bytes: int = 0  # host memory that the source holds

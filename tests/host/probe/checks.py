@@ -19,9 +19,10 @@ from comfy.model_patcher import ModelPatcher
 
 from support.models import clip, distance, latent, our_block_noise, small_vae, with_latent_noise
 from tiled_video_vae import BudgetError, FileError, InputError, Tiling, load
-from tiled_video_vae.nodes import adoption
+from tiled_video_vae.nodes import adoption, reports
 from tiled_video_vae.nodes.bounded_vae import BoundedVAE
-from tiled_video_vae.nodes.decode import TiledDecodeToVideo, _to_images
+from tiled_video_vae.nodes.decode import _to_images
+from tiled_video_vae.nodes.to_video import TiledDecodeToVideo
 from tiled_video_vae.vae.weights import Weights
 
 from . import stock
@@ -230,3 +231,19 @@ def a_video_file_goes_with_the_last_thing_that_refers_to_it(name):
     del part
     gc.collect()
     assert set(folder.glob("*")) <= before
+
+
+def a_failed_decode_to_video_resumes(name):
+    vae = ours(name)
+    samples = {"samples": latent(vae.model.vae, 40, 2, 2)}
+
+    def fail_late(done, total):
+        if done > 0.75 * total:
+            raise RuntimeError("a crash")
+
+    whole = TiledDecodeToVideo.execute(samples, vae, last_frames=60).args
+    with mock.patch.object(reports, "progress", lambda: fail_late), raises(RuntimeError, "a crash"):
+        TiledDecodeToVideo.execute(samples, vae, tile_frames=1)
+    video, last, text = TiledDecodeToVideo.execute(samples, vae, last_frames=60).args
+    assert "Resumed: 7 of 10" in text and distance(last, whole[1]) < 1e-4 and len(video.get_components().images) == 157
+    assert not any(Path(folder_paths.get_output_directory()).glob(".*"))

@@ -18,9 +18,10 @@ from torch import nn
 from support.models import distance, small_vae
 from tiled_video_vae.nodes import reports
 from tiled_video_vae.nodes.compare import CompareVideoVAEDecode
-from tiled_video_vae.nodes.decode import TiledDecodeToVideo, TiledTemporalDecode, TimestepConditionedDecode
+from tiled_video_vae.nodes.decode import TiledTemporalDecode, TimestepConditionedDecode
 from tiled_video_vae.nodes.encode import TiledSpatialEncode
 from tiled_video_vae.nodes.loaders import VideoVAETiling
+from tiled_video_vae.nodes.to_video import TiledDecodeToVideo
 from tiled_video_vae.vae.job import Job
 
 from . import stock

@@ -1,0 +1,74 @@
+"""The ranks that share a decode, on torch.distributed. They need no common disk."""
+
+import datetime
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import distributed
+
+from ..errors import TiledVAEError
+from .atomic import replacing
+
+RANK_LOST = "Another rank has failed or was stopped. See its message, and run the same command again to resume."
+
+
+class Team:
+    """By itself, one process."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            with _naming_a_loss():
+                distributed.all_gather_object(values, value)
+        return values
+
+    def collect(self, paths: Sequence[Path]) -> None:
+        """Bring each file to rank 0, from the first rank that has it."""
+        self.gather(None)  # on a common disk, rank 0 then sees them all
+        for path, holders in zip(paths, zip(*self.gather([path.exists() for path in paths]), strict=True), strict=True):
+            if True not in holders:
+                raise TiledVAEError(f"The part {path} has gone. Is another decode writing the same output? Run again.")
+            if sender := holders.index(True):
+                content = [path.read_bytes() if self.rank == sender else b""]
+                with _naming_a_loss():
+                    distributed.broadcast_object_list(content, sender)
+                if self.rank == 0:
+                    with replacing(path) as partial:
+                        partial.write_bytes(content[0])
+
+
+def local_rank() -> int | None:
+    """Which GPU of this machine a rank takes. None without a launcher."""
+    rank = distributed.get_node_local_rank(fallback_rank=-1) if distributed.is_available() else -1
+    return None if rank < 0 else rank
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Team]:
+    if local_rank() is None:
+        yield Team()
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "nccl" if device.type == "cuda" and distributed.is_nccl_available() else "gloo"
+    with _naming_a_loss():
+        distributed.init_process_group(backend, timeout=datetime.timedelta(days=7))  # a share may take hours
+    try:
+        yield Team(distributed.get_rank(), distributed.get_world_size())
+    finally:
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def _naming_a_loss() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TiledVAEError(f"{RANK_LOST} ({str(error).splitlines()[0][:200]})") from error

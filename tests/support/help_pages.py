@@ -1,0 +1,26 @@
+"""A node's help page: what its schema says, and then any remarks that are written by hand."""
+
+from support import ROOT
+
+_REMARKS = "\n## Good to know\n"
+
+
+def our_nodes(server):
+    return {
+        key: info for key, info in server.request("/object_info").items() if "TiledVideoVAE" in info["python_module"]
+    }
+
+
+def path_of(key):
+    return ROOT / "web" / "docs" / f"{key}.md"
+
+
+def page_for(key, info):
+    inputs = info["input"]["required"] | info["input"].get("optional", {})
+    lines = [f"# {info['display_name']}", "", info["description"], "", "| Input | Meaning |", "|---|---|"]
+    lines += [f"| `{name}` | {options['tooltip']} |" for name, (_, options) in inputs.items()]
+    outputs = zip(info["output_name"], info["output_tooltips"], strict=True)
+    lines += ["", "| Output | Meaning |", "|---|---|"] * bool(info["output"])
+    lines += [f"| `{name}` | {tooltip} |" for name, tooltip in outputs]
+    earlier = path_of(key).read_text() if path_of(key).exists() else ""
+    return "\n".join(lines) + "\n" + "".join(earlier.partition(_REMARKS)[1:])
