@@ -8,28 +8,46 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .conversions.decoding import decode_file
+    from .conversions.encoding import encode_file
     from .public import (
         BudgetError,
+        ClipFacts,
         FileError,
+        FileResult,
         InputError,
+        LatentFile,
         Plan,
         PrecisionError,
         TiledVAEError,
+        TiledVAEWarning,
         Tiling,
         VideoVAE,
+        for_diffusers,
         load,
+        read_latent,
+        write_latent,
     )
 
 __all__ = [
     "BudgetError",
+    "ClipFacts",
     "FileError",
+    "FileResult",
     "InputError",
+    "LatentFile",
     "Plan",
     "PrecisionError",
     "TiledVAEError",
+    "TiledVAEWarning",
     "Tiling",
     "VideoVAE",
+    "decode_file",
+    "encode_file",
+    "for_diffusers",
     "load",
+    "read_latent",
+    "write_latent",
 ]
 WEB_DIRECTORY = "web"
 
@@ -37,6 +55,10 @@ WEB_DIRECTORY = "web"
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in ("encode_file", "decode_file"):  # all else works without PyAV
+        from .conversions import decoding, encoding
+
+        return getattr(encoding if name == "encode_file" else decoding, name)
     from . import public
 
     return getattr(public, name)

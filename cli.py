@@ -2,16 +2,19 @@
 
 import argparse
 import io
+import json
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 
 from .commands import check, decode, demo, encode, inspect, plan
-from .errors import TiledVAEError
+from .errors import TiledVAEError, TiledVAEWarning
 
 _COMMANDS = {"demo": demo, "encode": encode, "decode": decode, "plan": plan, "inspect": inspect, "check": check}
+_JSON_HELP = "Print the result, the plan's figures and the warnings as one JSON object. All else goes to stderr."
 
 
 def parser() -> argparse.ArgumentParser:
@@ -21,9 +24,9 @@ def parser() -> argparse.ArgumentParser:
     commands = result.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         # No abbreviations: a flag added later would make them ambiguous, and break scripts.
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        )
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help=_JSON_HELP)
     return result
 
 
@@ -33,15 +36,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
             output.reconfigure(errors="backslashreplace")  # a console may lack the letters of a file's name
     args = parser().parse_args(arguments)
     try:
-        with _stopping_cleanly():
-            return _COMMANDS[args.command].run(args) or 0
+        with _stopping_cleanly(), warnings.catch_warnings(), redirect_stdout(sys.stderr if args.json else sys.stdout):
+            warnings.simplefilter("ignore", TiledVAEWarning)  # they are printed with the plan
+            result = _COMMANDS[args.command].run(args)
     except TiledVAEError as error:
         print(f"error: {error}", file=sys.stderr)
-        return 1
+        result = {"ok": False, "error": str(error), "error_class": type(error).__name__}
     except KeyboardInterrupt as stop:
         with suppress(OSError):  # the terminal has hung up
             print("Cancelled.", file=sys.stderr)
         return 128 + int(stop.args[0] if stop.args else signal.SIGINT)
+    if result is None:  # another rank reports
+        return 0
+    result = {"ok": True, "warnings": []} | result
+    if args.json:
+        print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=2))  # JSON has no NaN
+    return int(not result["ok"])
 
 
 @contextmanager

@@ -17,5 +17,9 @@ class FileError(TiledVAEError):
     """A file cannot be read or written, or is not what it should be."""
 
 
+class TiledVAEWarning(UserWarning):
+    """Something is lost, or may be a mistake."""
+
+
 class PrecisionError(TiledVAEError):
     """The network turned finite input into NaN or infinity."""

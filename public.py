@@ -1,8 +1,12 @@
-"""The names that `import tiled_video_vae` offers."""
+"""The names that `import tiled_video_vae` offers, apart from the two that need PyAV."""
 
 # ruff: noqa: F401
-from .errors import BudgetError, FileError, InputError, PrecisionError, TiledVAEError
+from .conversions.result import FileResult
+from .errors import BudgetError, FileError, InputError, PrecisionError, TiledVAEError, TiledVAEWarning
+from .media.facts import ClipFacts
+from .media.latents import LatentFile, read_latent, write_latent
 from .tiling.planning.plan import Plan
 from .tiling.settings import Tiling
+from .vae.for_diffusers import for_diffusers
 from .vae.loading import load
 from .vae.video_vae import VideoVAE

@@ -1,52 +1,89 @@
-"""Peak host memory of `tiled-video-vae decode` for a clip at one and at ten times its length.
+"""Peak process memory from a file to a latent to a file, for a clip at one and at ten times its length.
 
-python benchmarks/length.py      It uses the demo VAE. Each length runs in a process of its own.
+python benchmarks/length.py      It uses the demo VAE, on the command line and in any ComfyUI that the tests find.
 """
 
 import contextlib
 import io
 import multiprocessing
-import resource
+import re
 import sys
 import tempfile
+from fractions import Fraction
 from pathlib import Path
 
 import torch
 
 import common
+from support.comfyui import installations
+from support.server import node, prompt_for, running
 from tiled_video_vae import cli
 from tiled_video_vae.demo import DEMO_VAE
-from tiled_video_vae.media.latent_file import write_latent
+from tiled_video_vae.demo.shapes import moving_shapes
+from tiled_video_vae.media.formats import Encoding
+from tiled_video_vae.media.recording import Film, record
+from tiled_video_vae.media.sound import Sound
 
-LATENT_FRAMES, HEIGHT, WIDTH = (41, 401), 64, 96
+FRAMES, HEIGHT, WIDTH = (162, 1620), 190, 254
+MOST_GROWTH = 1.15
 
 
-def decode(latent):
-    """Returns the peak of its process, in bytes."""
-    arguments = ["decode", latent, "--vae", str(DEMO_VAE), "--tile-frames", "12", "--tile-size", "96"]
+def peak_bytes(process="self"):
+    """Linux's count."""
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process}/status").read_text())[1])
+
+
+def write_clip(path, frames):
+    pictures = (moving_shapes(27, HEIGHT, WIDTH, seed=0).movedim(0, 3) + 1) / 2
+
+    def decode(runs):
+        yield from (pictures[number % 27] for run in runs for number in range(frames)[run.frames])
+
+    film = Film(1, frames, Encoding(Fraction(24)), "", decode, lambda run: 1)
+    record(path, film, path.with_suffix(".parts"), Sound(torch.randn(2, frames * 2000) / 10, 48000))
+
+
+def by_commands(video):
+    latent, shared = f"{video}.latent", ["--vae", str(DEMO_VAE), "--device", "cpu"]
     with contextlib.redirect_stdout(io.StringIO()):
-        assert cli.main([*arguments, "-o", f"{latent}.mp4"]) == 0
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        assert not cli.main(["encode", video, *shared, "--extra-frames", "pad", "--extra-pixels", "pad", "-o", latent])
+        assert not cli.main(["decode", latent, *shared, "--audio", video, "-o", f"{video}.mov"])
+    return peak_bytes()
+
+
+def on_the_command_line(video):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(by_commands, [str(video)])
+
+
+def in_comfyui(video):
+    vae, clip = node("TiledVideoVAELoader", vae_name=DEMO_VAE.name), node("LoadVideo", file=video.name)
+    latent = node("TiledEncodeVideo", video=clip, vae=vae, extra_frames="pad", extra_pixels="pad")
+    decode = node("TiledDecodeToVideo", samples=latent, audio=latent[1], vae=vae, frame_rate=0, format="prores")
+    with running(installations()[0], video.parents[1], probe=False) as server:
+        server.run(prompt_for(decode))
+        return peak_bytes(server.pid)
 
 
 def main():
     print(common.machine(torch.device("cpu")))
-    common.print_header("Frames", "Peak process memory", "The frames as float32")
-    first = None
-    with tempfile.TemporaryDirectory() as folder:
-        for length in LATENT_FRAMES:
-            latent, frames = torch.randn(1, 16, length, HEIGHT // 8, WIDTH // 8), 4 * length - 3
-            path = Path(folder, "clip.latent")
-            write_latent(path, latent.shape, [latent])
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                peak = pool.apply(decode, [str(path)])
-            first = first or peak
+    common.print_header("Where", "Clip", "Peak process memory", "The frames as float32")
+    misses = 0
+    for way in [on_the_command_line, *[in_comfyui] * bool(installations())]:
+        peaks = []
+        for frames in FRAMES:
+            with tempfile.TemporaryDirectory() as folder:
+                write_clip(video := Path(folder, "input", "clip.mp4"), frames)
+                peaks.append(way(video))
             common.print_row(
+                way.__name__.replace("_", " "),
                 f"{frames} x {HEIGHT} x {WIDTH}",
-                f"{peak / common.MIB:.0f} MiB ({peak / first:.2f}x)",
+                f"{peaks[-1] / common.MIB:.0f} MiB ({peaks[-1] / peaks[0]:.2f}x)",
                 f"{frames * HEIGHT * WIDTH * 12 / common.MIB:.0f} MiB",
             )
+        misses += peaks[-1] > MOST_GROWTH * peaks[0]
+    return misses
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

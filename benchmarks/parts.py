@@ -3,6 +3,7 @@
 python benchmarks/parts.py [shares] [host] [encoder] [resume] [ranks]      Fails if a limit is missed.
 """
 
+import itertools
 import math
 import multiprocessing
 import os
@@ -19,9 +20,10 @@ import common
 from common import GIB, MIB
 from tiled_video_vae import Tiling
 from tiled_video_vae.demo import DEMO_VAE
-from tiled_video_vae.media.latent_file import write_latent
+from tiled_video_vae.media.formats import FORMATS, Encoding
+from tiled_video_vae.media.latent_file import write_slabs
 from tiled_video_vae.media.recording import part_frames, shares_of
-from tiled_video_vae.media.video_writer import encoder_bytes, write_video
+from tiled_video_vae.media.video_writer import write_pictures
 from tiled_video_vae.tiling.graph.graph import work_of
 from tiled_video_vae.tiling.planning.stretches import stretches
 from tiled_video_vae.vae.decoding import Latents, placeholder
@@ -91,27 +93,28 @@ def host():
     return 0
 
 
-def encoder_growth(height, width):
-    frame, sizes = torch.rand(1, height, width, 3), []
+def encoder_growth(encoding, height, width):
+    frame, sizes = torch.rand(height // 8, width // 8, 3).repeat_interleave(8, 0).repeat_interleave(8, 1), []
 
     def frames():
-        for _ in range(81):
+        for _ in range(81 if encoding.format in ("h264", "h265") else 9):  # the others look at one frame only
             sizes.append(psutil.Process().memory_info().rss)
             yield frame.mul_(0.98)
 
     with tempfile.TemporaryDirectory() as folder:
-        write_video(Path(folder, "a.mp4"), frames(), 24)
+        write_pictures(Path(folder, "a"), frames(), encoding)
     return max(sizes) - sizes[0]
 
 
 def encoder():
-    common.print_header("81 frames of", "The process grows by", "Counted")
+    common.print_header("Format", "Frames of", "The process grows by", "Counted")
     misses = 0
-    for size in (480, 832), (720, 1280), (2160, 3840):
+    for name, size in itertools.product(FORMATS, [(720, 1280), (2160, 3840)]):
+        encoding = Encoding.checked(24, format=name)
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            growth = pool.apply(encoder_growth, size)
-        misses += growth > encoder_bytes(*size)
-        common.print_row(f"{size[0]} x {size[1]}", f"{growth / MIB:.0f} MiB", f"{encoder_bytes(*size) / MIB:.0f} MiB")
+            growth, counted = pool.apply(encoder_growth, (encoding, *size)), encoding.encoder_bytes(*size)
+        misses += growth > counted
+        common.print_row(name, f"{size[0]} x {size[1]}", f"{growth / MIB:.0f} MiB", f"{counted / MIB:.0f} MiB")
     return misses
 
 
@@ -130,7 +133,7 @@ def decode_seconds(folder, ranks=None, kill_after_seconds=None):
 
 def prepare(folder, frames, height, width):
     latent = torch.randn(1, 16, frames // 4 + 1, height // 8, width // 8, generator=torch.Generator().manual_seed(0))
-    write_latent(Path(folder, "z.latent"), latent.shape, [latent / 4])
+    write_slabs(Path(folder, "z.latent"), latent.shape, [latent / 4])
     Path(folder, "tiled_video_vae").symlink_to(common.ROOT)
     return f"{frames} x {height} x {width}"
 

@@ -25,7 +25,7 @@ from ..vae.loading import DTYPES, default_dtype, usable_device
 from ..vae.source import Sink, Source
 from ..vae.synthetic import RELEASED, random_vae
 from ..vae.video_vae import VideoVAE
-from . import options
+from . import data, options
 
 # RMS error over RMS value. Rounding stays several times below these, and a backend fault lands far above.
 _LIMITS = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -41,8 +41,8 @@ class _Case(NamedTuple):
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.add_device(parser)
-    parser.add_argument("--family", choices=RELEASED, action="append", help="check only this one; may be repeated")
+    options.add_shared(parser, *options.DEVICE)
+    parser.add_argument("--family", choices=RELEASED, action="append", help="Check only this one. It may be repeated.")
 
 
 def _cases(families: list[str]) -> Iterator[_Case]:
@@ -60,32 +60,41 @@ def _cases(families: list[str]) -> Iterator[_Case]:
         yield _Case("large frames, wide attention", replace(RELEASED["wan2.1"], **widths), (2, 33, 33), ONE_TILE)  # type: ignore[arg-type]
 
 
-def run(args: Namespace) -> int:
+def run(args: Namespace) -> data.Data:
     device = usable_device(args.device)
     if device.type == "meta":
         raise InputError("The meta device computes nothing. Check a real one.")
     dtype = DTYPES.get(args.precision) or default_dtype(device)
     tf32 = device.type == "cuda" and dtype == torch.float32 and torch.backends.cudnn.allow_tf32
     limit = _TF32_LIMIT if tf32 else _LIMITS[dtype]
-    print(*_report(describe(device, dtype, args.kernels != "plain")), sep="\n")
+    report = list(_report(describe(device, dtype, args.kernels != "plain")))
+    print(*report, sep="\n")
     print(f"Random weights, narrowed. Error: relative RMS against one float32 tile on the CPU, limit {limit:g}.\n")
     print(f"{'':42}{'error':>9}{'planned':>13}{'measured':>13}")
-    failures = 0
+    checks, skipped = list[data.Data](), list[str]()
     for case in _cases(args.family or list(RELEASED)):
         if dtype == torch.float16 and dtype not in case.layout.dtypes:
-            print(f"{case.label:42}not checked: float16 is not safe for it")
+            skipped.append(f"{case.label:41} not checked: float16 is not safe for it")
+            print(skipped[-1])
             continue
         vae = replace(random_vae(case.layout, device, dtype), kernels=args.kernels)
         for source in _sources(case):
-            text, passed = _check(case, vae, source, limit)
-            print(f"{case.label + ' ' + source.verb:42}{text}", flush=True)
-            failures += not passed
+            checks.append({"name": f"{case.label} {source.verb}"} | _check(case, vae, source, limit))
+            print(_row(checks[-1]), flush=True)
+    failures = sum(bool(check["fault"]) for check in checks)
     print(
         f"\n{failures} checks FAILED. Try --kernels plain, and please send this report with a bug report."
         if failures
         else "\nAll checks passed."
     )
-    return 1 if failures else 0
+    return {"ok": not failures, "machine": report, "limit": limit, "checks": checks, "warnings": skipped}
+
+
+def _row(check: data.Data) -> str:
+    row = f"{check['name']:42}"
+    if "error" in check:
+        row += f"{check['error']:9.1e}{check['planned_bytes'] / MIB:9.1f} MiB{check['measured_bytes'] / MIB:9.1f} MiB  "
+    return row + (f"FAILED: {check['fault']}" if check["fault"] else "ok")
 
 
 def _sources(case: _Case) -> tuple[Source, Source]:
@@ -97,7 +106,7 @@ def _sources(case: _Case) -> tuple[Source, Source]:
     return Latents(layout, latent, layout.conditioning), Pixels(layout, clip)
 
 
-def _check(case: _Case, vae: VideoVAE, source: Source, limit: float) -> tuple[str, bool]:
+def _check(case: _Case, vae: VideoVAE, source: Source, limit: float) -> data.Data:
     reference = replace(random_vae(case.layout, "cpu", torch.float32), kernels="plain")
     expected = reference.job(source, tiling=ONE_TILE).run()
     try:
@@ -108,13 +117,12 @@ def _check(case: _Case, vae: VideoVAE, source: Source, limit: float) -> tuple[st
             vae.job(source, tiling=case.tiling).run()  # cuBLAS takes a workspace at its first use, and keeps it
         result, _, working_bytes = measure(call, vae.device)
     except Exception as error:  # whatever the backend does belongs in the report
-        return f"FAILED: {type(error).__name__}: {str(error).partition(chr(10))[0]}", False
+        return {"fault": f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"}
     working_bytes += result.nbytes * (case.strained and vae.device.type == "cpu")  # it was there before
     distance = float((result - expected).norm() / expected.norm())
     faults = {"wrong values": not distance <= limit, "more memory than planned": working_bytes > planned_bytes}
     found = ", ".join(fault for fault, present in faults.items() if present)
-    figures = f"{distance:9.1e}{planned_bytes / MIB:9.1f} MiB{working_bytes / MIB:9.1f} MiB"
-    return f"{figures}  {'FAILED: ' + found if found else 'ok'}", not found
+    return {"error": distance, "planned_bytes": planned_bytes, "measured_bytes": working_bytes, "fault": found}
 
 
 def _strained(job: Job, output: Tensor) -> Tensor:

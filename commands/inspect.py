@@ -1,31 +1,72 @@
-"""Say what a VAE file is."""
+"""Say what a VAE file or a latent file is."""
 
 import math
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
+from ..errors import FileError
+from ..media.latent_file import TENSOR, read_header
+from ..media.latents import CHANNELS, SeveralLatentsError, read_latent
 from ..vae.loading import opened, read_weights, recognise
 from ..vae.video_vae import VideoVAE
-from . import options
+from . import data, options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("vae", type=Path, help=options.VAE_HELP)
-    options.add_scaling(parser)
+    parser.add_argument("vae", type=Path, metavar="file", help="A VAE's file or folder, or a latent file.")
+    options.add(parser, "key")
+    options.add(parser, "latent_scaling")
 
 
-def run(args: Namespace) -> None:
+def run(args: Namespace) -> data.Data:
+    if args.key is not None or _is_named_a_latent(args.vae):
+        return _latent(args.vae, args.key)
+    try:
+        return _vae(args.vae, args.latent_scaling)
+    except FileError:
+        if _is_another_tools_latent(args.vae):
+            return _latent(args.vae, None)
+        raise
+
+
+def _is_another_tools_latent(path: Path) -> bool:
+    try:
+        return read_latent(path).samples.shape[1] in CHANNELS
+    except FileError as error:
+        return isinstance(error, SeveralLatentsError)
+
+
+def _is_named_a_latent(path: Path) -> bool:
+    with suppress(FileError):
+        return path.suffix.lower() == ".latent" or TENSOR in read_header(path).shapes
+    return False
+
+
+def _latent(path: Path, key: str | None) -> data.Data:
+    found = read_latent(path, key)
+    shapes = {"latent_shape": list(found.samples.shape)}
+    shapes |= {} if found.audio is None else {"audio_shape": list(found.audio.shape)}
+    print(f"File: {path.name} (a latent{f', under {found.key}' * bool(found.key)})")
+    for name, value in (shapes | found.facts.known()).items():
+        decimal = f" ({float(value):.5g})" if "/" in str(value) else ""  # type: ignore[arg-type]
+        print(f"{name.replace('_', ' ').capitalize()}: {value}{decimal}")
+    return {"kind": "latent", "key": found.key, **shapes, "clip": data.of_facts(found.facts)}
+
+
+def _vae(path: Path, latent_scaling: str) -> data.Data:
     meta = torch.device("meta")
-    with opened(args.vae) as (checkpoint, name):
+    with opened(path) as (checkpoint, name):
         layout = recognise(checkpoint, name)
         vae = VideoVAE(layout, read_weights(checkpoint, layout, meta, torch.float32), meta, torch.float32)
-    layout, shapes = vae.with_scaling(args.latent_scaling).layout, layout.tensor_shapes()
+    layout, shapes = vae.with_scaling(latent_scaling).layout, layout.tensor_shapes()
+    weights = sum(map(math.prod, shapes.values()))
     facts = {
         "File": f"{name} ({checkpoint.form})",
         "VAE": layout.name + ("" if layout.has_encoder else ", decoder only"),
-        "Weights": f"{sum(map(math.prod, shapes.values())):,} in {len(shapes)} tensors",
+        "Weights": f"{weights:,} in {len(shapes)} tensors",
         "Latent channels": layout.latent_channels,
         "Ratios": f"{layout.time_ratio} in time, {layout.space_ratio} in space",
         "Decoder": "causal" if layout.causal else "looks at later frames too",
@@ -33,3 +74,15 @@ def run(args: Namespace) -> None:
     }
     facts |= layout.facts()
     print("\n".join([*(f"{label}: {value}" for label, value in facts.items()), *layout.assumptions]))
+    told = [
+        "name",
+        "family",
+        "latent_channels",
+        "time_ratio",
+        "space_ratio",
+        "has_encoder",
+        "causal",
+        "timestep_conditioned",
+    ]
+    figures = {field: getattr(layout, field) for field in told}
+    return {"kind": "vae", "form": checkpoint.form, **figures, "weights": weights, "notes": layout.assumptions}

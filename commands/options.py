@@ -1,74 +1,98 @@
 """Flags and helpers that several commands share."""
 
+import os
+import re
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from pathlib import Path
+from typing import Any
 
+import torch
 from tqdm import tqdm
 
+from ..conversions.output import check_not_an_input, is_same_file
+from ..descriptions import INPUTS
 from ..errors import InputError
 from ..media.colour import MATRICES, RANGES, Colour
+from ..media.facts import LATENT_VALUES
+from ..media.team import local_rank
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
-from ..vae.encoding import EXTRA_FRAMES
+from ..vae.encoding import EXTRA_FRAMES, EXTRA_PIXELS
 from ..vae.loading import DTYPES, load
 from ..vae.video_vae import KERNELS, LATENT_SCALINGS, VideoVAE
 
-VAE_HELP = "a safetensors, GGUF or .pth file, or a diffusers folder"
+_SHARED: dict[str, dict[str, Any]] = {
+    "device": {"metavar": "{cpu,cuda,cuda:1,mps,xpu}"},
+    "precision": {"choices": DTYPES},
+    "kernels": {"choices": KERNELS, "default": "auto"},
+    "latent_scaling": {"choices": LATENT_SCALINGS, "default": "auto"},
+    "latent_values": {"choices": LATENT_VALUES, "default": "raw"},
+    "memory_gib": {"type": float, "default": 0},
+    "tile_frames": {"type": int, "default": 0},
+    "tile_size": {"type": int, "default": 0},
+    "host_gib": {"type": float, "default": 0},
+    "temporal_overlap": {"type": int, "default": -1},
+    "extra_frames": {"choices": EXTRA_FRAMES, "default": "trim"},
+    "extra_pixels": {"choices": EXTRA_PIXELS, "default": "crop"},
+    "colour_matrix": {"choices": MATRICES},
+    "colour_range": {"choices": RANGES},
+}
+DEVICE, COLOUR = ("device", "precision", "kernels"), ("colour_matrix", "colour_range")
+RUNNING = ("memory_gib", "tile_frames", "tile_size", "host_gib", *DEVICE, "latent_scaling")
 
 
-def add_device(parser: ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu, cuda, cuda:1, mps or xpu (default: the best one present)")
-    parser.add_argument("--precision", choices=DTYPES, help="default: bfloat16 on a GPU that has it, else float32")
-    parser.add_argument(
-        "--kernels", choices=KERNELS, default="auto", help="plain: no Triton, Winograd or other optional kernel"
-    )
+def add(parser: Any, name: str, described_as: str = "", default_text: str = "", **options: Any) -> None:
+    """The flag for an input, with that input's description."""
+    options = _SHARED.get(name, {}) | options
+    text = re.sub(r"\b[a-z]+_[a-z_]+\b", lambda word: _flag(word[0]), INPUTS[described_as or name])
+    default = default_text or options.get("default")
+    parser.add_argument(_flag(name), help=text if default is None else f"{text} Default: {default}.", **options)
 
 
-def add_scaling(parser: ArgumentParser) -> None:
-    parser.add_argument("--latent-scaling", choices=LATENT_SCALINGS, default="auto", help="what a tiny Wan VAE takes")
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
-def add_tiling(parser: ArgumentParser, overlap: bool = False) -> None:
-    parser.add_argument(
-        "--memory-gib", type=float, default=0, help="all that a call allocates on the device (default 0: what is free)"
-    )
-    parser.add_argument("--tile-frames", type=int, default=0, help="in latent frames (default 0: automatic)")
-    parser.add_argument("--tile-size", type=int, default=0, help="in pixels (default 0: automatic)")
-    parser.add_argument(
-        "--host-gib", type=float, default=0, help="all that a call allocates in host memory (default 0: what is free)"
-    )
-    parser.set_defaults(temporal_overlap=-1)
-    if overlap:
-        parser.add_argument(
-            "--temporal-overlap",
-            type=int,
-            default=-1,
-            help="latent frames of look-ahead in stable-diffusion.cpp's approximate scheme (default -1: exact)",
-        )
-
-
-def add_extra_frames(parser: ArgumentParser) -> None:
-    parser.add_argument("--extra-frames", choices=EXTRA_FRAMES, default="trim", help="frames past the last whole group")
-
-
-def add_colour(parser: ArgumentParser) -> None:
-    parser.add_argument("--colour-matrix", choices=MATRICES, help="of the video (default: its tag, else a guess)")
-    parser.add_argument("--colour-range", choices=RANGES, help="of the video (default: its tag, else limited)")
+def add_shared(parser: ArgumentParser, *names: str) -> None:
+    for name in names:
+        add(parser, name)
 
 
 def tiling_from(args: Namespace) -> Tiling:
-    return Tiling.from_inputs(args.memory_gib, args.tile_frames, args.tile_size, args.temporal_overlap, args.host_gib)
+    overlap = getattr(args, "temporal_overlap", -1)
+    return Tiling.from_inputs(args.memory_gib, args.tile_frames, args.tile_size, overlap, args.host_gib)
 
 
 def vae_from(args: Namespace) -> VideoVAE:
-    if args.device == "meta":
+    """Under a launcher, each rank takes a GPU of its own."""
+    device, rank = args.device, local_rank()
+    if device == "meta":
         raise InputError("The meta device computes nothing. Use it with the plan command, or choose another.")
-    return load(args.vae, args.device, DTYPES.get(args.precision), args.latent_scaling, args.kernels)
+    if rank is not None and device in (None, "cuda") and torch.cuda.is_available():
+        device = f"cuda:{rank}"
+    return load(args.vae, device, DTYPES.get(args.precision), args.latent_scaling, args.kernels)
 
 
 def colour_from(args: Namespace) -> Colour:
     return Colour(args.colour_matrix, args.colour_range)
+
+
+def writing_to(args: Namespace, output: Path, *inputs: Path | None) -> AbstractContextManager[Any]:
+    """If the output is the standard output, messages go to the standard error."""
+    check_not_an_input(output, args.vae, *inputs)
+    if not is_same_file(output, 1) or is_same_file(output, os.devnull):
+        return nullcontext()
+    if args.json:
+        raise InputError("--json and the output would both go to the standard output. Write the output to a file.")
+    return redirect_stdout(sys.stderr)
+
+
+def print_now(value: object) -> None:
+    """Before long work, even into a pipe."""
+    print(value, flush=True)
 
 
 @contextmanager

@@ -10,39 +10,35 @@ import torch
 from ..errors import InputError
 from ..vae.loading import DTYPES, default_dtype, load, usable_device
 from ..vae.synthetic import RELEASED, random_vae
-from . import options
+from . import data, options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     model = parser.add_mutually_exclusive_group(required=True)
-    model.add_argument("--vae", type=Path, help=options.VAE_HELP)
-    model.add_argument("--family", choices=RELEASED, help="a released architecture, with no file needed")
+    options.add(model, "vae", "vae_file", type=Path)
+    model.add_argument("--family", choices=RELEASED, help="A released architecture, with no file needed.")
     for name in ("frames", "height", "width"):
-        parser.add_argument(f"--{name}", type=int, required=True, help="of the video")
+        parser.add_argument(f"--{name}", type=int, required=True, help="Of the video.")
     job = parser.add_mutually_exclusive_group()
-    job.add_argument("--encode", action="store_true", help="plan an encode, not a decode")
-    job.add_argument("--stream", action="store_true", help="plan a decode that goes straight to a file")
-    options.add_extra_frames(parser)
-    options.add_tiling(parser, overlap=True)
-    options.add_device(parser)
-    options.add_scaling(parser)
+    job.add_argument("--encode", action="store_true", help="Plan an encode, not a decode.")
+    job.add_argument("--stream", action="store_true", help="Plan a decode that goes straight to a file.")
+    options.add_shared(parser, "extra_frames", "extra_pixels", *options.RUNNING, "temporal_overlap")
     parser.epilog = "--device meta plans for a GPU that is not in this machine, in bfloat16 unless told otherwise."
 
 
-def run(args: Namespace) -> None:
+def run(args: Namespace) -> data.Data:
     tiling, device = options.tiling_from(args), usable_device(args.device)
     if min(args.frames, args.height, args.width) < 1:
         raise InputError("--frames, --height and --width must be above 0.")
     dtype = DTYPES.get(args.precision) or (torch.bfloat16 if device.type == "meta" else default_dtype(device))
     dry = load(args.vae, "meta", dtype) if args.vae else random_vae(RELEASED[args.family], "meta", dtype)
-    vae = replace(dry, device=device, kernels=args.kernels).with_scaling(
-        args.latent_scaling
-    )  # planning reads no weight
+    vae = replace(dry.with_scaling(args.latent_scaling), device=device, kernels=args.kernels)  # no weight is read
     if args.encode:
         shape = [1, 3, args.frames, args.height, args.width]
-        plan = vae.plan_encode(shape, tiling, extra_frames=args.extra_frames)
+        plan = vae.plan_encode(shape, tiling, extra_frames=args.extra_frames, extra_pixels=args.extra_pixels)
     else:
         sides = [math.ceil(side / vae.space_ratio) for side in (args.height, args.width)]
         shape = [1, vae.latent_channels, math.ceil((args.frames - 1) / vae.time_ratio) + 1, *sides]
         plan = vae.plan_decode(shape, tiling, stream=args.stream)
     print(f"{vae.name}, {'encoding' if args.encode else 'decoding'} {shape}\n{plan}")
+    return {"vae": vae.name, "input_shape": shape} | data.of_plan(plan)

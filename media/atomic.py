@@ -28,16 +28,12 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a new file, which becomes `path` if the block ends well. A link is followed, a pipe or a device is
     written through, and a write-protected file is refused."""
     with explaining(path):
-        mode = mode_of(path)
-        if mode and stat.S_ISDIR(mode):
-            raise FileError(f"{path} is a folder. Give the name of a file to write.")
-        if mode and not stat.S_ISREG(mode):
+        refuse_protected(path)
+        if (mode := mode_of(path)) and not stat.S_ISREG(mode):
             with path.open("wb") as pipe, _partial(Path(tempfile.gettempdir())) as (partial, lock):
                 yield partial
                 shutil.copyfileobj(lock, pipe)
             return
-        if mode and not (mode & 0o222 and os.access(path, os.W_OK)):
-            raise FileError(f"{path} is write-protected. Make it writable, or choose another name.")
         target = Path(os.path.realpath(path))
         with _folder(target.parent), _partial(target.parent) as (partial, lock):
             mode_of(target)  # a name that is too long shows only once its folder exists
@@ -46,6 +42,14 @@ def replacing(path: Path) -> Iterator[Path]:
                 shutil.copymode(target, partial)
             lock.close()
             partial.replace(target)
+
+
+def refuse_protected(path: Path) -> None:
+    mode = mode_of(path) or 0
+    if stat.S_ISDIR(mode):
+        raise FileError(f"{path} is a folder. Give the name of a file to write.")
+    if stat.S_ISREG(mode) and not (mode & 0o222 and os.access(path, os.W_OK)):
+        raise FileError(f"{path} is write-protected. Make it writable, or choose another name.")
 
 
 def mode_of(path: Path) -> int | None:

@@ -1,5 +1,7 @@
 """From a decoded frame to RGB or RGBA, by its tags, by the user's word, or by a guess that is told."""
 
+import re
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import av
@@ -8,16 +10,16 @@ import torch
 from av.video.reformatter import ColorRange
 from torch import Tensor
 
-from ..errors import FileError
+from ..errors import FileError, InputError
+from .facts import ClipFacts
+from .tags import HDR_TRANSFERS, LUMA_WEIGHTS, MATRIX_TAGS, PRIMARIES_TAGS, TRANSFER_TAGS, name_of
 
-# The weights of red and blue in luma.
-MATRICES = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}
+MATRICES = {"bt601": "smpte170m", "bt709": "bt709", "bt2020": "bt2020nc"}  # the user's words, and their tags
 RANGES = ("limited", "full")
-_RARE_MATRICES = {"fcc": (0.3, 0.11), "smpte240m": (0.212, 0.087)}
-_BY_TAG = {1: "bt709", 4: "fcc", 5: "bt601", 6: "bt601", 7: "smpte240m", 9: "bt2020", 10: "bt2020"}
+_BY_TAG = {number: name for name, number in MATRIX_TAGS.items()} | {10: "bt2020nc"}
 _BY_PRIMARIES = {1: "bt709", 5: "bt601", 6: "bt601", 9: "bt2020"}
-_UNTAGGED = 2  # FFmpeg's number, for the matrix, the primaries and the transfer curve alike
-_HDR_TRANSFERS = (16, 18)  # PQ and HLG
+_TAGS_KEPT = "A video that this pack writes gets its tags back; elsewhere it will"
+UNTAGGED = 2  # FFmpeg's number, for the matrix, the primaries and the transfer curve alike
 
 
 class Colour(NamedTuple):
@@ -26,31 +28,49 @@ class Colour(NamedTuple):
     matrix: str | None = None
     range: str | None = None
 
+    @staticmethod
+    def checked(matrix: str | None, range: str | None) -> "Colour":
+        for name, value, choices in ("colour_matrix", matrix, MATRICES), ("colour_range", range, RANGES):
+            if value is not None and value not in choices:
+                raise InputError(f"{name} is {value!r}. Use one of {', '.join(choices)}.")
+        return Colour(matrix, range)
+
 
 class Converter:
     def __init__(self, first: av.VideoFrame, asked: Colour, by_comfyui: bool) -> None:
         """Errors are phrased to follow the file's name."""
         self.width, self.height, self.asked = first.width, first.height, asked
         self.notes, self.guess = list[str](), "bt601"
-        if first.color_trc in _HDR_TRANSFERS:
-            self.notes.append("The video is HDR, and is read without tone mapping: it will look flat.")
-        elif first.color_primaries in (9, 11, 12):
-            self.notes.append("The video has a wide gamut, which is not converted: its colours will look paler.")
+        primaries, transfer = name_of(first.color_primaries, PRIMARIES_TAGS), name_of(first.color_trc, TRANSFER_TAGS)
+        self.facts = ClipFacts(colour_primaries=primaries, colour_transfer=transfer)
+        if transfer in HDR_TRANSFERS:
+            self.notes.append(f"The video is HDR, and is read without tone mapping. {_TAGS_KEPT} look flat.")
+        elif primaries in ("bt2020", "smpte431", "smpte432"):
+            self.notes.append(f"The video has a wide gamut, which is not converted. {_TAGS_KEPT} look paler.")
+        if "pf" in first.format.name:
+            self.notes.append(
+                "The pictures hold floats. They are clipped to 0 to 1, and not converted from linear light."
+            )
         if not _is_yuv(first):
             return
+        matrix = MATRICES[asked.matrix] if asked.matrix else _BY_TAG.get(first.colorspace)
+        full = asked.range == "full" if asked.range else _is_full(first)
+        self.facts = replace(self.facts, colour_matrix=matrix, colour_range="pc" if full else "tv")
         if not asked.matrix and first.colorspace not in _BY_TAG:
             if first.colorspace > 7:
                 raise FileError(
                     f"has a colour matrix that this pack does not convert (number {first.colorspace}, such as YCgCo "
-                    "or ICtCp). Export it in BT.709, or give --colour-matrix if the tag is wrong."
+                    "or ICtCp). Export it in BT.709, or set colour_matrix (--colour-matrix) if the tag is wrong."
                 )
             self.guess, reason = _guess(first, by_comfyui)
             self.notes.append(
                 f"The video has no colour matrix tag, so {self.guess} is assumed, {reason}. "
-                "--colour-matrix overrides it."
+                "colour_matrix (--colour-matrix) overrides it."
             )
         if not asked.range and first.color_range == ColorRange.UNSPECIFIED and not _is_full(first):
-            self.notes.append("The video has no range tag, so limited is assumed. --colour-range overrides it.")
+            self.notes.append(
+                "The video has no range tag, so limited is assumed. colour_range (--colour-range) overrides it."
+            )
 
     def values(self, frame: av.VideoFrame, alpha: bool) -> Tensor:
         """[H, W, 3 + alpha] in [0, 1], at the size of the first frame."""
@@ -59,14 +79,14 @@ class Converter:
 
         # FFmpeg only upsamples the chroma: its own conversion is up to two 8-bit steps out.
         full = self.asked.range == "full" if self.asked.range else _is_full(frame)
-        matrix = self.asked.matrix or _BY_TAG.get(frame.colorspace, self.guess)
+        matrix = MATRICES.get(self.asked.matrix or "") or _BY_TAG.get(frame.colorspace, MATRICES[self.guess])
         bits = frame.format.components[0].bits
         bits = bits if bits in (8, 10, 12) else 16
         y, u, v, *opacity = _planes(frame, self.width, self.height, alpha, bits)
         step, top = 2 ** (bits - 8), 2**bits - 1
         y = y / top if full else (y - 16 * step) / (219 * step)
         u, v = ((chroma - 128 * step) / (top if full else 224 * step) for chroma in (u, v))
-        k_red, k_blue = (MATRICES | _RARE_MATRICES)[matrix]
+        k_red, k_blue = LUMA_WEIGHTS[matrix]
         red, blue = y + 2 * (1 - k_red) * v, y + 2 * (1 - k_blue) * u
         green = (y - k_red * red - k_blue * blue) / (1 - k_red - k_blue)
         return torch.stack([red, green, blue, *(plane / top for plane in opacity)], dim=2).clamp_(0, 1)
@@ -108,7 +128,7 @@ def reformatted(frame: av.VideoFrame, **target: Any) -> av.VideoFrame:
 
 def _untagged(frame: av.VideoFrame) -> av.VideoFrame:
     """FFmpeg refuses to scale frames with some tags."""
-    frame.colorspace = frame.color_primaries = frame.color_trc = _UNTAGGED
+    frame.colorspace = frame.color_primaries = frame.color_trc = UNTAGGED
     return frame
 
 
@@ -118,11 +138,20 @@ def _planes(frame: av.VideoFrame, width: int, height: int, alpha: bool, bits: in
     same = ColorRange.JPEG if _is_full(frame) else ColorRange.MPEG
     ranges = {"src_color_range": same, "dst_color_range": same}
     planes = reformatted(_untagged(frame), width=width, height=height, format=form, **ranges).planes
-    rows = (np.frombuffer(bytes(plane), "u1" if bits == 8 else "<u2").reshape(height, -1) for plane in planes)
-    return [torch.from_numpy(values[:, :width].astype(np.float32)) for values in rows]
+    return [_rows(plane, "u1" if bits == 8 else "<u2") for plane in planes]
+
+
+def _rows(plane: Any, kind: str) -> Tensor:
+    return torch.from_numpy(np.frombuffer(plane, kind).reshape(plane.height, -1)[:, : plane.width].astype(np.float32))
 
 
 def _packed(frame: av.VideoFrame, width: int, height: int) -> Tensor:
-    form, top = ("rgba", 255) if frame.format.components[0].bits <= 8 else ("rgba64le", 65535)
-    values = reformatted(_untagged(frame), width=width, height=height, format=form).to_ndarray()
+    """[H, W, 4]"""
+    form = frame.format
+    if re.fullmatch("gbra?pf(16|32)le", form.name) and (frame.width, frame.height) == (width, height):
+        kind = f"<f{form.components[0].bits // 8}"  # FFmpeg would convert them with about 11 bits
+        green, blue, red, *opacity = (_rows(plane, kind) for plane in frame.planes)
+        return torch.stack([red, green, blue, *(opacity or [torch.ones_like(red)])], dim=2).nan_to_num_().clamp_(0, 1)
+    name, top = ("rgba", 255) if form.components[0].bits <= 8 else ("rgba64le", 65535)
+    values = reformatted(_untagged(frame), width=width, height=height, format=name).to_ndarray()
     return torch.from_numpy(values / np.float32(top))

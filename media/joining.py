@@ -1,6 +1,6 @@
-"""Joining H.264 files by copying their packets, and putting an earlier video in front."""
+"""Joining parts by copying their packets, into one file or into numbered pictures, and after an earlier video."""
 
-import itertools
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,16 +8,17 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 import torch
 
 from ..errors import InputError
+from .formats import Encoding, is_same_rate
+from .sequences import Numbered, sequence_at
+from .sound import Sound, read_sound
+from .sound_file import SoundFile
 from .video_file import opened, stored_size
 from .video_reader import VideoReader
-from .video_writer import Encoding, Sound, Track, mp4, write_video
-
-_ALL = 2**62
+from .video_writer import add_video, muxer, write_pictures
 
 
 class Earlier:
@@ -25,15 +26,15 @@ class Earlier:
 
     def __init__(self, path: Path, height: int, width: int, rate: Fraction) -> None:
         self.path, self.notes = path, list[str]()
-        with VideoReader(path, _ALL) as reader:
+        with VideoReader(path) as reader:
             (self.frames, *size, _), found = reader.shape, reader.frame_rate or rate
-            self.is_upright = reader.is_upright
+            self.is_plain = reader.is_upright and not sequence_at(path)
         if size != [height, width]:
             raise InputError(
                 f"The earlier video is {size[1]} x {size[0]} pixels, but the new one is {width} x {height}. "
                 "Make them the same size."
             )
-        if abs(found / rate - 1) > 5e-4:
+        if not is_same_rate(found, rate):
             raise InputError(
                 f"The earlier video has {float(found):.6g} frames per second, but the new one {float(rate):.6g}. "
                 "Set frame_rate to the earlier one's."
@@ -41,37 +42,29 @@ class Earlier:
 
     @contextmanager
     def in_the_form_of(self, part: Path, encoding: Encoding) -> Iterator[Path]:
-        if self.is_upright and _form(self.path) == _form(part) and stored_size(self.path)[0] == len(_order(self.path)):
+        if self.is_plain and _form(self.path) == _form(part) and stored_size(self.path)[0] == len(_order(self.path)):
             yield self.path
             return
         self.notes.append("The earlier video is in another format, so it was encoded again.")
-        with tempfile.TemporaryDirectory(dir=part.parent) as folder, VideoReader(self.path, _ALL) as reader:
-            frames = (reader.frames(number, number + 1) for number in range(self.frames))
-            write_video(Path(folder, "earlier.mp4"), frames, *encoding)
-            yield Path(folder, "earlier.mp4")
+        with tempfile.TemporaryDirectory(dir=part.parent) as folder, VideoReader(self.path) as reader:
+            write_pictures(Path(folder, "earlier"), reader.pictures(), encoding)
+            yield Path(folder, "earlier")
 
     def followed_by(self, sound: Sound | None, rate: Fraction) -> Sound | None:
         """Its own sound, filled up or cut to its picture, and then `sound`. Silence stands in for either."""
-        with opened(self.path) as file:
-            stream: Any = next(iter(file.container.streams.audio), None)
-            if stream is None and sound is None:
-                return None
-            sample_rate, channels = (
-                (sound.sample_rate, len(sound.waveform)) if sound else (stream.rate, stream.channels)
-            )
-            own = torch.zeros(channels, round(self.frames / rate * sample_rate))
-            resampler, position = av.AudioResampler("fltp", f"{channels}c", sample_rate), 0
-            for frame in itertools.chain(file.container.decode(stream), [None]) if stream else ():
-                for piece in resampler.resample(frame):
-                    values = torch.from_numpy(np.array(piece.to_ndarray()))[:, : own.shape[1] - position]
-                    own[:, position : position + values.shape[1]], position = values, position + values.shape[1]
-        return Sound(torch.cat([own, sound.waveform.to(own)], dim=1) if sound else own, sample_rate)
+        like, seconds = sound and (len(sound.waveform), sound.sample_rate), self.frames / rate
+        own = read_sound(self.path, Fraction(0), seconds, like)
+        if sound is None:
+            return own
+        first = own.waveform if own else torch.zeros(len(sound.waveform), round(seconds * sound.sample_rate))
+        return Sound(torch.cat([first, sound.waveform.to(first)], dim=1), sound.sample_rate)
 
 
 def _form(path: Path) -> Any:
-    """H.264's parameter sets hold the size, the pixel format, the colour tags and the rate."""
+    """The parameter sets of H.264 and H.265 hold the rest, the rate included."""
     with opened(path) as file:
-        return file.stream.codec_context.name, file.stream.codec_context.extradata
+        names = "name", "extradata", "profile", "pix_fmt", "colorspace", "color_primaries", "color_trc"
+        return [getattr(file.stream.codec_context, name) for name in names]
 
 
 def _order(path: Path) -> list[int]:
@@ -81,29 +74,43 @@ def _order(path: Path) -> list[int]:
     return np.argsort(np.argsort(times)).tolist()
 
 
-def join(path: Path, parts: Sequence[Path], encoding: Encoding, sound: Sound | None, earlier: Earlier | None) -> None:
-    if earlier:
-        with earlier.in_the_form_of(parts[0], encoding) as first:
-            return join(path, [first, *parts], encoding, earlier.followed_by(sound, encoding.rate), None)
+def join(path: Path, parts: Sequence[Path], encoding: Encoding, sound: Sound | SoundFile | None) -> None:
     orders, count = list(map(_order, parts)), 0
     delay = max(place - frame for order in orders for place, frame in enumerate(order))
-    with mp4(path) as container:
+    with muxer(path, encoding.form.container) as container:
         with opened(parts[-1]) as file:
-            video = container.add_stream_from_template(file.stream)
+            size = file.stream.height, file.stream.width
+            header = file.stream.codec_context.extradata
+        video = add_video(container, encoding, *size)  # a stream made from a template has no rate, and so no timecode
         video.time_base = tick = 1 / encoding.rate
-        track = Track(container, sound) if sound and sound.waveform.numel() else None
+        video.codec_context.open()
+        video.codec_context.extradata = header
+        if isinstance(sound, SoundFile) and sound.timecode:
+            (container if encoding.form.container == "matroska" else video).metadata["timecode"] = sound.timecode
+        tracks = sound.tracks(container, encoding) if sound else []
         for part, order in zip(parts, orders, strict=True):
             first_frame = count
             for packet, frame in zip(_packets(part), order, strict=True):
+                for track in tracks:
+                    track.advance(count * tick)
                 packet.stream, packet.time_base = video, tick
                 packet.pts, packet.dts, packet.duration = first_frame + frame, count - delay, 1
                 container.mux(packet)
                 count += 1
-                if track:
-                    track.advance(count * tick)
-        if track:
+        for track in tracks:
             track.finish()
-    return None
+
+
+def unpack(pictures: Numbered, first_number: int, parts: Sequence[Path]) -> None:
+    """No earlier picture is replaced until all the new ones are on disk."""
+    with tempfile.TemporaryDirectory(dir=parts[-1].parent) as folder:
+        packets, numbers = (packet for part in parts for packet in _packets(part)), list[int]()
+        for number, packet in enumerate(packets, first_number):
+            Path(folder, str(number)).write_bytes(packet)
+            numbers.append(number)
+        pictures.folder.mkdir(parents=True, exist_ok=True)
+        for number in numbers:
+            shutil.move(Path(folder, str(number)), pictures.path(number).resolve())
 
 
 def _packets(path: Path) -> Iterator[Any]:

@@ -7,17 +7,18 @@ from pathlib import Path
 from ..errors import FileError
 
 SAFETENSORS, MP4, WEBP, PLAYLIST = "a safetensors file", "an MP4 or MOV video", "a WebP picture", "a playlist"
+PYTORCH, MATROSKA, PICTURE = "a PyTorch or zip file", "a Matroska or WebM video", "a picture"
 _STARTS = {
     rb"\Z": "empty",
     rb".{4}\0{4}\{": SAFETENSORS,
     rb"GGUF": "a GGUF model",
-    rb"PK\x03\x04|\x80[\x02-\x05]": "a PyTorch or zip file",
+    rb"PK\x03\x04|\x80[\x02-\x05]": PYTORCH,
     rb"\x93NUMPY": "a NumPy array",
     rb".{4}(ftyp|moov|mdat|wide)": MP4,
-    rb"\x1aE\xdf\xa3": "a Matroska or WebM video",
+    rb"\x1aE\xdf\xa3": MATROSKA,
     rb"RIFF.{4}WEBP": WEBP,
     rb"RIFF.{4}AVI ": "an AVI video",
-    rb"\x89PNG|\xff\xd8\xff|GIF8": "a picture",
+    rb"\x89PNG|\xff\xd8\xff|GIF8|v/1\x01": PICTURE,
     rb"(\xef\xbb\xbf)?(ffconcat|#EXTM3U)|<\?xml.*<MPD|v=0\r?\n": PLAYLIST,
     rb"[^\0-\x08\x0e-\x1a]*\Z": "text",
 }

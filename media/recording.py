@@ -8,8 +8,8 @@ import json
 import math
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +17,14 @@ import av
 
 from ..errors import FileError, InputError
 from .atomic import explaining, replacing
-from .joining import Earlier, join
+from .formats import Encoding
+from .joining import Earlier, join, unpack
+from .sequences import Numbered
+from .sound import Sound
+from .sound_file import SoundFile
 from .team import Team
 from .video_file import stored_size
-from .video_writer import Encoding, Sound, heard, write_video
+from .video_writer import write_pictures
 
 _KEPT_FROM_FRAMES = 129  # a shorter clip is one part: each part starts with a key frame, which costs bits
 _STALE_SECONDS = 7 * 24 * 3600  # for the parts of an output or a node that has not been run again
@@ -61,16 +65,18 @@ def record(
     path: Path,
     film: Film,
     cache: Path,
-    sound: Sound | None = None,
+    sound: Sound | SoundFile | None = None,
     earlier: Earlier | None = None,
     team: Team | None = None,
     on_resume: Callable[[str], None] | None = None,
+    first_number: int = 1,
 ) -> None:
-    """`sound` starts with the film's first frame, and both follow `earlier`."""
-    team = team or Team()
-    sound = sound and heard(sound, film.items * film.frames / film.encoding.rate)
+    """`sound` starts with the film's first frame, and both follow `earlier`. A sequence has a `first_number`."""
+    team, pictures = team or Team(), Numbered.of(path) if film.encoding.form.is_sequence else None
+    if isinstance(sound, Sound):
+        sound = sound.heard(film.items * film.frames / film.encoding.rate)
     parts = _Parts(film, cache, in_one=team.size == 1 and not is_kept(film.frames))
-    with replacing(path) if team.rank == 0 else nullcontext(path) as partial:
+    with replacing(path) if team.rank == 0 and not pictures else nullcontext(path) as partial:
         try:
             with explaining(cache):
                 parts.open()
@@ -82,11 +88,19 @@ def record(
                 on_resume(f"Resumed: {len(parts.runs) - len(missing)} of {len(parts.runs)} parts were already there.")
             parts.write(shares_of(missing, team.size, parts.work)[team.rank])
             with explaining(cache):
-                team.collect([parts.path(number) for number in range(len(parts.runs))])
-            if team.rank == 0:
-                join(partial, [parts.path(number) for number in range(len(parts.runs))], film.encoding, sound, earlier)
+                team.collect(paths := [parts.path(number) for number in range(len(parts.runs))])
+            with ExitStack() as stack:
+                if earlier:
+                    assert not isinstance(sound, SoundFile)
+                    paths.insert(0, stack.enter_context(earlier.in_the_form_of(paths[0], film.encoding)))
+                    sound = earlier.followed_by(sound, film.encoding.rate)
+                if team.rank == 0 and pictures:
+                    with explaining(path):
+                        unpack(pictures, first_number, paths)
+                elif team.rank == 0:
+                    join(partial, paths, film.encoding, sound)
         except BaseException:
-            if team.size == 1 and not (is_kept(film.frames) and any(parts.folder.glob("*.mp4"))):
+            if team.size == 1 and not (is_kept(film.frames) and any(parts.folder.glob("*.part"))):
                 discard(cache)
             raise
     team.gather(None)  # until the file stands, every rank's parts may be needed again
@@ -107,7 +121,7 @@ class _Parts:
         self.folder = cache / hashlib.sha256(self.manifest.encode()).hexdigest()[:32]
 
     def path(self, number: int) -> Path:
-        return self.folder / f"{number:06}.mp4"
+        return self.folder / f"{number:06}.part"
 
     def open(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -146,8 +160,9 @@ class _Parts:
         with closing(self.film.decode(self.joined_runs(numbers))) as frames:
             for number in numbers:
                 wanted = self.runs[number].frames
-                pictures: Iterator[Any] = itertools.islice(frames, wanted.stop - wanted.start)
-                write_video(self.path(number), (picture[None] * 2 - 1 for picture in pictures), *self.film.encoding)
+                write_pictures(
+                    self.path(number), itertools.islice(frames, wanted.stop - wanted.start), self.film.encoding
+                )
             next(frames, None)  # lets the decode end
 
 

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import distributed
 from ..errors import TiledVAEError
 from .atomic import replacing
 
+_PIECE_BYTES = 2**25
 RANK_LOST = "Another rank has failed or was stopped. See its message, and run the same command again to resume."
 
 
@@ -36,12 +37,21 @@ class Team:
             if True not in holders:
                 raise TiledVAEError(f"The part {path} has gone. Is another decode writing the same output? Run again.")
             if sender := holders.index(True):
-                content = [path.read_bytes() if self.rank == sender else b""]
+                self._send(path, sender)
+
+    def _send(self, path: Path, sender: int) -> None:
+        """In pieces: a part in a lossless format can take gigabytes."""
+        with ExitStack() as stack:
+            source = stack.enter_context(path.open("rb")) if self.rank == sender else None
+            target = stack.enter_context(stack.enter_context(replacing(path)).open("wb")) if self.rank == 0 else None
+            while True:
+                piece = [source.read(_PIECE_BYTES) if source else b""]
                 with _naming_a_loss():
-                    distributed.broadcast_object_list(content, sender)
-                if self.rank == 0:
-                    with replacing(path) as partial:
-                        partial.write_bytes(content[0])
+                    distributed.broadcast_object_list(piece, sender)
+                if not piece[0]:
+                    return
+                if target:
+                    target.write(piece[0])
 
 
 def local_rank() -> int | None:
@@ -50,10 +60,19 @@ def local_rank() -> int | None:
     return None if rank < 0 else rank
 
 
+def is_first_rank() -> bool:
+    """For work that is not shared."""
+    with joined(torch.device("cpu")) as team:
+        return team.rank == 0
+
+
 @contextmanager
 def joined(device: torch.device) -> Iterator[Team]:
     if local_rank() is None:
         yield Team()
+        return
+    if distributed.is_initialized():  # by the caller's own program
+        yield Team(distributed.get_rank(), distributed.get_world_size())
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -1,7 +1,8 @@
 """Opening a video file, and learning from one pass over it what its header cannot be trusted with."""
 
 import itertools
-from collections.abc import Generator, Iterator
+import math
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -11,7 +12,8 @@ import av
 
 from ..errors import FileError
 from . import kinds
-from .colour import is_transparent
+from .colour import UNTAGGED, is_transparent
+from .sequences import sequence_at
 
 # No playlist or numbered name may lead to another file, or to the network.
 _ONLY_THIS_FILE = {"protocol_whitelist": "none", "pattern_type": "none"}
@@ -31,16 +33,20 @@ class VideoFile:
 
     def frames(self) -> Generator[av.VideoFrame, None, None]:
         decoder: Any = self.stream.codec_context
+        stated = {name: getattr(decoder, name) for name in ("colorspace", "color_primaries", "color_trc")}
         has_alpha = {key.lower(): value for key, value in self.stream.metadata.items()}.get("alpha_mode") == "1"
         if has_alpha and decoder.name in _WITH_ALPHA:
-            tags, decoder = decoder, av.CodecContext.create(_WITH_ALPHA[decoder.name], "r")
-            decoder.colorspace, decoder.color_range = tags.colorspace, tags.color_range
+            decoder = av.CodecContext.create(_WITH_ALPHA[decoder.name], "r")
+            decoder.colorspace, decoder.color_range = stated["colorspace"], self.stream.codec_context.color_range
         for packet in self.container.demux():
             if (start := packet.dts if packet.pts is None else packet.pts) is not None and packet.time_base:
                 self.read_seconds = max(self.read_seconds, float((start + (packet.duration or 0)) * packet.time_base))
             if packet.stream.index == self.stream.index:
                 for frame in decoder.decode(packet):
                     self.damaged |= frame.is_corrupt
+                    for name, number in stated.items():  # ProRes, for one, may be tagged in its container alone
+                        if getattr(frame, name) == UNTAGGED:
+                            setattr(frame, name, number)
                     yield frame
                 self.damaged |= packet.is_corrupt
 
@@ -55,7 +61,7 @@ class VideoFile:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[VideoFile]:
+def demuxer(path: Path, wanted: str = "a video") -> Iterator[av.container.InputContainer]:
     """FFmpeg's errors inside the block become ours too."""
     kind = kinds.kind_of(path)
     try:
@@ -65,19 +71,42 @@ def opened(path: Path) -> Iterator[VideoFile]:
             av.open(file, "r", container_options=_ONLY_THIS_FILE, metadata_errors="replace") as whole,
         ):
             if whole.format.name in _TEXT_FORMATS:
-                raise FileError(f"{path} is text, not a video. Give a video file.")
-            pictures = av.stream.Disposition.attached_pic
-            streams = [stream for stream in whole.streams.video if not stream.disposition & pictures]
-            if not streams:
-                raise no_frames(path)
-            stream = max(streams, key=lambda stream: bool(stream.disposition & av.stream.Disposition.default))
-            if stream.codec_context is None:
-                raise FileError(f"{path} is in a codec that FFmpeg does not read. Export it as H.264 or ProRes.")
-            yield VideoFile(whole, stream)
+                raise FileError(f"{path} is text, not {wanted}. Give {wanted}.")
+            yield whole
     except (av.FFmpegError, OSError) as error:
-        what = f"it is {kind}" if kind and "video" not in kind else "it is damaged, cut short or of another kind"
-        general = f"cannot be read as a video: {what} ({error.strerror}). Give a whole video file."
+        other = kind and "video" not in kind and kind != kinds.PICTURE
+        what = f"it is {kind}" if other else "it is damaged, cut short or of another kind"
+        general = f"cannot be read as {wanted}: {what} ({error.strerror}). Give a whole file."
         raise FileError(f"{path} {_REMEDIES.get(kind or '', general)}") from error
+
+
+def moving_picture(container: av.container.InputContainer) -> av.VideoStream | None:
+    """The stream that a player would show. Cover art is none."""
+    streams = [each for each in container.streams.video if not each.disposition & av.stream.Disposition.attached_pic]
+    return max(streams, key=lambda stream: bool(stream.disposition & av.stream.Disposition.default), default=None)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[VideoFile]:
+    with demuxer(path) as container:
+        if (stream := moving_picture(container)) is None:
+            raise no_frames(path)
+        if stream.codec_context is None:
+            raise FileError(f"{path} is in a codec that FFmpeg does not read. Export it as H.264 or ProRes.")
+        yield VideoFile(container, stream)
+
+
+def frames_of(path: Path) -> Generator[av.VideoFrame, None, None]:
+    """Of a file, or the first of each of its numbered pictures."""
+    pictures = sequence_at(path)
+    for each in pictures.files() if pictures else [path]:
+        with opened(each) as file:
+            if not pictures:
+                yield from file.frames()
+            elif frame := next(file.frames(), None):
+                yield frame
+            else:
+                raise no_frames(each)
 
 
 def no_frames(path: Path) -> FileError:
@@ -87,6 +116,9 @@ def no_frames(path: Path) -> FileError:
 
 def stored_size(path: Path) -> tuple[int, int, int]:
     """Frames, height and width, without decoding, and so quickly and nearly always rightly."""
+    if pictures := sequence_at(path):
+        files = pictures.files()
+        return len(files), *stored_size(files[0])[1:]
     with opened(path) as file:
         count = sum(bool(packet.size) and not packet.is_discard for packet in file.container.demux(file.stream))
         return count, file.stream.height, file.stream.width
@@ -100,15 +132,22 @@ class Survey(NamedTuple):
     transparent: bool
     by_comfyui: bool
     notes: list[str]
+    seconds: list[float]  # from the first frame to each, if they are unevenly spaced
 
 
-def survey(path: Path, max_frames: int) -> Survey:
+def survey(path: Path, max_frames: int, max_seconds: float, on_frame: Callable[[], None]) -> Survey:
     """It decodes: headers often miscount, and a damaged file then shows before any work starts."""
+    if pictures := sequence_at(path):
+        return _survey_pictures(path, pictures.files()[:max_frames], on_frame)
     with opened(path) as file:
-        first, times, transparent, notes = None, [], False, []
+        first, times, transparent, notes = None, list[Any](), False, []
         for frame in itertools.islice(file.frames(), max_frames):
             first, transparent = first or frame, transparent or is_transparent(frame)
             times.append(frame.pts)
+            on_frame()
+            if (frame.time or 0) - (first.time or 0) >= max_seconds:
+                max_frames = len(times)
+                break
         if first is None:
             raise no_frames(path)
         stream, read, stated = file.stream, file.read_seconds, file.stated_seconds()
@@ -123,11 +162,27 @@ def survey(path: Path, max_frames: int) -> Survey:
         if varies and rate:
             notes.append(
                 f"The frame rate varies, so its average, {float(rate):.4g}, is used: every frame and the duration are "
-                "kept. --frame-rate overrides it when decoding."
+                "kept. Set frame_rate (--frame-rate) to resample it to an even one."
             )
         by_comfyui = bool({"prompt", "workflow"} & {key.lower() for key in file.container.metadata})
         aspect = stream.sample_aspect_ratio or Fraction(1)
-        return Survey(first, len(times), rate, aspect, transparent, by_comfyui, notes)
+        seconds = [float((time - times[0]) * stream.time_base) for time in times] if varies else []
+        uneven = seconds if seconds == sorted(seconds) else []  # a spliced stream's clock starts again
+        return Survey(first, len(times), rate, aspect, transparent, by_comfyui, notes, uneven)
+
+
+def _survey_pictures(path: Path, files: list[Path], on_frame: Callable[[], None]) -> Survey:
+    found = survey(files[0], 1, math.inf, on_frame)
+    size, transparent = (found.first.width, found.first.height), False
+    for file, frame in zip(files, frames_of(path), strict=False):
+        on_frame()
+        if (frame.width, frame.height) != size:
+            raise FileError(
+                f"{file} is {frame.width} x {frame.height} pixels, but {files[0].name} is {size[0]} x {size[1]}. "
+                "Make the pictures of a sequence the same size."
+            )
+        transparent = transparent or is_transparent(frame)
+    return found._replace(frames=len(files), frame_rate=None, transparent=transparent, notes=[])
 
 
 def _frame_rate(file: VideoFile, times: list[Any], last_duration: int | None) -> tuple[Fraction | None, bool]:

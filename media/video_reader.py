@@ -1,8 +1,8 @@
-"""Reading a video file in pieces, as a player would show it."""
+"""Reading a video file, or numbered pictures, in pieces, as a player would show it."""
 
-import itertools
 import math
-from collections.abc import Generator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import av
@@ -12,19 +12,30 @@ from torch import Tensor
 
 from ..errors import FileError
 from .colour import Colour, Converter
-from .video_file import opened, survey
+from .video_file import frames_of, survey
 
 
 class VideoReader:
-    """Upright frames in [-1, 1]: RGB, or RGBA if any pixel is transparent. Use it in a `with` block."""
+    """Upright frames in [-1, 1]: RGB, or RGBA if any pixel is transparent. Use it in a `with` block.
 
-    def __init__(self, path: Path, max_frames: int, colour: Colour | None = None) -> None:
-        found = survey(path, max_frames)
+    It ends after `max_frames`, or with the first frame from `max_seconds` on. `on_frame` may raise to cancel.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        max_frames: int = 2**62,
+        colour: Colour | None = None,
+        max_seconds: float = math.inf,
+        on_frame: Callable[[], None] = lambda: None,
+    ) -> None:
+        found = survey(path, max_frames, max_seconds, on_frame)
         try:
             self._converter = Converter(found.first, colour or Colour(), found.by_comfyui)
         except FileError as error:
             raise FileError(f"{path} {error}") from None
         self.path, self.frame_rate, self.notes = path, found.frame_rate, found.notes + self._converter.notes
+        self.seconds, self._on_frame = found.seconds, on_frame
 
         # The display matrix shows the pixel (x, y) at (a x + c y, b x + d y).
         matrix = found.first.side_data.get("DISPLAYMATRIX")
@@ -37,8 +48,9 @@ class VideoReader:
         size = found.first.height, found.first.width
         height, width = size[::-1] if self._transposed else size
         self.pixel_aspect = 1 / found.pixel_aspect if self._transposed else found.pixel_aspect
+        self.facts = replace(self._converter.facts, frame_rate=self.frame_rate, pixel_aspect=self.pixel_aspect)
         self.shape = found.frames, height, width, 3 + found.transparent
-        self._frames, self._position = self._decode(), 0
+        self._frames, self._position = frames_of(path), 0
 
     def __enter__(self) -> "VideoReader":
         return self
@@ -47,21 +59,25 @@ class VideoReader:
         self._frames.close()
 
     def frames(self, lo: int, hi: int) -> Tensor:
-        """[hi - lo, H, W, C]. Going backwards decodes from the start again."""
-        if lo < self._position:
-            self._frames.close()
-            self._frames, self._position = self._decode(), 0
+        """[hi - lo, H, W, C]"""
         result = torch.empty(hi - lo, *self.shape[1:])
-        wanted = itertools.islice(self._frames, lo - self._position, hi - self._position)
-        try:
-            for target, frame in zip(result, wanted, strict=True):
-                values = self._converter.values(frame, alpha=self.shape[3] == 4)
-                target.copy_((values.transpose(0, 1) if self._transposed else values).flip(self._flipped))
-        except (ValueError, av.FFmpegError) as error:
-            raise FileError(f"{self.path} changed or broke while it was read ({error}). Try again.") from error
-        self._position = hi
+        for number, target in enumerate(result, lo):
+            target.copy_(self.picture(number))
         return result.mul_(2).sub_(1)
 
-    def _decode(self) -> Generator[av.VideoFrame, None, None]:
-        with opened(self.path) as file:
-            yield from file.frames()
+    def pictures(self) -> Iterator[Tensor]:
+        return map(self.picture, range(self.shape[0]))
+
+    def picture(self, number: int) -> Tensor:
+        """[H, W, C] in [0, 1]. Going backwards decodes from the start again."""
+        if number < self._position:
+            self._frames.close()
+            self._frames, self._position = frames_of(self.path), 0
+        try:
+            while self._position <= number:
+                self._on_frame()
+                frame, self._position = next(self._frames), self._position + 1
+            values = self._converter.values(frame, alpha=self.shape[3] == 4)
+        except (FileError, StopIteration, av.FFmpegError) as error:
+            raise FileError(f"{self.path} changed or broke while it was read ({error}). Try again.") from error
+        return (values.transpose(0, 1) if self._transposed else values).flip(self._flipped)

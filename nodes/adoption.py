@@ -10,9 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import FileError, InputError
+from ..media.facts import LATENT_VALUES
 from ..vae.families.layout import Layout
+from ..vae.families.wan_statistics import rescaled
 from ..vae.loading import opened, recognise
-from ..vae.video_vae import KERNELS, LATENT_SCALINGS, check_choice
+from ..vae.source import check_choice
+from ..vae.video_vae import KERNELS, LATENT_SCALINGS
 from . import changes, network_calls, stock_network, versions
 from .bounded_vae import BoundedVAE, to_unit_range
 from .managed_model import ManagedModel, managed
@@ -87,6 +90,17 @@ def routed(vae: Any, verb: str, values: Any) -> tuple[Any, str | None]:
     if not obstacle and changes.is_replaced(vae, verb):
         obstacle = f"another node replaced its {verb}"
     return vae, obstacle or vae.obstacle(verb, values)
+
+
+def as_held(vae: Any, latent: Tensor, values: str, wanted: str) -> Tensor:
+    """From "raw" or "normalised" values to the other, around a VAE's own code."""
+    for each in values, wanted:
+        check_choice("latent_values", each, LATENT_VALUES)
+    if values == wanted:
+        return latent
+    if not isinstance(vae, BoundedVAE):
+        raise InputError("This pack does not know that VAE's statistics. Set latent_values to raw.")
+    return rescaled(latent, wanted) if vae.layout.normalises else latent
 
 
 def _wrapped(vae: Any) -> BoundedVAE:

@@ -6,6 +6,7 @@ was made, is honoured. Where the engine would not give the stock result, `obstac
 
 import copy
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..media.footage import Footage
 from ..tiling.settings import Tiling
 from ..vae.decoding import Latents, placeholder
 from ..vae.encoding import PAD_REMEDY, Pixels
@@ -32,7 +34,7 @@ from .managed_model import ManagedModel
 from .model_view import NO_LAYERS, model_behind, view_of
 from .rescue import rescuing
 
-_STOCK_PAD_REMEDY = "To keep them, encode with Tiled Spatial Encode and set its extra_frames to pad."
+_STOCK_PAD_REMEDY = r"To keep them, encode with Tiled Spatial Encode and set its \1 to pad."
 
 
 def _estimate(verb: str) -> property:
@@ -224,19 +226,30 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
     def latents(self, latent: Tensor, conditioning: Conditioning | None = None, **part: Any) -> Latents:
         return Latents(self.layout, latent, conditioning or self._conditioning(), **part)
 
-    def pixels(self, pixels: Tensor, extra_frames: str = "trim") -> Pixels:
-        """`pixels` is one clip [F, H, W, C], or several."""
+    def pixels(self, clip: Tensor | Footage, **fitting: Any) -> Pixels:
+        """A tensor is one clip [F, H, W, C], or several. Footage is read in pieces, unless another pack's code is to
+        see it first."""
+        own_input, own_crop = (not changes.is_stock(each) for each in (self.process_input, self.vae_encode_crop_pixels))
+        own_alpha = getattr(self, "pad_channel_value", 1) != 1 and clip.shape[-1] < self.layout.input_channels
+        if isinstance(clip, Footage) and not (own_input or own_crop or own_alpha or getattr(self, "not_video", False)):
+            return Pixels(self.layout, clip, **fitting).taken_from(clip)
+        pixels = as_image(clip)
         if pixels.ndim not in (4, 5):
             raise InputError(f"The pixels have the shape {list(pixels.shape)}. Give [frames, height, width, channels].")
         layout, channels = self.layout, pixels.shape[-1]
         clips = pixels if pixels.ndim == 5 else pixels[:, None] if getattr(self, "not_video", False) else pixels[None]
-        own_input = not changes.is_stock(self.process_input)
-        own_padding = channels < layout.input_channels and (channels < 3 or getattr(self, "pad_channel_value", 1) != 1)
-        if own_input or own_padding or not changes.is_stock(self.vae_encode_crop_pixels):
+        if own_input or own_crop or own_alpha or channels < min(3, layout.input_channels):
             clips = self.vae_encode_crop_pixels(clips.flatten(0, 1)).unflatten(0, (len(clips), -1))
         if own_input:
             clips = self.process_input(clips.movedim(4, 1)).movedim(1, 4)
-        return Pixels(layout, clips[..., :4], extra_frames, not own_input or network_calls.in_unit_range(layout))
+        source = Pixels(
+            layout, clips[..., :4], unit_range=not own_input or network_calls.in_unit_range(layout), **fitting
+        )
+        if clips.shape[2:4] != pixels.shape[-3:-1] and fitting.get("extra_pixels") == "pad":
+            source.warnings.append("extra_pixels = pad is ignored: with another node's changes, the VAE crops first.")
+        if isinstance(clip, Footage):
+            source.taken_from(clip).warnings.append("Another node changed how this VAE reads pixels, so all are held.")
+        return source
 
     def job(
         self,
@@ -277,14 +290,18 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
 
         limits = Tiling(None, least(frames, self.tiling.tile_frames), least(*sides, self.tiling.tile_size))
         job = self.job(source, limits, at_most=bool(frames or sides))
-        for text in [*source.warnings, *job.plan.notes[-1:] * job.plan.overdrawn]:
-            reports.tell(text.replace(PAD_REMEDY, _STOCK_PAD_REMEDY))
+        for text in job.plan.warnings:
+            reports.tell(re.sub(PAD_REMEDY.format(r"(\w+)"), _STOCK_PAD_REMEDY, text))
         return job
 
     def _working_bytes(self, verb: str, shape: torch.Size, dtype: torch.dtype) -> int:
         values = placeholder(shape)
         source = self.latents(values) if verb == "decode" else Pixels(self.layout, values.movedim(1, -1))
         return self.job(source, Tiling(), lender=Estimator).plan.working_bytes
+
+
+def as_image(clip: Tensor | Footage) -> Tensor:
+    return clip if isinstance(clip, Tensor) else clip.frames(0, clip.shape[0]).add_(1).div_(2)
 
 
 def to_unit_range(pixels: Tensor) -> Tensor:

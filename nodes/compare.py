@@ -12,9 +12,10 @@ from ..measuring.measure import Measured, measure
 from ..tiling.device.memory import gib_text
 from ..tiling.settings import Tiling
 from . import inputs, lending, reports
-from .adoption import routed
-from .decode import as_images, own_images
-from .latents import source_frames, video_part
+from .adoption import as_held, routed
+from .decode import as_images, own_images, source_of, without_padding
+from .inputs import Part
+from .latents import video_part
 from .rescue import rescuing
 from .stock import stock_twin
 
@@ -41,8 +42,7 @@ class CompareVideoVAEDecode(io.ComfyNode):
             category=inputs.CATEGORY,
             description="Decodes a latent exactly and with the stock tiled decoder, and shows where they differ.",
             inputs=[
-                inputs.samples_input(),
-                inputs.vae_input(),
+                *inputs.required("samples", "vae"),
                 stock_input("tile_size", 512, 64, 32, "pixels"),
                 stock_input("overlap", 64, 0, 32, "pixels"),
                 stock_input("temporal_size", 64, 8, 4, "frames"),
@@ -53,8 +53,7 @@ class CompareVideoVAEDecode(io.ComfyNode):
                     optional=True,
                     tooltip="Also run the stock untiled decoder, which may need far more memory.",
                 ),
-                *inputs.tiling_inputs(),
-                inputs.host_input(),
+                *inputs.optional(*inputs.TILING, "host_gib", "latent_values"),
             ],
             outputs=[
                 io.Image.Output("comparison", display_name="comparison", tooltip="Ours, stock, and a heat map."),
@@ -72,16 +71,18 @@ class CompareVideoVAEDecode(io.ComfyNode):
         stock_temporal_size: int = 64,
         stock_temporal_overlap: int = 8,
         include_plain: bool = False,
+        latent_values: str = "raw",
         **tiling: Any,
     ) -> io.NodeOutput:
         with rescuing(samples) as insure:
             settings, latent = Tiling.from_inputs(**tiling), video_part(samples["samples"])
-            (vae, obstacle), frames = routed(vae, "decode", latent), source_frames(samples)
+            (vae, obstacle), scale = routed(vae, "decode", latent), 1
             if obstacle:
-                ours = measure(lambda: own_images(vae, samples), vae.device)
+                ours = measure(lambda: own_images(vae, samples, latent_values), vae.device)
+                latent = as_held(vae, latent, latent_values, "raw")
                 stock, stock_network, notes = vae, True, [reports.not_tiled(obstacle)]
             else:
-                source = vae.latents(latent, source_frames=frames)
+                source, scale = source_of(vae, samples, Part(), latent_values), vae.layout.output_scale
                 job = insure(vae.job(source, settings))
                 ours = measure(lambda: as_images(vae, job.run(reports.progress())), vae.device)
                 (stock, stock_network), latent = stock_twin(vae), source.latent
@@ -94,7 +95,9 @@ class CompareVideoVAEDecode(io.ComfyNode):
 
             def by_stock(node: Any, *sizes: int) -> Measured:
                 run = measure(lambda: node().decode(stock, {"samples": latent}, *sizes)[0], vae.device)
-                return run._replace(result=run.result.unflatten(0, (len(latent), -1))[:, :frames].flatten(0, 1))
+                return run._replace(
+                    result=without_padding(run.result.unflatten(0, (len(latent), -1)), samples, scale).flatten(0, 1)
+                )
 
             sizes = stock_tile_size, stock_overlap, stock_temporal_size, stock_temporal_overlap
             theirs = {"Stock tiled": by_stock(stock_nodes.VAEDecodeTiled, *sizes)}

@@ -5,7 +5,8 @@ from comfy_api.latest import ComfyExtension, io
 from .compare import CompareVideoVAEDecode
 from .decode import TiledTemporalDecode, TimestepConditionedDecode
 from .demo_clip import VideoVAEDemoClip
-from .encode import TiledSpatialEncode
+from .encode import TiledEncodeVideo, TiledSpatialEncode
+from .latent_files import LoadVideoLatent, SaveVideoLatent
 from .loaders import TiledVideoVAELoader, VideoVAETiling
 from .to_video import TiledDecodeToVideo
 
@@ -21,4 +22,7 @@ class TiledVideoVAEExtension(ComfyExtension):
             TiledDecodeToVideo,
             CompareVideoVAEDecode,
             VideoVAEDemoClip,
+            TiledEncodeVideo,
+            SaveVideoLatent,
+            LoadVideoLatent,
         ]

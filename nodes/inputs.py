@@ -1,103 +1,89 @@
-"""Inputs and outputs that several nodes share. Their names and order are in users' saved workflows."""
+"""The nodes' inputs. Their names and order are in users' saved workflows."""
 
 from typing import Any, NamedTuple
 
 from comfy_api.latest import io
 
+from ..descriptions import INPUTS
 from ..errors import InputError
+from ..media.colour import MATRICES, RANGES
+from ..media.facts import LATENT_VALUES
+from ..media.formats import FORMATS, QUALITIES
 from ..tiling.graph.span import Size
 from ..tiling.settings import Tiling
+from ..vae.encoding import EXTRA_FRAMES, EXTRA_PIXELS
+from ..vae.network import Conditioning
 from ..vae.part import Crop, box_of
 from ..vae.source import MAX_FRAMES, MAX_SIDE_PIXELS
 from ..vae.video_vae import KERNELS, LATENT_SCALINGS
+from . import versions
 
 CATEGORY = "latent/tiled video VAE"
+PRECISIONS, DEVICES = ("auto", "bfloat16", "float16", "float32"), ("auto", "gpu", "cpu")
+TILING = ("memory_gib", "tile_frames", "tile_size")
+PART = ("first_frame", "frame_count", "crop_x", "crop_y", "crop_width", "crop_height")
+_Spec = tuple[Any, dict[str, Any]]
 
 
-def samples_input() -> Any:
-    return io.Latent.Input("samples", tooltip="A video latent. Of an audio and video latent, the video is decoded.")
+def _whole(least: int, most: int, default: int = 0, **more: Any) -> _Spec:
+    return io.Int, {"default": default, "min": least, "max": most, **more}
 
 
-def vae_input() -> Any:
-    return io.Vae.Input(
-        "vae", tooltip="A Wan, LTX or tiny video VAE, from any loader. Any other runs its own code, untiled."
-    )
+def _real(most: float, default: float = 0, step: float = 0.05) -> _Spec:
+    return io.Float, {"default": default, "min": 0, "max": most, "step": step, "round": 0.0001}
 
 
-def tiling_inputs() -> list[Any]:
-    return [
-        io.Float.Input(
-            "memory_gib",
-            default=0,
-            min=0,
-            max=4096,
-            step=0.05,
-            round=0.0001,
-            optional=True,
-            tooltip="All that a call allocates on the device, in GiB, apart from the loaded weights and the result. "
-            "0: automatic, from what is free.",
-        ),
-        io.Int.Input(
-            "tile_frames",
-            default=0,
-            min=0,
-            max=MAX_FRAMES,
-            optional=True,
-            tooltip="Tile length in latent frames (4 frames each for Wan, 8 for LTX). 0: automatic.",
-        ),
-        io.Int.Input(
-            "tile_size",
-            default=0,
-            min=0,
-            max=MAX_SIDE_PIXELS,
-            step=8,
-            optional=True,
-            tooltip="Tile height and width in pixels. 0: automatic. It changes speed and memory, not the result.",
-        ),
-    ]
+def _choice(options: Any, default: str | None = None) -> _Spec:
+    return io.Combo, {"options": list(options), "default": default or next(iter(options))}
 
 
-def overlap_input() -> Any:
-    return io.Int.Input(
-        "temporal_overlap",
-        default=-1,
-        min=-1,
-        max=MAX_FRAMES,
-        optional=True,
-        tooltip="-1: the exact result. From 0 up: stable-diffusion.cpp's approximate tiles for LTX, with this "
-        "many latent frames of look-ahead. It must be smaller than tile_frames (4 when automatic).",
-    )
-
-
-def host_input() -> Any:
-    return io.Float.Input(
-        "host_gib",
-        default=0,
-        min=0,
-        max=65536,
-        step=0.05,
-        round=0.0001,
-        optional=True,
-        tooltip="All that a call allocates in the computer's RAM, in GiB, its result included. To stay within it, a "
-        "long clip is worked on in stretches, which repeats some work. 0: automatic, from what is free.",
-    )
-
-
-_PART = {
-    "first_frame": (-MAX_FRAMES, MAX_FRAMES, "The first frame to decode, from 0. Negative: counted from the end."),
-    "frame_count": (0, MAX_FRAMES, "How many frames to decode. 0: all up to the end."),
-    "crop_x": (0, MAX_SIDE_PIXELS, "The left edge of the part to decode, in pixels."),
-    "crop_y": (0, MAX_SIDE_PIXELS, "The top edge of the part to decode, in pixels."),
-    "crop_width": (0, MAX_SIDE_PIXELS, "The width of the part to decode, in pixels. 0: up to the right edge."),
-    "crop_height": (0, MAX_SIDE_PIXELS, "The height of the part to decode, in pixels. 0: down to the bottom edge."),
+_SPECS: dict[str, _Spec] = {
+    "samples": (io.Latent, {}),
+    "vae": (io.Vae, {}),
+    "pixels": (io.Image, {}),
+    "audio": (io.Audio, {}),
+    **dict.fromkeys(["video", "earlier_video"], (io.Video, {})),
+    "precision": _choice(PRECISIONS),
+    "device": _choice(DEVICES),
+    "kernels": _choice(KERNELS),
+    "latent_scaling": _choice(LATENT_SCALINGS),
+    "latent_values": _choice(LATENT_VALUES),
+    "extra_frames": _choice(EXTRA_FRAMES),
+    "extra_pixels": _choice(EXTRA_PIXELS),
+    "colour_matrix": _choice(["auto", *MATRICES]),
+    "colour_range": _choice(["auto", *RANGES]),
+    "quality": _choice(QUALITIES, "high"),
+    "format": _choice(FORMATS),
+    "memory_gib": _real(4096),
+    "host_gib": _real(65536),
+    "frame_rate": _real(1000, 24, step=1),
+    "source_frame_rate": _real(1000, step=1),
+    "decode_timestep": _real(1, Conditioning.timestep, step=0.005),
+    "decode_noise_scale": _real(1, Conditioning.noise_scale, step=0.005),
+    "seed": _whole(0, 2**64 - 1, control_after_generate=versions.fixed_seed()),
+    "temporal_overlap": _whole(-1, MAX_FRAMES, -1),
+    "last_frames": _whole(1, MAX_FRAMES, 1),
+    "first_number": _whole(0, 10**9 - 1, 1),
+    **dict.fromkeys(["first_frame", "source_first_frame"], _whole(-(10**7), 10**7)),
+    **dict.fromkeys(["tile_frames", "frame_count", "source_frame_count", "repeated_frames"], _whole(0, MAX_FRAMES)),
+    **dict.fromkeys(["tile_size", "width", "height"], _whole(0, MAX_SIDE_PIXELS, step=8)),
+    **dict.fromkeys(PART[2:], _whole(0, MAX_SIDE_PIXELS)),
+    "filename_prefix": (io.String, {"default": "video/ComfyUI"}),
 }
 
 
-def part_inputs() -> list[Any]:
-    return [
-        io.Int.Input(name, default=0, min=least, max=most, optional=True, tooltip=tooltip)
-        for name, (least, most, tooltip) in _PART.items()
-    ]
+def one(key: str, optional: bool = True, **changes: Any) -> Any:
+    """A key that starts with "source_" is an encoder's input, and its name is the rest."""
+    kind, options = _SPECS[key]
+    return kind.Input(key.removeprefix("source_"), tooltip=INPUTS[key], optional=optional, **options | changes)
+
+
+def required(*keys: str) -> list[Any]:
+    return [one(key, optional=False) for key in keys]
+
+
+def optional(*keys: str) -> list[Any]:
+    return list(map(one, keys))
 
 
 class Part(NamedTuple):
@@ -129,28 +115,6 @@ def split(values: dict[str, Any]) -> tuple[Tiling, Part]:
     """A node's settings."""
     part = {name: value for name, value in values.items() if name in Part._fields}
     return Tiling.from_inputs(**{name: value for name, value in values.items() if name not in part}), Part(**part)
-
-
-def scaling_input() -> Any:
-    return io.Combo.Input(
-        "latent_scaling",
-        options=list(LATENT_SCALINGS),
-        default="auto",
-        optional=True,
-        tooltip="For tiny Wan VAEs only: taew files take normalised latents, lighttae files raw ones. "
-        "Change it if the colours come out washed or burnt.",
-    )
-
-
-def kernels_input() -> Any:
-    return io.Combo.Input(
-        "kernels",
-        options=list(KERNELS),
-        default="auto",
-        optional=True,
-        tooltip="auto: the fastest that this device can run. plain: only what torch runs by itself, with no Triton "
-        "and no Winograd. Try it after a crash or a wrong picture.",
-    )
 
 
 def plan_output() -> Any:

@@ -1,6 +1,7 @@
-"""Reading and marking a LATENT."""
+"""Reading a LATENT, and marking it with its clip's facts."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,12 @@ import folder_paths
 import torch
 from torch import Tensor
 
-from ..errors import FileError
-from ..media.latent_file import read_header, read_latent
+from ..errors import FileError, InputError
+from ..media.facts import ClipFacts
+from ..media.latent_file import TENSOR, read_header, write_slabs
+from ..media.latents import read_latent
 
-_PADDING = "tiled_video_vae_padding"  # on a LATENT: [its batch, its latent frames, the frames of its source]
+_CLIP = "tiled_video_vae_clip"  # on a LATENT: the facts as metadata, and the shape that they were noted for
 
 
 def parts(samples: Any) -> list[Tensor]:
@@ -23,28 +26,39 @@ def video_part(samples: Any) -> Tensor:
     return parts(samples)[0]
 
 
-def padded(samples: Tensor, frames: int) -> dict[str, Any]:
-    return {"samples": samples, _PADDING: [len(samples), samples.shape[2], frames]}
+def marked(samples: Any, facts: ClipFacts) -> dict[str, Any]:
+    return {"samples": samples, _CLIP: {"shape": list(video_part(samples).shape), "facts": facts.as_metadata()}}
 
 
-def source_frames(latent: dict[str, Any]) -> int | None:
-    """The count to cut the decoded clips to. In doubt it is None: padding may show, but no real frame is lost."""
+def facts_of(latent: dict[str, Any]) -> ClipFacts:
+    """In doubt the length and the size are unknown: padding may then show, but nothing real is lost."""
     video = video_part(latent["samples"])
     if not isinstance(video, Tensor) or video.ndim != 5:
-        return None
-    if _PADDING not in latent:
-        return _frames_on_file(video)
-    # Nodes that trim, extend, join or pick from latents copy the first one's keys.
-    batch, latent_frames, frames = latent[_PADDING]
-    same_clips = len(video) == batch or all(torch.equal(item, video[0]) for item in video[1:])
-    return int(frames) if video.shape[2] == latent_frames and same_clips and "batch_index" not in latent else None
+        return ClipFacts()
+    if _CLIP not in latent:
+        return _facts_on_file(video)
+    # Nodes that trim, extend, scale, join or pick from latents copy the first one's keys.
+    shape, facts = latent[_CLIP]["shape"], ClipFacts.from_metadata(latent[_CLIP]["facts"])
+    same_clips = len(video) == shape[0] or all(torch.equal(item, video[0]) for item in video[1:])
+    same_clips = same_clips and "batch_index" not in latent
+    if not (same_clips and video.shape[2] == shape[2]):
+        facts = replace(facts, frames=None, start_seconds=None)
+    return facts if same_clips and list(video.shape[3:]) == shape[3:] else replace(facts, width=None, height=None)
 
 
-def _frames_on_file(video: Tensor) -> int | None:
+def _facts_on_file(video: Tensor) -> ClipFacts:
     """LoadLatent drops a file's metadata, so look for the file that holds these very values."""
     for path in Path(folder_paths.get_input_directory()).glob("*.latent"):
         with suppress(FileError):
             header = read_header(path)
-            if header.frames and header.shape == video.shape and torch.equal(read_latent(path)[0].to(video), video):
-                return header.frames
-    return None
+            may_be = header.facts.known() and header.shapes[TENSOR] == video.shape
+            if may_be and torch.equal(read_latent(path).samples.to(video), video):
+                return header.facts
+    return ClipFacts()
+
+
+def save(path: Path, latent: dict[str, Any], metadata: dict[str, str]) -> None:
+    video, *others = parts(latent["samples"])
+    if len(others) > 1 or video.ndim < 3 or not video.numel():
+        raise InputError("This is neither a video latent, nor an audio and video one. Connect one of those.")
+    write_slabs(path, video.shape, [video], metadata | facts_of(latent).as_metadata(), *others)

@@ -9,15 +9,16 @@ import torch
 from comfy_api.latest import io
 
 from ..demo import DEMO_VAE
-from ..errors import FileError, InputError
+from ..descriptions import INPUTS
+from ..errors import FileError
 from ..tiling.settings import Tiling
 from ..vae.loading import DTYPES
-from ..vae.video_vae import KERNELS, LATENT_SCALINGS, check_choice
+from ..vae.source import check_choice
+from ..vae.video_vae import KERNELS, LATENT_SCALINGS
 from . import inputs, reports
 from .adoption import bounded, from_file, routed
 from .bounded_vae import BoundedVAE
 
-_PRECISIONS = ["auto", "bfloat16", "float16", "float32"]
 _DEVICES = {"auto": management.vae_device, "gpu": management.get_torch_device, "cpu": lambda: torch.device("cpu")}
 
 
@@ -58,27 +59,8 @@ class TiledVideoVAELoader(io.ComfyNode):
             category=inputs.CATEGORY,
             description="Loads a Wan, LTX or tiny video VAE. Every node that takes it then tiles exactly, by itself.",
             inputs=[
-                io.Combo.Input(
-                    "vae_name",
-                    options=list(_files()),
-                    tooltip="A safetensors, GGUF or .pth file in models/vae or models/vae_approx.",
-                ),
-                io.Combo.Input(
-                    "precision",
-                    options=_PRECISIONS,
-                    default="auto",
-                    optional=True,
-                    tooltip="auto: as ComfyUI would choose. float16 can overflow in the LTX VAEs.",
-                ),
-                io.Combo.Input(
-                    "device",
-                    options=list(_DEVICES),
-                    default="auto",
-                    optional=True,
-                    tooltip="Where tiles run. auto: ComfyUI's VAE device, which follows --cpu-vae.",
-                ),
-                inputs.scaling_input(),
-                inputs.kernels_input(),
+                io.Combo.Input("vae_name", options=list(_files()), tooltip=INPUTS["vae_name"]),
+                *inputs.optional("precision", "device", "latent_scaling", "kernels"),
             ],
             outputs=[io.Vae.Output(tooltip="A VAE that stock nodes accept.")],
         )
@@ -95,8 +77,8 @@ class TiledVideoVAELoader(io.ComfyNode):
         path = _files().get(vae_name.replace("\\", "/"))
         if path is None:
             raise FileError(f"{vae_name} is not in models/vae or models/vae_approx. Put it there, or choose another.")
-        if precision not in _PRECISIONS or device not in _DEVICES:  # ComfyUI does not check linked values
-            raise InputError(f"precision must be one of {_PRECISIONS} and device one of {list(_DEVICES)}.")
+        check_choice("precision", precision, inputs.PRECISIONS)  # ComfyUI does not check linked values
+        check_choice("device", device, inputs.DEVICES)
         vae = from_file(path, _DEVICES[device](), DTYPES.get(precision), latent_scaling, kernels)
         return _announce(vae)
 
@@ -110,11 +92,8 @@ class VideoVAETiling(io.ComfyNode):
             category=inputs.CATEGORY,
             description="Gives any Wan or LTX VAE exact tiling within a memory budget, in every node that takes it.",
             inputs=[
-                inputs.vae_input(),
-                *inputs.tiling_inputs(),
-                inputs.scaling_input(),
-                inputs.kernels_input(),
-                inputs.host_input(),
+                *inputs.required("vae"),
+                *inputs.optional(*inputs.TILING, "latent_scaling", "kernels", "host_gib"),
             ],
             outputs=[io.Vae.Output(tooltip="The same VAE, bounded. The original is left as it was.")],
         )

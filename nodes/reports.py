@@ -14,14 +14,14 @@ from ..tiling.running.executor import Progress
 from ..vae.job import Job
 
 
-def shown(text: str, *outputs: Any) -> io.NodeOutput:
+def shown(text: str, *outputs: Any, **files: Any) -> io.NodeOutput:
     """`text` appears on the node, by way of web/show_plan.js, and in the API's history."""
-    return io.NodeOutput(*outputs, ui={"text": [text]})
+    return io.NodeOutput(*outputs, ui={"text": [text], **files})
 
 
-def with_text(text: str, *outputs: Any) -> io.NodeOutput:
+def with_text(text: str, *outputs: Any, **files: Any) -> io.NodeOutput:
     """`text` is the last output too."""
-    return shown(text, *outputs, text)
+    return shown(text, *outputs, text, **files)
 
 
 def plan_text(job: Job, started: float) -> str:
@@ -41,7 +41,7 @@ def tell(text: str) -> None:
         sys.modules["server"].PromptServer.instance.send_progress_text(text, running.node_id)
 
 
-def check_cancel(done: int, total: int) -> None:
+def check_cancel(*_: int) -> None:
     management.throw_exception_if_processing_interrupted()
 
 
@@ -50,7 +50,7 @@ def progress() -> Progress:
     bar = comfy.utils.ProgressBar(1)
 
     def update(done: int, total: int) -> None:
-        check_cancel(done, total)  # the bar checks too, but not at every update
+        check_cancel()  # the bar checks too, but not at every update
         bar.update_absolute(done, total)
 
     return update

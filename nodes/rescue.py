@@ -1,7 +1,7 @@
 """Saving a LATENT when its decode fails, or may get the process killed."""
 
+import hashlib
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,10 +11,10 @@ import comfy.model_management as management
 import folder_paths
 
 from ..errors import TiledVAEError
-from ..media.latent_file import write_latent
 from ..tiling.device.shortage import DeviceFullError, Shortage, shortage_in
 from ..vae.job import Job
-from .latents import parts, source_frames
+from . import folders
+from .latents import facts_of, parts, save
 
 _SAVED = "The latent was saved as"
 
@@ -25,12 +25,13 @@ def rescuing(latent: dict[str, Any]) -> Iterator[Callable[[Job], Job]]:
 
     Pass the job through what this yields. If it takes more host memory than is free, the latent is on disk meanwhile.
     """
-    saved: list[Path] = []
+    insured: list[Path] = []
 
     def insure(job: Job) -> Job:
-        if job.plan.overdrawn:
+        if job.plan.overdrawn and not (path := _path_for(latent)).exists():
             with suppress(TiledVAEError):
-                saved.extend(_save(latent))
+                save(path, latent, {})
+                insured.append(path)
         return job
 
     try:
@@ -40,29 +41,30 @@ def rescuing(latent: dict[str, Any]) -> Iterator[Callable[[Job], Job]]:
             raise
         ours = isinstance(error, TiledVAEError)
         kind = type(error) if ours else DeviceFullError if shortage_in(error) is Shortage.DEVICE else RuntimeError
-        cause, kept, saved = str(error) if ours else f"{type(error).__name__}: {error}", saved, []
-        raise kind(f"{cause}\n{_whereabouts(latent, kept)}") from error
+        insured.clear()
+        raise kind(f"{error if ours else f'{type(error).__name__}: {error}'}\n{_rescued(latent)}") from error
     finally:
-        for path in saved:
+        for path in insured:
             path.unlink(missing_ok=True)
 
 
-def _save(latent: dict[str, Any]) -> Iterator[Path]:
-    folder = Path(folder_paths.get_output_directory(), "latents")
-    stem = f"rescued_{time.strftime('%Y%m%d_%H%M%S')}_{uuid.uuid4().hex[:6]}"
-    for number, part in enumerate(parts(latent["samples"])):
-        path = folder / f"{stem}{f'_audio{number}' if number else ''}.latent"
-        write_latent(path, part.shape, [part], None if number else source_frames(latent))
-        yield path
-
-
-def _whereabouts(latent: dict[str, Any], saved: list[Path]) -> str:
-    try:
-        saved.extend(() if saved else _save(latent))
-    except Exception as error:  # the decode's own error matters more
-        if not saved:
-            return f"The latent could not be saved either: {error}"
-    return (
-        f"{_SAVED} {' and '.join(map(str, saved))}. Copy it to the input folder and open it with LoadLatent, "
-        "or use `tiled-video-vae decode`."
+def _path_for(latent: dict[str, Any]) -> Path:
+    """The same for the same latent, so that a retry saves no second copy."""
+    folder, digest = (
+        Path(folder_paths.get_output_directory(), "latents"),
+        hashlib.sha256(repr(facts_of(latent)).encode()),
     )
+    for part in parts(latent["samples"]):
+        digest.update(repr(part.shape).encode())
+        digest.update(part.detach().cpu().float().contiguous().numpy().data)
+    ending = f"{digest.hexdigest()[:10]}.latent"
+    return next(folder.glob(f"rescued_*_{ending}"), folder / f"rescued_{time.strftime('%Y%m%d_%H%M%S')}_{ending}")
+
+
+def _rescued(latent: dict[str, Any]) -> str:
+    try:
+        if not (path := _path_for(latent)).exists():
+            save(path, latent, {})
+    except Exception as error:  # the decode's own error matters more
+        return f"The latent could not be saved either: {error}"
+    return f"{_SAVED} {folders.shown(path)}. Open it with Load Video Latent, after pressing R to list it."

@@ -2,12 +2,10 @@
 
 import time
 import uuid
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from fractions import Fraction
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_management as management
 import folder_paths
@@ -16,40 +14,79 @@ from comfy_execution.utils import get_executing_context
 from torch import Tensor
 
 from ..errors import InputError
+from ..media.formats import Encoding
 from ..media.joining import Earlier
 from ..media.recording import Film, Run, cache_in, discard, record
-from ..media.video_writer import ALPHA_DROPPED, QUALITIES, Encoding, Sound
-from ..tiling.graph.span import size_of
-from ..vae.filming import Filming
+from ..media.sequences import Numbered
+from ..tiling.graph.span import Box, size_of
+from ..tiling.settings import Tiling
+from ..vae.filming import Filming, encoding_for, encoding_of
+from ..vae.job import Job
 from ..vae.part import box_of
-from ..vae.source import MAX_FRAMES
-from . import changes, inputs, reports, versions
+from . import changes, folders, inputs, reports, versions, videos
 from .adoption import routed
 from .decode import as_images, own_images, source_of
-from .latents import video_part
+from .inputs import Part
+from .latents import facts_of, video_part
 from .rescue import rescuing
 
-
-class _TemporaryPath(str):
-    """Its file goes when it does. A VIDEO holds it, and hands it on to any that is trimmed from that one."""
-
-    def __deepcopy__(self, memo: Any) -> "_TemporaryPath":
-        return self
+_Look = tuple[float, str, str]  # frame rate, quality, format
 
 
-def _temporary_video(path: Path) -> Any:
-    name = _TemporaryPath(path)
-    weakref.finalize(name, _remove, path)
-    return InputImpl.VideoFromFile(name)
+class _Decode(NamedTuple):
+    """Ready to run."""
+
+    film: Film
+    box: Box
+    last: Callable[[], Tensor]
+    text: Callable[[], str]
 
 
-def _remove(path: Path) -> None:
-    with suppress(OSError):  # ComfyUI empties the folder itself in the end
-        path.unlink()
+def _by_the_engine(
+    vae: Any,
+    samples: Any,
+    tiling: Tiling,
+    part: Part,
+    values: str,
+    look: _Look,
+    last_frames: int,
+    insure: Callable[[Job], Job],
+) -> _Decode:
+    started, source = time.perf_counter(), source_of(vae, samples, part, values)
+    filming = Filming(
+        source,
+        encoding := encoding_for(source, *look),
+        lambda wanted, sink: vae.job(wanted, tiling, sink),
+        lambda slab: as_images(vae, slab, clamped=encoding.format != "exr"),
+        reports.progress(),
+        last_frames=last_frames,
+    )
+    insure(filming.job)
+
+    def last() -> Tensor:
+        images = filming.last().to(vae.output_device, versions.output_dtype(vae))
+        return images.clamp_(0, 1) if changes.is_stock(vae.process_output) else images
+
+    film = filming.film(repeatable=changes.is_stock(vae.process_output))
+    return _Decode(film, source.box, last, lambda: reports.plan_text(filming.job, started))
 
 
-def _temporary_path() -> Path:
-    return Path(folder_paths.get_temp_directory(), f"tiled_video_vae_{uuid.uuid4().hex}.mp4")
+def _by_its_own_code(
+    vae: Any, samples: Any, obstacle: str, part: Part, values: str, look: _Look, last_frames: int
+) -> _Decode:
+    images = own_images(vae, samples, values)
+    if images.shape[3] not in (3, 4):
+        raise InputError(f"This VAE's own code gives {images.shape[3]} channels. Use its own decode node.")
+    size = len(images), images.shape[1], images.shape[2]
+    images = images[box := box_of(size, *part.of(size))]
+    encoding, doubts = encoding_of(facts_of(samples), images.shape, video_part(samples["samples"]).shape[1], *look)
+
+    def frames(runs: list[Run]) -> Iterator[Tensor]:
+        for run in runs:
+            yield from images[run.frames]
+
+    film, text = Film(1, len(images), encoding, uuid.uuid4().hex, frames, lambda _: 1), reports.not_tiled(obstacle)
+    return _Decode(film, box, images[-last_frames:].clone, lambda: "\n".join([text, *doubts]))
 
 
 @contextmanager
@@ -64,34 +101,17 @@ def _cache() -> Iterator[Path]:
         raise
 
 
-@contextmanager
-def _earlier(video: Any, height: int, width: int, rate: Fraction) -> Iterator[Earlier | None]:
-    backing = versions.backing_file(video)
-    if video is None or backing:
-        yield Earlier(backing, height, width, rate) if backing else None
-        return
-    path = _temporary_path()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        video.save_to(str(path), metadata={"prompt": {}})  # which marks its colours as ComfyUI's
-        yield Earlier(path, height, width, rate)
-    finally:
-        _remove(path)
+def _saved_path(prefix: str, encoding: Encoding, height: int, width: int) -> Path:
+    """A sequence gets a folder of its own."""
+    stem, suffix = folders.output_stem(prefix, width, height), Path(f"_{encoding.form.suffixes[0]}").suffix
+    return Numbered(stem, "frame_", 4, suffix).pattern if encoding.form.is_sequence else Path(f"{stem}{suffix}")
 
 
-def _film_of(images: Tensor, encoding: Encoding) -> Film:
-    if images.shape[3] not in (3, 4):
-        raise InputError(f"This VAE's own code gives {images.shape[3]} channels. Use its own decode node.")
-
-    def frames(runs: list[Run]) -> Iterator[Tensor]:
-        for run in runs:
-            yield from images[run.frames]
-
-    return Film(1, len(images), encoding, uuid.uuid4().hex, frames, lambda _: 1)
-
-
-def _count_input(name: str, least: int, tooltip: str) -> Any:
-    return io.Int.Input(name, default=least, min=least, max=MAX_FRAMES, optional=True, tooltip=tooltip)
+def _is_unconnected(prompt: dict[str, Any] | None) -> bool:
+    running = get_executing_context()
+    values = (value for entry in (prompt or {}).values() for value in entry["inputs"].values())
+    sources = {value[0] for value in values if isinstance(value, list) and value and isinstance(value[0], str)}
+    return bool(running and prompt and running.node_id in prompt.keys() - sources)
 
 
 class TiledDecodeToVideo(inputs.ChecksOverlap):
@@ -101,49 +121,16 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
             node_id="TiledDecodeToVideo",
             display_name="Tiled Decode to Video",
             category=inputs.CATEGORY,
-            description="Decodes straight to an MP4, so that memory does not grow with the length of the clip.",
+            description="Decodes straight to a file, so that memory does not grow with the length of the clip. It "
+            "saves under output/ by itself, except for H.264 that it can hand on to Save Video.",
             inputs=[
-                inputs.samples_input(),
-                inputs.vae_input(),
-                io.Audio.Input(
-                    "audio", optional=True, tooltip="Starts with the latent's first frame, and is cut to match."
-                ),
-                io.Float.Input(
-                    "frame_rate",
-                    default=24,
-                    min=0.01,
-                    max=1000,
-                    step=1,
-                    round=0.001,
-                    optional=True,
-                    tooltip="Frames per second: 16 for Wan 2.1 and Wan 2.2 14B, 24 for Wan 2.2 5B, 24 or 25 for LTX.",
-                ),
-                io.Combo.Input(
-                    "quality",
-                    options=list(QUALITIES),
-                    default="high",
-                    optional=True,
-                    tooltip="H.264 rate factor: " + ", ".join(f"{name} {crf}" for name, crf in QUALITIES.items()) + ".",
-                ),
-                *inputs.tiling_inputs(),
-                inputs.overlap_input(),
-                inputs.host_input(),
-                *inputs.part_inputs(),
-                _count_input("last_frames", 1, "How many frames the last_frame output gives."),
-                io.Video.Input(
-                    "earlier_video",
-                    optional=True,
-                    tooltip="A video of the same size and rate, which the new frames follow. If this node made it, it "
-                    "is copied, not encoded again.",
-                ),
-                _count_input(
-                    "repeated_frames",
-                    0,
-                    "How many of the first new frames repeat the earlier video's last, and are dropped.",
-                ),
+                *inputs.required("samples", "vae"),
+                *inputs.optional("audio", "frame_rate", "quality", *inputs.TILING, "temporal_overlap", "host_gib"),
+                *inputs.optional(*inputs.PART, "last_frames", "earlier_video", "repeated_frames"),
+                *inputs.optional("latent_values", "format", "filename_prefix", "first_number"),
             ],
             outputs=[
-                io.Video.Output(tooltip="A temporary file: keep it with SaveVideo."),
+                io.Video.Output(tooltip="For ProRes, FFV1 and pictures, stock nodes get an H.264 copy of it."),
                 io.Image.Output(
                     "last_frame",
                     display_name="last_frame",
@@ -151,6 +138,7 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
                 ),
                 inputs.plan_output(),
             ],
+            is_output_node=True,
         )
 
     @classmethod
@@ -163,45 +151,41 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
         quality: str = "high",
         last_frames: int = 1,
         earlier_video: Any = None,
+        latent_values: str = "raw",
+        format: str = "h264",
+        filename_prefix: str = "video/ComfyUI",
+        first_number: int = 1,
         **settings: Any,
     ) -> io.NodeOutput:
-        started, path, notes = time.perf_counter(), _temporary_path(), list[str]()
-        with rescuing(samples) as insure:
-            if last_frames < 1 or settings.get("repeated_frames", 0) < 0:  # ComfyUI does not check linked values
-                raise InputError("last_frames must be at least 1, and repeated_frames at least 0.")
+        notes, look, earlier = list[str](), (frame_rate, quality, format), None
+        # Save Video copies the packets into an MP4: it fails on most formats, and drops the tag that Apple's players
+        # need for H.265.
+        saves = format != "h264" or _is_unconnected(cls.hidden and cls.hidden.prompt)
+        with rescuing(samples) as insure, ExitStack() as stack:
+            if last_frames < 1 or min(settings.get("repeated_frames", 0), first_number) < 0:  # linked, so unchecked
+                raise InputError("last_frames must be at least 1, and repeated_frames and first_number at least 0.")
             tiling, part = inputs.split(settings if earlier_video is not None else settings | {"repeated_frames": 0})
-            encoding = Encoding.checked(frame_rate, quality)
+            Encoding.checked(frame_rate or 24, quality, format)
             vae, obstacle = routed(vae, "decode", video_part(samples["samples"]))
-            last: Callable[[], Tensor]
             if obstacle:
-                images = own_images(vae, samples)
-                wanted = part.of((len(images), images.shape[1], images.shape[2]))
-                box = box_of((len(images), images.shape[1], images.shape[2]), *wanted)
-                images = images[box]
-                film, last = _film_of(images, encoding), images[-last_frames:].clone
-                notes += [reports.not_tiled(obstacle), *[ALPHA_DROPPED] * (images.shape[3] == 4)]
+                decode = _by_its_own_code(vae, samples, obstacle, part, latent_values, look, last_frames)
             else:
-                source = source_of(vae, samples, part)
-                source.warnings += [ALPHA_DROPPED] * (source.layout.output_channels > 3)
-                filming = Filming(
-                    source,
-                    lambda wanted, sink: vae.job(wanted, tiling, sink),
-                    lambda slab: as_images(vae, slab),
-                    reports.progress(),
-                    last_frames=last_frames,
-                )
-                insure(filming.job)
-                box, film, last = source.box, filming.film(encoding, changes.is_stock(vae.process_output)), filming.last
+                decode = _by_the_engine(vae, samples, tiling, part, latent_values, look, last_frames, insure)
+            encoding, size = decode.film.encoding, size_of(decode.box)[1:]
+            path = _saved_path(filename_prefix, encoding, *size) if saves else videos.temporary_path()
+            sound = None if encoding.form.is_sequence else videos.sound_of(audio, decode.box[0].start / encoding.rate)
+            if earlier_video is not None:
+                earlier = Earlier(stack.enter_context(videos.as_a_whole_file(earlier_video)), *size, encoding.rate)
+            with _cache() as cache:
+                record(path, decode.film, cache, sound, earlier, on_resume=notes.append, first_number=first_number)
+            video, images = _video(path, encoding, saves), decode.last()
+        notes += ["Numbered pictures hold no sound, so the audio is left out."] * bool(audio and not sound)
+        notes += [*(earlier.notes if earlier else []), *[f"Saved as {folders.shown(path)}"] * saves]
+        files = {"videos": [folders.as_result(path)]} if saves else {}
+        return reports.with_text("\n".join([decode.text(), *notes]), video, images, **files)
 
-            skipped = round(box[0].start / encoding.rate * audio["sample_rate"]) if audio else 0
-            sound = Sound(audio["waveform"][0, :, skipped:], audio["sample_rate"]) if audio else None
-            with _earlier(earlier_video, *size_of(box)[1:], encoding.rate) as earlier, _cache() as cache:
-                record(path, film, cache, sound, earlier, on_resume=notes.append)
-                video, images = _temporary_video(path), last()
-            notes += earlier.notes if earlier else []
-        if not obstacle:
-            images, notes = (
-                images.to(vae.output_device, versions.output_dtype(vae)),
-                [reports.plan_text(filming.job, started), *notes],
-            )
-        return reports.with_text("\n".join(notes), video, images)
+
+def _video(path: Path, encoding: Encoding, is_saved: bool) -> Any:
+    if not is_saved:
+        return videos.temporary_video(path)
+    return InputImpl.VideoFromFile(str(path)) if path.suffix == ".mp4" else videos.SavedVideo(path, encoding)

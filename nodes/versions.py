@@ -1,6 +1,7 @@
 """All that differs between ComfyUI versions."""
 
 import inspect
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -89,8 +90,21 @@ def conditioned(model: Any, conditioning: Conditioning) -> Iterator[dict[str, fl
             vars(model).update(before)
 
 
-def backing_file(video: Any) -> Path | None:
-    """The file that a VIDEO is the whole of, if there is one."""
-    trimmed = any(getattr(video, f"_VideoFromFile__{name}", 0) for name in ("start_time", "duration"))
-    plain = type(video).__name__ == "VideoFromFile" and not trimmed
-    return Path(source) if plain and isinstance(source := video.get_stream_source(), str) else None
+def source_of(video: Any) -> tuple[Any, tuple[float, float]]:
+    """The file, by name or open, that a VIDEO is a stretch of, and that stretch in seconds. None if it is more."""
+    start, duration, crop = (
+        getattr(video, f"_VideoFromFile__{name}", 0) for name in ("start_time", "duration", "crop")
+    )
+    if type(video).__name__ != "VideoFromFile" or crop:
+        return None, (0, math.inf)
+    start = max(0, video._get_raw_duration() + start) if start < 0 else start
+    return video.get_stream_source(), (start, start + (duration or math.inf))
+
+
+def nested(video: torch.Tensor, audio: torch.Tensor) -> Any:
+    """An audio and video latent, or on older versions the video alone."""
+    try:
+        from comfy.nested_tensor import NestedTensor
+    except ImportError:
+        return video
+    return NestedTensor([video, audio])

@@ -15,7 +15,7 @@ from support.files import read_video, save, save_frames, save_yuv
 from support.models import distance, latent, small_vae
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
-from tiled_video_vae.media.latent_file import write_latent
+from tiled_video_vae.media.latent_file import write_slabs
 from tiled_video_vae.media.video_file import VideoFile
 from tiled_video_vae.tiling.running.courier import Courier
 from tiled_video_vae.vae.synthetic import random_vae
@@ -59,7 +59,7 @@ def test_decode_takes_conditioning_overlap_and_batches(run):
     vae = small_vae("ltx0.9.5", torch.float32)
     save(Path("ltx.safetensors"), vae.weights.plain_tensors())
     z = latent(vae, 5, 2, 2, batch=2)
-    write_latent(Path("z.latent"), z.shape, [z])
+    write_slabs(Path("z.latent"), z.shape, [z])
     text = run("decode z.latent --vae ltx.safetensors --timestep 0.1 --noise-scale 0.2 --seed 7 --temporal-overlap 1")
     assert "Approximate" in text and "Timestep 0.1, noise scale 0.2, seed 7" in text
     assert len(read_video("z.decoded.mp4")) == 66
@@ -91,14 +91,14 @@ def test_alpha_reaches_an_rgba_vae_and_its_loss_is_told(run):
 def test_other_tools_latent_files(run):
     z = latent(small_vae("wan2.1"), 2, 2, 2, dtype=torch.float32).to(torch.float8_e4m3fn)
     save_file({"latent_tensor": z}, "unmarked.latent")
-    write_latent(Path("marked.latent"), z.shape, [z])
+    write_slabs(Path("marked.latent"), z.shape, [z])
     text = run("decode unmarked.latent --vae DEMO")
     assert "divided by 0.18215" in text and "--no-rescale" in text and "16 is assumed" in text
     assert "divided" not in run("decode unmarked.latent --vae DEMO --no-rescale") + run(
         "decode marked.latent --vae DEMO"
     )
     assert torch.equal(read_video("unmarked.decoded.mp4"), read_video("marked.decoded.mp4"))
-    write_latent(Path("flat.latent"), (16, 16, 2, 2), [torch.zeros(16, 16, 2, 2)])
+    write_slabs(Path("flat.latent"), (16, 16, 2, 2), [torch.zeros(16, 16, 2, 2)])
     assert "read as 16 still images" in run("decode flat.latent --vae DEMO")
 
 
@@ -124,12 +124,12 @@ def test_plan_and_inspect(run):
         ("decode z.latent --vae DEMO -o kept.mp4", "48 channels"),
         ("decode kept.mp4 --vae DEMO -o new.mp4", "is text, not a latent file"),
         ("decode clip.mkv --vae DEMO", "is a Matroska or WebM video, not a latent file"),
-        ("decode z.pth --vae DEMO", "is a PyTorch or zip file, not a latent file"),
+        ("decode z.pth --vae DEMO", "holds no video latent"),
         ("decode cut.latent --vae DEMO", "cut short"),
         ("decode . --vae DEMO", "is a folder"),
-        ("encode . --vae DEMO", "is a folder"),
+        ("encode . --vae DEMO -o kept.mp4", "is a folder"),
         ("encode z.latent --vae DEMO -o new.latent", "it is a safetensors file"),
-        ("decode DEMO --vae DEMO -o kept.mp4", "holds no latent_tensor"),
+        ("decode DEMO --vae DEMO -o kept.mp4", "is a model, not a latent"),
         ("decode z.latent --vae DEMO -o z.latent", "also an input"),
         ("decode z.latent --vae DEMO -o z.webm", "End it in .mp4"),
         ("decode z.latent --vae DEMO --tile-frames 2 --temporal-overlap 2", "must be smaller"),
@@ -143,7 +143,7 @@ def test_plan_and_inspect(run):
 )
 def test_a_failed_command_says_why_and_damages_nothing(run, line, message):
     shapes_video(2, 16, 16)
-    write_latent(Path("z.latent"), (1, 48, 1, 2, 2), [torch.zeros(1, 48, 1, 2, 2)])
+    write_slabs(Path("z.latent"), (1, 48, 1, 2, 2), [torch.zeros(1, 48, 1, 2, 2)])
     torch.save(torch.zeros(1), "z.pth")
     Path("cut.latent").write_bytes(Path("z.latent").read_bytes()[:-9])
     Path("kept.mp4").write_bytes(b"earlier")

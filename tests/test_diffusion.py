@@ -22,7 +22,7 @@ from support.plans import LateCourier, pretend, random_plan
 from support.references import from_tensors, randomise
 from tiled_video_vae import FileError, InputError, Tiling
 from tiled_video_vae.measuring.counter import Counter
-from tiled_video_vae.media.latent_file import write_latent
+from tiled_video_vae.media.latent_file import write_slabs
 from tiled_video_vae.media.video_writer import write_video
 from tiled_video_vae.tiling.device import attention_probe, probe
 from tiled_video_vae.tiling.device.abilities import describe
@@ -286,7 +286,7 @@ def test_the_command_line(run):
     theirs = reference("small")
     theirs.model.save_pretrained("vae")
     z = latent(theirs.ours(), 2, 2, 2)
-    write_latent(Path("z.latent"), z.shape, [z])
+    write_slabs(Path("z.latent"), z.shape, [z])
     text = run("decode z.latent --vae vae --seed 5 --timestep 0.1 --temporal-overlap 1 --quality best")
     assert "Exact" in text and "Seed 5." in text and "do not apply" in text and "temporal_overlap is ignored" in text
     write_video(Path("expected.mp4"), theirs.ours().decode(z, seed=5).movedim(1, 4), 24, "best")

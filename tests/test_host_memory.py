@@ -54,7 +54,7 @@ def test_swap_counts_and_only_what_cannot_fit_is_refused(host):
     host(0.01, 0.02, swap_gib=1)
     assert vae.plan_decode(shape).overdrawn
     host(0.02, 0.02)
-    with pytest.raises(BudgetError, match="host memory.*swap included.*TiledDecodeToVideo"):
+    with pytest.raises(BudgetError, match="host memory.*swap included.*Tiled Decode to Video"):
         vae.plan_decode(shape)
     assert vae.plan_decode(shape, stream=True).host_bytes < 0.02 * GIB
     host(0, 16)

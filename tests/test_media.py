@@ -10,11 +10,14 @@ from safetensors.torch import load_file, save_file
 
 from support.files import COLOURS, disk_full_after, flat_frames, read_video, record_frames
 from support.models import distance
-from tiled_video_vae import FileError, InputError
+from tiled_video_vae import ClipFacts, FileError, InputError
 from tiled_video_vae.demo.shapes import moving_shapes
-from tiled_video_vae.media.latent_file import read_latent, write_latent
+from tiled_video_vae.media.formats import Encoding
+from tiled_video_vae.media.latent_file import write_slabs
+from tiled_video_vae.media.latents import read_latent
 from tiled_video_vae.media.recording import Film, record
-from tiled_video_vae.media.video_writer import Encoding, Sound, write_video
+from tiled_video_vae.media.sound import Sound
+from tiled_video_vae.media.video_writer import write_video
 
 
 def test_a_written_video_is_bt709_and_says_so(tmp_path):
@@ -84,7 +87,7 @@ def test_bad_sound_is_refused_before_any_frame_is_made(tmp_path, bad):
     "write",
     [
         lambda path, slabs: write_video(path, slabs, 24),
-        lambda path, slabs: write_latent(path, (8, 128, 1280, 3), slabs),
+        lambda path, slabs: write_slabs(path, (8, 128, 1280, 3), slabs),
     ],
 )
 def test_a_full_disk_or_a_cancel_leaves_the_earlier_file_and_no_other(tmp_path, write):
@@ -104,16 +107,17 @@ def test_a_full_disk_or_a_cancel_leaves_the_earlier_file_and_no_other(tmp_path, 
 
 def test_a_latent_written_in_pieces_is_plain_safetensors(tmp_path):
     samples = torch.randn(2, 3, 7, 4, 5, generator=torch.Generator().manual_seed(0))
-    write_latent(tmp_path / "a.latent", samples.shape, samples.split(3, dim=2), 24, Fraction(30000, 1001))
+    facts = ClipFacts(frames=24, frame_rate=Fraction(30000, 1001))
+    write_slabs(tmp_path / "a.latent", samples.shape, samples.split(3, dim=2), facts.as_metadata())
     stored = load_file(tmp_path / "a.latent")
     assert torch.equal(stored["latent_tensor"], samples) and stored["latent_format_version_0"].numel() == 0
-    assert read_latent(tmp_path / "a.latent")[1] == (samples.shape, True, 24, Fraction(30000, 1001), None)
+    assert read_latent(tmp_path / "a.latent").facts == facts
 
 
 @pytest.mark.parametrize(("rescale", "expected"), [(True, 1), (False, 0.18215)])
 def test_an_unmarked_latent_is_scaled_as_comfyui_scales_it(tmp_path, rescale, expected):
     save_file({"latent_tensor": torch.full((1, 4, 2, 2), 0.18215)}, tmp_path / "old.latent")
-    assert distance(read_latent(tmp_path / "old.latent", rescale)[0], torch.full((1, 4, 2, 2), expected)) < 1e-6
+    assert distance(read_latent(tmp_path / "old.latent", rescale=rescale)[0], torch.full((1, 4, 2, 2), expected)) < 1e-6
 
 
 @pytest.mark.parametrize("notes", [{"frames": "9" * 5000}, {"frame_rate": "1e999999999"}, {"pixel_aspect": "1/0"}])

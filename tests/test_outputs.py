@@ -17,7 +17,8 @@ from support import ROOT
 from support.files import read_video, save_yuv
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.media.atomic import replacing
-from tiled_video_vae.media.latent_file import read_latent, write_latent
+from tiled_video_vae.media.latent_file import write_slabs
+from tiled_video_vae.media.latents import read_latent
 
 COMMAND = [sys.executable, "-c", "import sys, support, tiled_video_vae.cli as cli; sys.exit(cli.main())"]
 LINES = {"encode": "encode clip.mkv --vae DEMO", "decode": "decode z.latent --vae DEMO"}
@@ -30,7 +31,7 @@ def inputs(run):
 
 
 def save_latent(name, frames):
-    write_latent(Path(name), (1, 16, frames, 2, 2), [torch.zeros(1, 16, frames, 2, 2)])
+    write_slabs(Path(name), (1, 16, frames, 2, 2), [torch.zeros(1, 16, frames, 2, 2)])
 
 
 def contents():
@@ -133,7 +134,7 @@ def wait_until_writing(process, folder):
 
 def test_signals(run):
     """They come before any part is closed."""
-    write_latent(Path("long.latent"), (1, 16, 1000, 16, 16), [torch.zeros(1, 16, 1000, 16, 16)])
+    write_slabs(Path("long.latent"), (1, 16, 1000, 16, 16), [torch.zeros(1, 16, 1000, 16, 16)])
     numbers = signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGKILL
 
     def as_in_a_terminal():

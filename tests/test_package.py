@@ -13,26 +13,38 @@ from support import ROOT, examples
 from tiled_video_vae.cli import parser
 
 DECODE = "z, tiling=None, *, timestep=None, noise_scale=None, seed=0, frames=None, progress=None, on_plan=None"
-DECODE += ", noise=None, crop=None"
+DECODE += ", noise=None, crop=None, latent_values='raw'"
+ENCODE = "extra_frames='trim', progress=None, on_plan=None, extra_pixels='crop', latent_values='raw'"
 # Only additions, optional and at the end, may ever be made to these.
 SIGNATURES = {
     tvv.load: "path, device=None, dtype=None, latent_scaling='auto', kernels='auto'",
     tvv.Tiling: "memory_gib=None, tile_frames=None, tile_size=None, temporal_overlap=None, host_gib=None",
-    tvv.VideoVAE.encode: "self, x, tiling=None, *, extra_frames='trim', progress=None, on_plan=None",
-    tvv.VideoVAE.encode_stream: "self, reader, tiling=None, *, extra_frames='trim', progress=None, on_plan=None",
+    tvv.VideoVAE.encode: f"self, x, tiling=None, *, {ENCODE}",
+    tvv.VideoVAE.encode_stream: f"self, reader, tiling=None, *, {ENCODE}",
     tvv.VideoVAE.decode: f"self, {DECODE}",
     tvv.VideoVAE.decode_stream: f"self, {DECODE}",
     tvv.VideoVAE.plan_decode: "self, shape, tiling=None, *, stream=False, frames=None, crop=None",
-    tvv.VideoVAE.plan_encode: "self, shape, tiling=None, *, extra_frames='trim'",
+    tvv.VideoVAE.plan_encode: "self, shape, tiling=None, *, extra_frames='trim', extra_pixels='crop'",
+    tvv.encode_file: "vae, video, output, tiling=None, *, first_frame=0, frame_count=0, width=0, height=0, "
+    "frame_rate=0, extra_frames='trim', extra_pixels='crop', latent_values='raw', colour_matrix=None, "
+    "colour_range=None, metadata=None, progress=None, on_plan=None",
+    tvv.decode_file: "vae, latent, output, tiling=None, *, format=None, quality='high', frame_rate=0, audio=None, "
+    "first_number=1, key=None, latent_values=None, rescale=True, timestep=None, noise_scale=None, seed=0, "
+    "frames=None, crop=None, across_ranks=False, progress=None, on_plan=None, on_resume=None",
+    tvv.read_latent: "path, key=None, rescale=True",
+    tvv.write_latent: "path, samples, facts=None, audio=None",
+    tvv.for_diffusers: "vae, tiling=None, kernels='auto'",
 }
 RUNNING = "--memory-gib --tile-frames --tile-size --host-gib --device --precision --kernels --latent-scaling"
 FLAGS = {
     "demo": f"--vae --video --frames --output --colour-matrix --colour-range {RUNNING}",
-    "encode": f"--vae --output --extra-frames --colour-matrix --colour-range {RUNNING}",
+    "encode": f"--vae --output --extra-frames --colour-matrix --colour-range {RUNNING} "
+    + "--extra-pixels --latent-values --first-frame --frame-count --width --height --frame-rate",
     "decode": "--vae --output --frame-rate --quality --timestep --noise-scale --seed --temporal-overlap --no-rescale "
-    + f"--frames --crop {RUNNING}",
-    "plan": f"--vae --family --frames --height --width --encode --stream --extra-frames --temporal-overlap {RUNNING}",
-    "inspect": "--latent-scaling",
+    + f"--frames --crop --format --audio --first-number --key --latent-values {RUNNING}",
+    "plan": f"--vae --family --frames --height --width --encode --stream --extra-frames --temporal-overlap {RUNNING} "
+    + "--extra-pixels",
+    "inspect": "--latent-scaling --key",
     "check": "--device --precision --kernels --family",
 }
 
@@ -57,7 +69,7 @@ def test_flags(command, capsys):
     with pytest.raises(SystemExit):
         parser().parse_args([command, "--help"])
     assert set(re.findall(r"^  (?:-o \w+, |-o, )?(--[\w-]+)", capsys.readouterr().out, re.MULTILINE)) == set(
-        FLAGS[command].split()
+        f"{FLAGS[command]} --json".split()
     )
 
 

@@ -22,9 +22,9 @@ from tiled_video_vae import FileError, InputError
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
 from tiled_video_vae.media.joining import Earlier
-from tiled_video_vae.media.latent_file import write_latent
+from tiled_video_vae.media.latent_file import write_slabs
 from tiled_video_vae.media.recording import shares_of
-from tiled_video_vae.media.video_writer import Sound
+from tiled_video_vae.media.sound import Sound
 
 FRAMES = 257
 DECODE = "decode z.latent --vae DEMO --tile-frames 1 --device cpu --kernels plain"
@@ -38,7 +38,7 @@ def z():
 @pytest.fixture
 def start(run, z):
     """Starts `python -m ...` in the scratch folder, which holds z.latent."""
-    write_latent(Path("z.latent"), z.shape, [z])
+    write_slabs(Path("z.latent"), z.shape, [z])
     Path("path").mkdir()
     Path("path", "tiled_video_vae").symlink_to(ROOT)
     started = []
@@ -59,7 +59,7 @@ def start(run, z):
 
 
 def closed_parts():
-    return sorted(int(path.stem) for path in Path().glob(".*.parts/*/*.mp4"))
+    return sorted(int(path.stem) for path in Path().glob(".*.parts/*/*.part"))
 
 
 def wait_for_part(number, process):
@@ -89,7 +89,7 @@ def test_a_decode_that_is_killed_again_and_again_carries_on(run, start):
         wait_for_part(part, process)
         process.send_signal(number)
         assert ("Resumed" in process.communicate()[0]) == (part > 1) and not Path("out.mp4").exists()
-    next(Path().glob(".*.parts/*/000003.mp4")).write_bytes(b"\0" * 99)  # as after a power cut
+    next(Path().glob(".*.parts/*/000003.part")).write_bytes(b"\0" * 99)  # as after a power cut
     there = len(closed_parts()) - 1
     assert f"Resumed: {there} of 16 parts" in run(f"{DECODE} -o out.mp4")
     assert_plays_as("out.mp4", "unbroken.mp4")
@@ -102,13 +102,13 @@ def test_a_decode_that_is_killed_again_and_again_carries_on(run, start):
 def test_parts_serve_only_the_same_latent_weights_and_settings(run, monkeypatch, change):
     vae, z = small_vae("taew2_1", torch.float32), torch.zeros(1, 16, 34, 4, 4)
     tensors, line = vae.weights.plain_tensors(), "decode z.latent --vae vae.safetensors"
-    write_latent(Path("z.latent"), z.shape, [z]), save(Path("vae.safetensors"), tensors)
+    write_slabs(Path("z.latent"), z.shape, [z]), save(Path("vae.safetensors"), tensors)
     with monkeypatch.context() as patch:
         patch.setattr("tiled_video_vae.media.recording.join", lambda *_: signal.raise_signal(signal.SIGTERM))
         run(line, status=128 + signal.SIGTERM)
     z[0, 3, 20, 1, 1] += change == "latent"
     name = next(name for name in tensors if name.startswith("decoder") and name.endswith("bias"))
-    write_latent(Path("z.latent"), z.shape, [z])
+    write_slabs(Path("z.latent"), z.shape, [z])
     save(Path("vae.safetensors"), tensors | {name: tensors[name] + (change == "weights")})
     text = run(f"{line} {change * change.startswith('--')}")
     assert ("Resumed: 9 of 9" in text) == (change in ("", "--tile-size 16")) == ("Resumed" in text)
@@ -171,7 +171,7 @@ def test_an_earlier_video_of_another_size_or_rate_is_refused(tmp_path):
 
 
 def test_frames_and_a_crop_on_the_command_line(run, z):
-    write_latent(Path("z.latent"), z.shape, [z], frames=FRAMES - 2)
+    write_slabs(Path("z.latent"), z.shape, [z], {"frames": str(FRAMES - 2)})
     assert "Frames 246 to 254 of 255" in run("decode z.latent --vae DEMO --frames=-9: --crop 3,5,21,11 --quality best")
     expected = tvv.load(DEMO_VAE, "cpu").decode(z)[0, :, -11:-2, 5:16, 3:24].movedim(0, 3).clamp(-1, 1)
     assert distance(read_video("z.decoded.mp4") / 127.5 - 1, expected) < 0.15
@@ -207,3 +207,15 @@ def test_two_ranks_share_a_decode_and_resume_after_one_dies(run, start):
     text = again.communicate(timeout=120)[0]
     assert again.returncode == 0 and text.count("Wrote") == 1 and re.search(r"Resumed: 1\d of 16", text), text
     assert_plays_as("out.mp4", "unbroken.mp4")
+
+
+def test_two_ranks_share_a_folder(start):
+    Path("in").mkdir()
+    for number in range(3):
+        record_frames(Path(f"in/{number}.mp4"), torch.zeros(5, 16, 16, 3))
+    Path("in/3.mp4").write_text("no video")
+    team = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    ranks = [start("tiled_video_vae encode in --vae DEMO --device cpu", **team, RANK=n, LOCAL_RANK=n) for n in "01"]
+    first, second = (rank.communicate(timeout=120)[0] for rank in ranks)
+    assert [re.findall(r"Wrote in.latents/(\d)", text) for text in (first, second)] == [["0", "2"], ["1"]]
+    assert "3 encoded, 0 already done, 1 failed" in first and "error: in/3.mp4" in first and ranks[0].returncode == 1

@@ -53,12 +53,12 @@ def test_wide_enough_for_winograd(family, divisor, size):
         assert distance(vae.encode(x, tiling), encoded) < EXACT
 
 
-def assert_no_worse_in(dtype, family, device, tiling, batch=1):
-    """Returns the plans that ran."""
+def assert_no_worse_in(dtype, family, device, tiling):
+    """Returns the plans that ran. One clip's ratio scatters from 0.75 to 1.4 with any kernel, so six are pooled."""
     full, plans = reference(family), []
     half, vae = copy.deepcopy(full), full.ours(dtype, device)
     half.model.to(dtype)
-    z, x = latent(vae, 2, 2, 2, batch, dtype=torch.float32), clip(vae, 3, 2, 3, batch, dtype=torch.float32)
+    z, x = latent(vae, 2, 2, 2, 6, dtype=torch.float32), clip(vae, 3, 2, 3, 6, dtype=torch.float32)
     for ours, theirs, truth in (
         (decoded(vae, z, tiling, on_plan=plans.append), half.decode(z.to(dtype)), full.decode(z)),
         (vae.encode(x, tiling, on_plan=plans.append), half.encode(x.to(dtype)), full.encode(x)),
@@ -76,11 +76,10 @@ def test_half_precision_is_no_worse(device, family, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3"])
 def test_winograd_along_time_is_no_worse_in_every_layer_that_allows_it(monkeypatch, device, family, dtype):
-    """One small clip's ratio scatters by a quarter with any kernel, so six are pooled."""
     with_half_convolutions(monkeypatch)
     pretend(monkeypatch, rates={"time Winograd": Rate(1e30), "library": Rate(1e10)}, memory_bytes_per_second=1e30)
     pretend(monkeypatch, seconds_per_shape=0, seconds_per_launch=0)
-    for plan in assert_no_worse_in(dtype, family, device, ONE_TILE, batch=6):
+    for plan in assert_no_worse_in(dtype, family, device, ONE_TILE):
         tolerant = [kernel for kernel in plan.kernels.values() if getattr(kernel.op, "tolerant", False)]
         assert {kernel.name for kernel in tolerant} == {"time Winograd"}
 

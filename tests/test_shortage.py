@@ -146,7 +146,7 @@ def test_no_room_for_the_result(monkeypatch):
     expected, full = job.run(), RuntimeError("DefaultCPUAllocator: can't allocate memory")
     monkeypatch.setattr(job, "_empty", mock.Mock(side_effect=[full, empty(job, 1, 5), full, full]))
     assert torch.equal(job.run(), expected)
-    with pytest.raises(BudgetError, match="result takes.*host memory.*TiledDecodeToVideo"):
+    with pytest.raises(BudgetError, match="result takes.*host memory.*Tiled Decode to Video"):
         job.run()
 
 

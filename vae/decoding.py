@@ -8,13 +8,23 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..tiling.graph.span import extent, size_of
+from ..media.facts import LATENT_VALUES, ClipFacts
+from ..tiling.graph.span import extent
 from ..tiling.running.executor import Reader
 from .families.layout import Layout
+from .families.wan_statistics import rescaled
 from .network import Conditioning, Network
 from .noise import latent_noise, pixel_noise_key
-from .part import Crop, box_of
-from .source import Source, check_size, first_bad_frame, gradient_warnings, plain_floats, repeating_the_last
+from .part import Crop, box_of, unpadded
+from .source import (
+    Source,
+    check_choice,
+    check_size,
+    first_bad_frame,
+    gradient_warnings,
+    plain_floats,
+    repeating_the_last,
+)
 
 IGNORED_CONDITIONING = "This VAE is not timestep-conditioned, so the timestep, noise scale and seed were ignored."
 _IGNORED_TIMESTEP = "The timestep and the noise scale do not apply to this decoder, and were ignored."
@@ -27,7 +37,7 @@ _RIGHT_VAE = {
 
 class Latents(Source):
     verb = "decode"
-    too_long_remedy = "Decode straight to a file with TiledDecodeToVideo (decode_stream in Python), or free memory."
+    too_long_remedy = "Decode straight to a file with Tiled Decode to Video (decode_stream in Python), or free memory."
 
     def __init__(
         self,
@@ -37,18 +47,20 @@ class Latents(Source):
         frames: int | slice | None = None,
         noise: Tensor | None = None,
         crop: Crop | None = None,
-        source_frames: int | None = None,
+        facts: ClipFacts | None = None,
+        latent_values: str = "raw",
     ) -> None:
-        """`noise` [B, C, F, H, W] replaces the seeded noise. A padded clip ends after its `source_frames`."""
-        given, self.latent = latent, _checked_latent(layout, latent)
-        latent = self.latent
+        """`noise` [B, C, F, H, W] replaces the seeded noise. What the `facts` show to be padding is cut off."""
+        check_choice("latent_values", latent_values, LATENT_VALUES)
+        given, latent, self.facts = latent, _checked_latent(layout, latent), facts or ClipFacts()
+        self.latent = rescaled(latent, "raw") if latent_values == "normalised" and layout.normalises else latent
         _check_conditioning(conditioning)
         batch, channels, length, height, width = latent.shape
         net = Network((layout.decoder_frames(length), height, width), channels)
         layout.decoder(net)
         super().__init__(layout, net.graph, batch, latent.device, latent.dtype)
         self.conditioning = conditioning
-        self.warnings += gradient_warnings(given)
+        self.warnings += gradient_warnings(given) + _contradictions(self.facts, layout, latent_values)
         if given.ndim == 4 and batch == channels:
             self.warnings.append(
                 f"The latent {list(given.shape)} has four axes, and is read as {batch} still images. If it is one "
@@ -62,7 +74,9 @@ class Latents(Source):
                 f"Seed {conditioning.seed}. The noise is this pack's own, so fine grain differs from stock's."
             )
         self.tile_copies = 2 * (layout.decoder_frames(length) > length)
-        self.size = size_of(box_of(net.graph.sizes[-1], source_frames, None))  # of the whole clip
+        self.size = unpadded(
+            net.graph.sizes[-1], self.facts, layout.space_ratio, layout.output_scale
+        )  # of the whole clip
         self.box, self.is_part = box_of(self.size, frames, crop), isinstance(frames, slice) or crop is not None
         if self.is_part:
             time, rows, columns = self.box
@@ -102,6 +116,21 @@ class Latents(Source):
             for number, frame in enumerate(clip):
                 frame.mul_(1 - scale).add_(latent_noise(seed, item, number, *frame.shape), alpha=scale)
         return lambda box: repeating_the_last(clip[min(box[0].start, len(clip) - 1) : box[0].stop, box[1], box[2]], box)
+
+
+def _contradictions(facts: ClipFacts, layout: Layout, latent_values: str) -> list[str]:
+    found, families = [], {facts.family or layout.family, layout.family}
+    if len(families - {"LTX"}) > 1:  # a tiny VAE does not say for which LTX it is
+        found.append(
+            f"The latent was encoded with a VAE of {facts.family}, but this one is of {layout.family}. If the picture "
+            "is wrong, use the other."
+        )
+    if layout.normalises and facts.latent_values not in (None, latent_values):
+        found.append(
+            f"The latent was encoded with {facts.latent_values} values, but is decoded as {latent_values}. If the "
+            "picture is washed out or burnt, change latent_values."
+        )
+    return found
 
 
 def placeholder(shape: Sequence[int]) -> Tensor:
@@ -162,7 +191,7 @@ def _wrong_channels(layout: Layout, shape: list[int]) -> InputError:
     other_vae = f" If it has {channels} channels, this is the wrong VAE. {remedy}" if channels in _RIGHT_VAE else ""
     return InputError(
         f"The latent is {shape}, but this VAE ({layout.name}) takes [batch, {wanted} channels, frames, height, width]. "
-        f"If axis {axis} holds the channels, {move}, and undo any normalisation by the tool that made it.{other_vae}"
+        f"If axis {axis} holds the channels, {move}, and set latent_values if its maker normalises.{other_vae}"
     )
 
 

@@ -3,20 +3,35 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Protocol
+from dataclasses import replace
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, TiledVAEWarning
+from ..media.facts import LATENT_VALUES, ClipFacts
 from ..tiling.graph.span import Box
+from ..tiling.ops.pointwise import Pointwise, inverse_affine
 from ..tiling.running.executor import Reader
 from .families.layout import Layout
+from .families.wan_statistics import statistics_of
 from .network import Network
-from .source import Source, check_size, first_bad_frame, gradient_warnings, plain_floats, repeating_the_last
+from .source import (
+    Source,
+    check_choice,
+    check_size,
+    first_bad_frame,
+    gradient_warnings,
+    plain_floats,
+    repeating_the_last,
+)
 
-EXTRA_FRAMES = ("trim", "pad", "error")
-PAD_REMEDY = "Set extra_frames to pad to keep them."
+if TYPE_CHECKING:  # tensors are encoded without PyAV
+    from ..media.footage import Footage
+
+EXTRA_FRAMES, EXTRA_PIXELS = ("trim", "pad", "error"), ("crop", "pad")
+PAD_REMEDY = "Set {} to pad to keep them."
 _FAR_OUT = 4  # past any overshoot of resizing or sharpening
 
 
@@ -33,13 +48,22 @@ class FrameReader(Protocol):
 
 class Pixels(Source):
     verb = "encode"
-    too_long_remedy = "Encode from a file with the command line, which streams, or free memory."
+    too_long_remedy = "Encode from a file with Tiled Encode Video (encode_file in Python), or free memory."
     channels_first = True
 
     def __init__(
-        self, layout: Layout, clips: Tensor | FrameReader, extra_frames: str = "trim", unit_range: bool = False
+        self,
+        layout: Layout,
+        clips: Tensor | FrameReader,
+        extra_frames: str = "trim",
+        extra_pixels: str = "crop",
+        latent_values: str = "raw",
+        unit_range: bool = False,
     ) -> None:
         """`clips` is [B, F, H, W, C], in [0, 1] if `unit_range` and else in [-1, 1], or a reader of one clip."""
+        check_choice("extra_frames", extra_frames, EXTRA_FRAMES)
+        check_choice("extra_pixels", extra_pixels, EXTRA_PIXELS)
+        check_choice("latent_values", latent_values, LATENT_VALUES)
         found = gradient_warnings(clips) if isinstance(clips, Tensor) else []  # and what does not reach the latent
         clips = plain_floats(clips) if isinstance(clips, Tensor) else clips
         self.clips, self.unit_range = clips, unit_range
@@ -49,7 +73,7 @@ class Pixels(Source):
         check_size(self.length, height, width)
         if channels < min(3, layout.input_channels) or channels > 4:
             raise InputError(f"The clip has {channels} channels, but {layout.name} takes RGB or RGBA. Convert it.")
-        if min(batch, self.length) < 1 or min(height, width) < layout.space_ratio:
+        if min(batch, self.length) < 1 or min(height, width) < (layout.space_ratio if extra_pixels == "crop" else 1):
             raise InputError(
                 f"The clip has {self.length} frames of {width} x {height} pixels, but {layout.name} needs at least "
                 f"one of {layout.space_ratio} x {layout.space_ratio}. Use a larger one."
@@ -64,32 +88,55 @@ class Pixels(Source):
         if self.dropped_frames:
             found.append(
                 f"Dropped the last {self.dropped_frames} of {self.length} frames: this VAE takes "
-                f"{layout.time_ratio}n + 1. {PAD_REMEDY}"
+                f"{layout.time_ratio}n + 1. {PAD_REMEDY.format('extra_frames')}"
             )
         ratio = layout.space_ratio
-        size = (layout.encoder_frames(latent_frames), height - height % ratio, width - width % ratio)
-        self.top, self.left = height % ratio // 2, width % ratio // 2
-        if size[1:] != (height, width):
+        self.height, self.width = (side - side % ratio * (extra_pixels == "crop") for side in (height, width))  # kept
+        self.top, self.left = (height - self.height) // 2, (width - self.width) // 2
+        size = (
+            layout.encoder_frames(latent_frames),
+            self.height + -self.height % ratio,
+            self.width + -self.width % ratio,
+        )
+        if (self.height, self.width) != (height, width):
             found.append(
                 f"Cropped from {width} x {height} to {size[2]} x {size[1]} pixels, around the centre: "
-                f"sides must be multiples of {ratio}."
+                f"sides must be multiples of {ratio}. {PAD_REMEDY.format('extra_pixels')}"
             )
         net = Network(size, layout.input_channels, (layout.time_ratio, ratio, ratio))
         layout.encoder(net)
+        if latent_values == "normalised" and layout.normalises:
+            statistics = statistics_of(layout.latent_channels)
+            net.add(Pointwise(layout.latent_channels, inverse_affine, statistics), len(net.graph.sizes) - 1)
         like = clips if isinstance(clips, Tensor) else torch.empty(0, dtype=torch.float32)
         super().__init__(layout, net.graph, batch, like.device, like.dtype)
         self.warnings += found
+        self.facts = ClipFacts(
+            frames=self.length - self.dropped_frames,
+            height=self.height,
+            width=self.width,
+            family=layout.family,
+            latent_values=latent_values,
+        )
+        if size[1:] != (self.height, self.width):
+            self.notes.append(f"Padded to {size[2]} x {size[1]} pixels; decoding gives {width} x {height} back.")
         if self.padded:
             added = layout.pixel_frames(latent_frames) - self.length
             self.notes.append(f"The last frame was repeated {added} times; decoding gives {self.length} frames back.")
         self.frame_bytes = 0 if isinstance(clips, Tensor) else height * width * channels * 4
-        # Rescaling, repeating the last frame and adding alpha each make a copy of a tile.
-        self.tile_copies = (unit_range or not isinstance(clips, Tensor)) + (size[0] > self.length) * 2
+        # Rescaling, filling up and adding alpha each make a copy of a tile.
+        self.tile_copies = (unit_range or not isinstance(clips, Tensor)) + (
+            size[0] > self.length or size[1] > height or size[2] > width
+        ) * 2
         self.tile_copies += (channels < layout.input_channels) * 2
 
+    def taken_from(self, footage: "Footage") -> "Pixels":
+        """Adds what is known of the source."""
+        self.facts = replace(footage.facts, **self.facts.known())
+        self.notes, self.warnings = footage.notes + self.notes, footage.warnings + self.warnings
+        return self
+
     def _fit_time(self, layout: Layout, extra_frames: str) -> int:
-        if extra_frames not in EXTRA_FRAMES:
-            raise InputError(f"extra_frames is {extra_frames!r}. Use one of {', '.join(EXTRA_FRAMES)}.")
         ratio = layout.time_ratio
         extra = (self.length - 1) % ratio
         fitting = self.length - extra
@@ -111,7 +158,9 @@ class Pixels(Source):
             time, rows, columns = box
             lo = min(time.start, self.length - 1)  # past the end, the last frame repeats
             pixels = frames(lo, min(time.stop, self.length))
-            pixels = pixels[:, self.top :, self.left :][:, rows, columns, :channels]
+            pixels = pixels[:, self.top :, self.left :, :channels]
+            top, left = min(rows.start, self.height - 1), min(columns.start, self.width - 1)  # and so does the edge
+            pixels = pixels[:, top : rows.stop, left : columns.stop]
             if self.unit_range or pixels.dtype == torch.uint8:
                 gain = 2 / 255 if pixels.dtype == torch.uint8 else 2
                 pixels = pixels.to(torch.float32 if pixels.is_mps else wide, copy=True).mul_(gain).sub_(1)
@@ -135,7 +184,7 @@ def _remembering(reader: FrameReader) -> Callable[[int, int], Tensor]:
             if not warned:
                 warned.extend(_range_warnings(held[lo, hi], unit_range=False))
                 for text in warned:
-                    warnings.warn(text, stacklevel=2)
+                    warnings.warn(text, TiledVAEWarning, stacklevel=2)
         return held[lo, hi]
 
     return frames

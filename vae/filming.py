@@ -6,12 +6,14 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 import torch
 from torch import Tensor
 
+from ..media.facts import ClipFacts
+from ..media.formats import Encoding, is_same_rate
 from ..media.recording import Film, Run, is_kept
-from ..media.video_writer import Encoding, encoder_bytes
 from ..tiling.graph.graph import work_of
 from ..tiling.graph.span import extent
 from ..tiling.planning.plan import Plan
@@ -23,11 +25,47 @@ from .source import Sink, Source
 _STEPS = 32  # at least so many, so that a kill loses little
 
 
+def encoding_of(
+    facts: ClipFacts,
+    shape: tuple[int, ...],
+    latent_channels: int,
+    frame_rate: float | Fraction,
+    quality: str,
+    format: str,
+) -> tuple[Encoding, list[str]]:
+    """For frames [..., H, W, C], with what to warn of. A `frame_rate` of 0 is the latent's own, else its family's."""
+    own, found = facts.frame_rate, []
+    if not (frame_rate or own):
+        frame_rate = ClipFacts.usual_rate(latent_channels)
+        found.append(
+            f"The latent has no frame rate, so {frame_rate} is assumed. frame_rate (--frame-rate) overrides it."
+        )
+    elif own and (not frame_rate or is_same_rate(frame_rate, own)):
+        frame_rate = own
+    elif own:
+        found.append(
+            f"The latent's clip has {float(own):.5g} frames per second, but is written at {float(frame_rate):.5g}, "
+            "which changes its speed. Set frame_rate to 0 to keep its own."
+        )
+    encoding = Encoding.checked(frame_rate, quality, format)
+    encoding = encoding._replace(pixel_aspect=facts.pixel_aspect, tags=facts.tags, alpha=shape[-1] == 4)
+    return encoding, found + encoding.warnings(*shape[-3:-1])
+
+
+def encoding_for(source: Latents, frame_rate: float | Fraction, quality: str, format: str) -> Encoding:
+    """The warnings go to the source."""
+    channels = source.layout.latent_channels
+    encoding, found = encoding_of(source.facts, source.output_shape, channels, frame_rate, quality, format)
+    source.warnings += found
+    return encoding
+
+
 @dataclass
 class Filming:
     """`make_job` plans. `finish` takes the engine's [1, F, H, W, C] to [F, H, W, C] in [0, 1]."""
 
     source: Latents
+    encoding: Encoding
     make_job: Callable[[Source, Sink], Job]
     finish: Callable[[Tensor], Tensor]
     progress: Progress | None = None
@@ -41,19 +79,19 @@ class Filming:
 
     def _job(self, source: Source) -> Job:
         _, frames, height, width, channels = self.source.output_shape
-        held_bytes = encoder_bytes(height, width) + 2 * self.last_frames * height * width * channels * 4
+        held_bytes = self.encoding.encoder_bytes(height, width) + 2 * self.last_frames * height * width * channels * 4
         steps = frames // _STEPS if is_kept(frames) else None
         return self.make_job(source, Sink(torch.device("cpu"), torch.float32, True, False, held_bytes, steps))
 
-    def film(self, encoding: Encoding, repeatable: bool = True) -> Film:
+    def film(self, repeatable: bool = True) -> Film:
         """Without `repeatable`, `finish` may differ from one run to the next."""
         source = self.source
         key = self._key() if repeatable and is_kept(source.frames) else uuid.uuid4().hex
-        return Film(source.batch, source.frames, encoding, key, self._decode, self._work)
+        return Film(source.batch, source.frames, self.encoding, key, self._decode, self._work)
 
-    def shared_film(self, encoding: Encoding) -> Film:
+    def shared_film(self) -> Film:
         """For several ranks, which must agree on the key however short the clip is."""
-        return self.film(encoding, repeatable=False)._replace(key=self._key())
+        return self.film(repeatable=False)._replace(key=self._key())
 
     def _key(self) -> str:
         """Of all that decides the picture. Tiles and devices only change its rounding."""

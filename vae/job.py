@@ -49,7 +49,7 @@ class Job:
         self.sink = sink._replace(device=sink.device or source.device, dtype=sink.dtype or source.dtype)
         self._together = source.batch if sink.stream and sink.lockstep else 1
         overlap, note = source.overlap(tiling.temporal_overlap)
-        self._notes = tuple(filter(None, [*source.notes, *source.warnings, note]))
+        self._warnings = tuple(filter(None, [*source.warnings, note]))
         request = self._request(tiling, overlap, at_most)
 
         with abilities.own_settings(engine.device):
@@ -60,7 +60,9 @@ class Job:
 
     def _as_told(self, plan: Plan, *notes: str) -> Plan:
         host_bytes, departure = plan.host_bytes + self.sink.held_bytes, self.source.departure
-        return replace(plan, notes=(*self._notes, *notes), host_bytes=host_bytes, departure=departure)
+        warnings = *self._warnings, *notes[-1:] * plan.overdrawn
+        notes = *self.source.notes, *self._warnings, *notes
+        return replace(plan, notes=notes, warnings=warnings, host_bytes=host_bytes, departure=departure)
 
     @property
     def output_bytes(self) -> int:

@@ -16,7 +16,8 @@ from .files.checkpoint import Checkpoint, open_checkpoint
 from .files.folder import config_beside, weight_file
 from .files.identify import identify
 from .files.naming import in_original_names
-from .video_vae import KERNELS, LATENT_SCALINGS, VideoVAE, check_choice
+from .source import check_choice
+from .video_vae import KERNELS, LATENT_SCALINGS, VideoVAE
 from .weights import Weights, own_copy
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}

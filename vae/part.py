@@ -4,6 +4,7 @@ import numbers
 from typing import Any
 
 from ..errors import InputError
+from ..media.facts import ClipFacts
 from ..tiling.graph.span import Box, Size
 
 Crop = tuple[int, int, int, int]  # x, y, width, height
@@ -33,6 +34,15 @@ def box_of(size: Size, frames: int | slice | None, crop: Crop | None) -> Box:
             f"The crop of {wide} x {high} at x = {x}, y = {y} is empty, or reaches outside the clip. {whole}"
         )
     return slice(lo, hi), slice(y, y + high), slice(x, x + wide)
+
+
+def unpadded(size: Size, facts: ClipFacts, cell_pixels: int, scale: int = 1) -> Size:
+    """Of a decoded clip, which is `scale` times as large as the encoded one. Padding is less than a cell."""
+    height, width = (
+        side * scale if side and 0 <= whole - side * scale < cell_pixels * scale else whole
+        for side, whole in ((facts.height, size[1]), (facts.width, size[2]))
+    )
+    return box_of(size, facts.frames, None)[0].stop, height, width
 
 
 def _whole_numbers(values: Any) -> bool:

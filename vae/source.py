@@ -1,14 +1,15 @@
 """Where a job's input comes from, and where its result goes."""
 
 import copy
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, TiledVAEWarning
 from ..tiling.graph.graph import Graph
 from ..tiling.graph.span import Box, extent, size_of, whole
 from ..tiling.running.executor import Reader
@@ -16,6 +17,7 @@ from .families.layout import Layout
 
 MAX_FRAMES = 100_000
 MAX_SIDE_PIXELS = 16_384
+ASource = TypeVar("ASource", bound="Source")
 
 
 class Sink(NamedTuple):
@@ -77,6 +79,18 @@ class Source(ABC):
         return None, None
 
 
+def warned(source: ASource) -> ASource:
+    """For the public calls."""
+    for text in source.warnings:
+        warnings.warn(text, TiledVAEWarning, stacklevel=3)
+    return source
+
+
+def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} is {value!r}. Use one of {', '.join(choices)}.")
+
+
 def check_size(frames: int, height: int, width: int, padding_frames: int = 0) -> None:
     if frames > MAX_FRAMES + padding_frames or max(height, width) > MAX_SIDE_PIXELS:
         raise InputError(
@@ -95,10 +109,12 @@ def plain_floats(values: Tensor) -> Tensor:
     return values.detach().float() if values.is_floating_point() and values.element_size() == 1 else values.detach()
 
 
-def repeating_the_last(frames: Tensor, box: Box) -> Tensor:
-    """Filled up to the length of a box that reaches past the clip."""
-    missing = extent(box[0]) - len(frames)
-    return torch.cat([frames, frames[-1:].expand(missing, -1, -1, -1)]) if missing else frames
+def repeating_the_last(values: Tensor, box: Box) -> Tensor:
+    """[F, H, W, C], filled up to the size of a box that reaches past the clip."""
+    for axis, span in enumerate(box):
+        if (held := values.shape[axis]) < extent(span):
+            values = values.index_select(axis, torch.arange(extent(span), device=values.device).clamp_(max=held - 1))
+    return values
 
 
 def first_bad_frame(clip: Tensor, time_axis: int) -> int | None:

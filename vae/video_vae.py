@@ -1,6 +1,5 @@
 """The loaded model, as Python users see it."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -18,7 +17,7 @@ from .job import Engine, Job
 from .lender import Lender
 from .network import Conditioning
 from .part import Crop
-from .source import Sink, Source
+from .source import Sink, Source, check_choice, warned
 from .weights import Weights
 
 LATENT_SCALINGS = ("auto", "raw", "normalised")
@@ -87,13 +86,16 @@ class VideoVAE:
         extra_frames: str = "trim",
         progress: Progress | None = None,
         on_plan: OnPlan | None = None,
+        extra_pixels: str = "crop",
+        latent_values: str = "raw",
     ) -> Tensor:
         """[B, 3, F, H, W] in [-1, 1] to [B, C, t, h, w], the values of ComfyUI's LATENT.
 
         Frames past the last whole group are dropped with a warning ("trim"), filled up ("pad"; then decode with
-        `frames=F`), or refused ("error").
+        `frames=F`), or refused ("error"). Ragged sides are cut around the centre ("crop") or filled up ("pad"; then
+        decode with `crop=(0, 0, W, H)`). `latent_values="normalised"` gives what the diffusion model sees.
         """
-        source = _warned(Pixels(self.layout, _channels_last_clips(x), extra_frames))
+        source = warned(Pixels(self.layout, _channels_last_clips(x), extra_frames, extra_pixels, latent_values))
         return self.job(source, Sink(), tiling).run(progress, on_plan).movedim(4, 1)
 
     def encode_stream(
@@ -104,9 +106,11 @@ class VideoVAE:
         extra_frames: str = "trim",
         progress: Progress | None = None,
         on_plan: OnPlan | None = None,
+        extra_pixels: str = "crop",
+        latent_values: str = "raw",
     ) -> Iterator[Tensor]:
         """Like `encode`, for a clip that is read in pieces. Yields float32 [1, C, t, h, w] on the CPU, in order."""
-        source = _warned(Pixels(self.layout, reader, extra_frames))
+        source = warned(Pixels(self.layout, reader, extra_frames, extra_pixels, latent_values))
         return _channels_first(self.job(source, Sink(stream=True), tiling).stream(progress, on_plan))
 
     def decode(
@@ -122,13 +126,15 @@ class VideoVAE:
         on_plan: OnPlan | None = None,
         noise: Tensor | None = None,
         crop: Crop | None = None,
+        latent_values: str = "raw",
     ) -> Tensor:
         """[B, C, t, h, w] to [B, 3, F, H, W] in about [-1, 1], unclamped.
 
         `frames` is a slice of them, or the number of first ones, and `crop` is (x, y, width, height) in pixels: only
         what that part needs is computed. For a diffusion decoder, `noise` [B, 3, F, H, W] replaces the seeded noise.
         """
-        source = _warned(Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames, noise, crop))
+        conditioning = self.conditioning(timestep, noise_scale, seed)
+        source = warned(Latents(self.layout, z, conditioning, frames, noise, crop, latent_values=latent_values))
         return self.job(source, Sink(), tiling).run(progress, on_plan).movedim(4, 1)
 
     def decode_stream(
@@ -144,9 +150,11 @@ class VideoVAE:
         on_plan: OnPlan | None = None,
         noise: Tensor | None = None,
         crop: Crop | None = None,
+        latent_values: str = "raw",
     ) -> Iterator[Tensor]:
         """Like `decode`, but yields [B, 3, f, H, W] in order, so that memory does not grow with the clip."""
-        source = _warned(Latents(self.layout, z, self.conditioning(timestep, noise_scale, seed), frames, noise, crop))
+        conditioning = self.conditioning(timestep, noise_scale, seed)
+        source = warned(Latents(self.layout, z, conditioning, frames, noise, crop, latent_values=latent_values))
         return _channels_first(self.job(source, Sink(stream=True), tiling).stream(progress, on_plan))
 
     def plan_decode(
@@ -162,9 +170,16 @@ class VideoVAE:
         source = Latents(self.layout, placeholder(shape), self.conditioning(), frames, crop=crop)
         return self.job(source, Sink(_HOST, stream=stream), tiling).plan
 
-    def plan_encode(self, shape: Sequence[int], tiling: Tiling | None = None, *, extra_frames: str = "trim") -> Plan:
+    def plan_encode(
+        self,
+        shape: Sequence[int],
+        tiling: Tiling | None = None,
+        *,
+        extra_frames: str = "trim",
+        extra_pixels: str = "crop",
+    ) -> Plan:
         """What `encode` would do with a float32 clip of this shape in host memory."""
-        source = Pixels(self.layout, _channels_last_clips(placeholder(shape)), extra_frames)
+        source = Pixels(self.layout, _channels_last_clips(placeholder(shape)), extra_frames, extra_pixels)
         return self.job(source, Sink(_HOST), tiling).plan
 
     def conditioning(
@@ -184,11 +199,6 @@ class VideoVAE:
         return self if latent_scaling == "auto" else replace(self, layout=self.layout.with_scaling(latent_scaling))
 
 
-def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} is {value!r}. Use one of {', '.join(choices)}.")
-
-
 def _channels_last_clips(x: Tensor) -> Tensor:
     if not isinstance(x, Tensor) or x.ndim != 5 or not x.is_floating_point():
         found = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
@@ -199,9 +209,3 @@ def _channels_last_clips(x: Tensor) -> Tensor:
 def _channels_first(slabs: Iterator[Tensor]) -> Iterator[Tensor]:
     for slab in slabs:
         yield slab.movedim(4, 1)
-
-
-def _warned(source: Source) -> Source:
-    for text in source.warnings:
-        warnings.warn(text, stacklevel=3)
-    return source

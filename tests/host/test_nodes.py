@@ -204,7 +204,8 @@ def test_no_real_frame_is_cut_off_as_padding(server):
     joined = node("LatentBatch", samples1=short, samples2=whole)
     with pytest.raises(Failed, match="smallest that works") as failure:
         server.values(node("TiledTemporalDecode", samples=short, vae=vae, memory_gib=1e-7))
-    shutil.copy(re.search(r"saved as (\S+\.latent)", str(failure.value))[1], server.base / "input" / "padded.latent")
+    rescued = server.base / re.search(r"saved as (\S+\.latent)", str(failure.value))[1]
+    shutil.copy(rescued, server.base / "input" / "padded.latent")
     counts = [
         (joined, 26),
         (node("LatentBatch", samples1=whole, samples2=short), 26),
@@ -223,7 +224,7 @@ def test_a_failed_decode_saves_the_latent_and_says_where(server, class_type):
     z = latent(small_vae("wan2.1"), 2, 2, 2, dtype=torch.float32)
     with pytest.raises(Failed, match="14B models") as failure:
         server.values(node(class_type, samples=server.given({"samples": z}), vae=ours("wan2.2")))
-    saved = re.search(r"saved as (\S+output/latents/\S+\.latent)", str(failure.value))[1]
+    saved = server.base / re.search(r"saved as (output/latents/\S+\.latent)", str(failure.value))[1]
     shutil.copy(saved, server.base / "input" / f"{class_type}.latent")
     assert torch.equal(server.values(node("LoadLatent", latent=f"{class_type}.latent"))[0]["samples"], z)
 

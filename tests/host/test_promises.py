@@ -4,27 +4,39 @@ from support.help_pages import our_nodes, page_for, path_of
 
 TILING = "memory_gib=0 tile_frames=0 tile_size=0"
 PART = "host_gib=0 first_frame=0 frame_count=0 crop_x=0 crop_y=0 crop_width=0 crop_height=0"
+RAW = "latent_values=raw"
 # node id: its inputs in order, with the defaults of the optional ones; its outputs
 RELEASED = {
     "TiledVideoVAELoader": ("vae_name precision=auto device=auto latent_scaling=auto kernels=auto", "VAE"),
     "VideoVAETiling": (f"vae {TILING} latent_scaling=auto kernels=auto host_gib=0", "VAE"),
-    "TiledTemporalDecode": (f"samples vae {TILING} temporal_overlap=-1 {PART}", "IMAGE STRING"),
-    "TiledSpatialEncode": (f"pixels vae {TILING} extra_frames=trim host_gib=0", "LATENT STRING"),
+    "TiledTemporalDecode": (f"samples vae {TILING} temporal_overlap=-1 {PART} {RAW}", "IMAGE STRING"),
+    "TiledSpatialEncode": (
+        f"pixels vae {TILING} extra_frames=trim host_gib=0 extra_pixels=crop {RAW}",
+        "LATENT STRING",
+    ),
     "TimestepConditionedDecode": (
-        f"samples vae decode_timestep=0.05 decode_noise_scale=0.025 seed=0 {TILING} temporal_overlap=-1 {PART}",
+        f"samples vae decode_timestep=0.05 decode_noise_scale=0.025 seed=0 {TILING} temporal_overlap=-1 {PART} " + RAW,
         "IMAGE STRING",
     ),
     "TiledDecodeToVideo": (
         f"samples vae audio=None frame_rate=24 quality=high {TILING} temporal_overlap=-1 {PART} "
-        "last_frames=1 earlier_video=None repeated_frames=0",
+        f"last_frames=1 earlier_video=None repeated_frames=0 {RAW} format=h264 filename_prefix=video/ComfyUI "
+        "first_number=1",
         "VIDEO IMAGE STRING",
     ),
     "CompareVideoVAEDecode": (
         "samples vae stock_tile_size=512 stock_overlap=64 stock_temporal_size=64 stock_temporal_overlap=8 "
-        f"include_plain=False {TILING} host_gib=0",
+        f"include_plain=False {TILING} host_gib=0 {RAW}",
         "IMAGE STRING",
     ),
     "VideoVAEDemoClip": ("frames width height", "IMAGE"),
+    "TiledEncodeVideo": (
+        "video vae first_frame=0 frame_count=0 width=0 height=0 frame_rate=0 extra_frames=trim extra_pixels=crop "
+        f"{RAW} {TILING} host_gib=0 colour_matrix=auto colour_range=auto",
+        "LATENT AUDIO FLOAT STRING",
+    ),
+    "SaveVideoLatent": ("samples filename_prefix", ""),
+    "LoadVideoLatent": ("latent key=", "LATENT FLOAT"),
 }
 CHOICES = {
     "precision": "auto bfloat16 float16 float32",
@@ -33,6 +45,9 @@ CHOICES = {
     "kernels": "auto plain",
     "extra_frames": "trim pad error",
     "quality": "best high medium low",
+    "extra_pixels": "crop pad",
+    "latent_values": "raw normalised",
+    "format": "h264 h265 prores ffv1 png exr",
 }
 
 

@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import save_file
 
 from support import CONFIGS
+from tiled_video_vae.media.formats import Encoding
 from tiled_video_vae.media.recording import Film, record
-from tiled_video_vae.media.video_writer import Encoding
 
 METADATA = {
     "ltx0.9.0": "ltxv-0.9.0",
@@ -95,11 +95,12 @@ def record_frames(path, frames, rate=24, sound=None, earlier=None, quality="high
     return path
 
 
-def beeps(path):
+def beeps(path, track=0):
     """When the sound gets loud, in seconds."""
     with av.open(str(path)) as container:
-        frames = list(container.decode(audio=0))
-    loud = np.flatnonzero(np.abs(np.concatenate([frame.to_ndarray()[0] for frame in frames])) > 0.2)
+        frames = list(container.decode(audio=track))
+    floats = (piece for frame in frames for piece in av.AudioResampler("fltp").resample(frame))
+    loud = np.flatnonzero(np.abs(np.concatenate([piece.to_ndarray()[0] for piece in floats])) > 0.2)
     return (frames[0].time + loud[np.diff(loud, prepend=-9999) > 999] / frames[0].sample_rate).tolist()
 
 

@@ -116,6 +116,7 @@ def running(folder, base, probe=True):
     command += ["--base-directory", str(base), "--database-url", "sqlite:///:memory:"]
     with log.open("w") as output:
         process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=subprocess.STDOUT)
+    server.pid = process.pid
     try:
         deadline = time.monotonic() + 240
         while "To see the GUI" not in log.read_text():

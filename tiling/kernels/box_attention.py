@@ -132,7 +132,7 @@ def _attend_boxes(queries: Tensor, pairs: Tensor, t: _Run, h: _Run, w: _Run, mas
     )
     asking = boxed.reshape(strips, w.boxes, -1, width)
     if asking.is_meta:  # a dry run would take torch's unfused path, where the GPU that it stands for does not
-        result = torch.ops.aten._scaled_dot_product_efficient_attention(asking, keys, values, None, False)[0]
+        result = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(asking, keys, values)[0]
     else:
         result = functional.scaled_dot_product_attention(asking, keys, values, mask, scale=1.0)
     boxed.copy_(result.view(boxed.shape))

@@ -55,6 +55,7 @@ class Plan:
     stretch_frames: int | None = field(kw_only=True, default=None)  # it starts afresh after so many frames
     overdrawn: bool = field(kw_only=True, default=False)  # it takes more host memory than was free
     departure: str = field(kw_only=True, default="")  # why the result is not that of the VAE as it was given
+    warnings: tuple[str, ...] = field(kw_only=True, default=())  # the notes on what is lost, or may be a mistake
     request: Request = field(kw_only=True, repr=False)
     machine: Machine = field(kw_only=True, repr=False)
     wiring: Wiring = field(kw_only=True, repr=False)

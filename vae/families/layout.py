@@ -28,6 +28,7 @@ class Layout(ABC):
     output_channels: int = 3
     output_scale: int = 1  # the decoder's picture is this many times the size of the encoder's
     has_encoder: bool = True
+    moments: bool = False  # the encoder gives its log-variances too, after the mean, and does not scale it
     causal: bool = True  # the decoder never looks at later frames
     timestep_conditioned: bool = False
     takes_noise: bool = False  # it starts from noise on the pixels, which the seed decides
@@ -59,6 +60,20 @@ class Layout(ABC):
         """Taking "raw" or "normalised" latents, where the family leaves that open."""
         notes = dict.fromkeys((*self.assumptions, "latent_scaling is ignored: it applies to tiny Wan VAEs only."))
         return replace(self, assumptions=tuple(notes))
+
+    def as_diffusers_runs_it(self, encoder_padding: str, decoder_padding: str) -> "Layout":
+        """With what its config does not say."""
+        return self
+
+    @property
+    def family(self) -> str:
+        """VAEs of one family take the same latents."""
+        return self.name
+
+    @property
+    def normalises(self) -> bool:
+        """Whether the diffusion model sees other values than a LATENT holds, as with Wan."""
+        return False
 
     @property
     def stock_runs_it(self) -> bool:

@@ -39,7 +39,7 @@ class Block:
 class LTXLayout(Layout):
     encoder_stem: int  # the width of the first convolution
     encoder_blocks: tuple[Block, ...]  # in execution order
-    encoder_head: int  # the latent's mean, then log-variances that nobody samples from
+    encoder_head: int  # the latent's mean, then the log-variance
     decoder_stem: int
     decoder_blocks: tuple[Block, ...]
     encoder_padding: str = "zeros"
@@ -86,8 +86,11 @@ class LTXLayout(Layout):
             else:
                 x = _res_blocks(net, x, name, block, spans)
         x = net.add(NormSiLU(net.width(x), _EPS), x)
-        x = net.conv(x, "encoder.conv_out.conv", self.encoder_head, spans, keep=self.latent_channels)
-        net.add(Pointwise(self.latent_channels, inverse_affine, self._statistics(net)), x)
+        x = net.conv(
+            x, "encoder.conv_out.conv", self.encoder_head, spans, keep=None if self.moments else self.latent_channels
+        )
+        if not self.moments:
+            net.add(Pointwise(self.latent_channels, inverse_affine, self._statistics(net)), x)
 
     def _statistics(self, net: Network) -> tuple[Weight, Weight]:
         return net.take(DEVIATION, self.latent_channels), net.take(MEAN, self.latent_channels)
@@ -103,6 +106,13 @@ class LTXLayout(Layout):
             decoder_stem=self.decoder_stem // divisor,
             decoder_blocks=thinner(self.decoder_blocks),
         )
+
+    @property
+    def family(self) -> str:
+        return "LTX-2.3 or 2.5" if self.name.startswith(("LTX-2.3", "LTX-2.5")) else self.name
+
+    def as_diffusers_runs_it(self, encoder_padding: str, decoder_padding: str) -> "LTXLayout":
+        return replace(self, encoder_padding=encoder_padding, decoder_padding=decoder_padding)
 
     @property
     def statistics(self) -> tuple[str, str]:

@@ -15,7 +15,7 @@ from ...tiling.ops.pointwise import Add, Pointwise, affine, inverse_affine, relu
 from ...tiling.ops.resample import DepthToSpace, SpaceToDepth
 from ..network import Network
 from .layout import Config, Layout, Shapes, agreed_width, elements
-from .wan_statistics import DEVIATIONS, MEANS
+from .wan_statistics import MEANS, statistics_of
 
 _SAME = Span(kernel=3, before=1, after=1)
 _FRAME = (POINT, _SAME, _SAME)
@@ -33,8 +33,11 @@ class TinyLayout(Layout):
         return self.space_ratio // 8
 
     @property
-    def has_statistics(self) -> bool:
-        """An LTX LATENT is normalised already, so only Wan leaves a choice."""
+    def family(self) -> str:
+        return _KNOWN[self.latent_channels][0]
+
+    @property
+    def normalises(self) -> bool:
         return self.latent_channels in MEANS
 
     def encoder_frames(self, latent_frames: int) -> int:
@@ -81,11 +84,7 @@ class TinyLayout(Layout):
 
     def _statistics(self) -> tuple[Weight, ...]:
         """The gain and shift from this VAE's latents to a LATENT's values, where they differ."""
-        channels = self.latent_channels
-        if not (self.normalised and self.has_statistics):
-            return ()
-        vectors = {"deviation": DEVIATIONS[channels], "mean": MEANS[channels]}
-        return tuple(Weight(name, (channels,), _vector, (values,)) for name, values in vectors.items())
+        return statistics_of(self.latent_channels) if self.normalised and self.normalises else ()
 
     def narrowed(self, divisor: int) -> "TinyLayout":
         widths = tuple(width // divisor for width in self.decoder_widths)
@@ -100,9 +99,7 @@ class TinyLayout(Layout):
         return "TAEHV"
 
     def with_scaling(self, scaling: str) -> Layout:
-        return (
-            self._scaled(scaling, "as set by latent_scaling") if self.has_statistics else super().with_scaling(scaling)
-        )
+        return self._scaled(scaling, "as set by latent_scaling") if self.normalises else super().with_scaling(scaling)
 
     def as_stock_loads_it(self, takes_raw_latents: bool) -> "TinyLayout":
         # The stock loader takes an fp16 file of 16 channels for HunyuanVideo's. For Wan, that is taew2_1.
@@ -113,7 +110,7 @@ class TinyLayout(Layout):
     def _scaled(self, scaling: str, reason: str) -> "TinyLayout":
         """`reason` is shown to the user."""
         note = f"Latent scaling: {scaling} ({reason})."
-        if not self.has_statistics:
+        if not self.normalises:
             note = "A tiny VAE's file does not say which LTX version it belongs to: match it by its name."
         return replace(self, normalised=scaling == "normalised", assumptions=(note,))
 
@@ -142,10 +139,6 @@ def _from_unit_range(block: Tensor, into: Tensor) -> None:
 
 def _to_unit_range(block: Tensor, into: Tensor) -> None:
     torch.add(block, 1, out=into).div_(2)
-
-
-def _vector(values: tuple[float, ...]) -> Tensor:
-    return torch.tensor(values, dtype=torch.float64)
 
 
 def _relu(net: Network, x: int) -> int:

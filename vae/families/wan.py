@@ -77,9 +77,21 @@ class WanLayout(Layout):
             if not last:
                 net.graph.allow_break()
         x = _middle(net, x, "encoder")
-        moments = 2 * self.latent_channels  # the mean, then a log-variance that nobody samples from
+        moments = 2 * self.latent_channels  # the mean, then the log-variance
         x = net.conv(_norm(net, x, "encoder.head.0"), "encoder.head.2", moments, _CAUSAL)
-        net.conv(x, "conv1", moments, POINTWISE, keep=self.latent_channels)
+        net.conv(x, "conv1", moments, POINTWISE, keep=None if self.moments else self.latent_channels)
+
+    @property
+    def family(self) -> str:
+        return "Wan 2.2" if self.nested else "Wan 2.1"
+
+    @property
+    def normalises(self) -> bool:
+        return True
+
+    def as_diffusers_runs_it(self, encoder_padding: str, decoder_padding: str) -> "WanLayout":
+        """It leaves a 2x head's channels unshuffled."""
+        return replace(self, output_channels=self.output_channels * self.output_scale**2, output_scale=1)
 
     def narrowed(self, divisor: int) -> "WanLayout":
         encoder, decoder = (tuple(w // divisor for w in half) for half in (self.encoder_widths, self.decoder_widths))

@@ -1,5 +1,11 @@
 """The published mean and deviation of each Wan latent channel, by channel count. No weight file holds them."""
 
+import torch
+from torch import Tensor
+
+from ...errors import InputError
+from ...tiling.graph.weight import Weight
+
 MEANS: dict[int, tuple[float, ...]] = {
     16: (
         -0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508, 0.4134, -0.0715, 0.5517, -0.3632,
@@ -24,3 +30,27 @@ DEVIATIONS: dict[int, tuple[float, ...]] = {
         1.6887, 0.3971, 1.06, 0.3943, 0.5537, 0.5444, 0.4089, 0.7468, 0.7744,
     ),
 }  # fmt: skip
+
+
+def statistics_of(channels: int) -> tuple[Weight, ...]:
+    """The gain and the shift from normalised values to raw ones."""
+    return tuple(Weight(name, (channels,), _vector, (values,)) for name, values in _known(channels).items())
+
+
+def rescaled(latent: Tensor, to: str) -> Tensor:
+    """[B, C, ...] from normalised values to "raw" ones, or from raw to "normalised", in float32 or wider."""
+    wide = latent.to(torch.promote_types(latent.dtype, torch.float32))
+    gain, shift = (
+        wide.new_tensor(values).view(-1, *[1] * (latent.ndim - 2)) for values in _known(latent.shape[1]).values()
+    )
+    return torch.addcmul(shift, wide, gain) if to == "raw" else (wide - shift).div_(gain)
+
+
+def _known(channels: int) -> dict[str, tuple[float, ...]]:
+    if channels not in MEANS:
+        raise InputError(f"No statistics are published for a Wan VAE of {channels} channels. Set latent_values to raw.")
+    return {"deviation": DEVIATIONS[channels], "mean": MEANS[channels]}
+
+
+def _vector(values: tuple[float, ...]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64)

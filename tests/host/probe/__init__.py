@@ -4,10 +4,13 @@ import importlib
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
+import comfy.latent_formats
 import comfy.sd
 import comfy.utils
 import folder_paths
+import nodes
 import torch
 
 TESTS = Path(__file__).resolve().parents[2]
@@ -56,6 +59,17 @@ def ProbeLoad(name):
 @probe(value=Anything("*"), name="STRING")
 def ProbeSave(value, name):
     torch.save(value, Path(folder_paths.base_path, f"{name}.pt"))
+
+
+@probe(latent="LATENT")
+def ProbeSampled(latent):
+    """The stock samplers' own code, around a model that returns its input."""
+    model = mock.Mock(**{"get_model_object.return_value": comfy.latent_formats.Wan21()})
+    with (
+        mock.patch("comfy.sample.sample", lambda *arguments, **_: arguments[8].clone()),
+        mock.patch("latent_preview.prepare_callback"),
+    ):
+        return nodes.common_ksampler(model, 0, 1, 1, "euler", "simple", [], [], latent)[0]
 
 
 @probe(name="STRING", args="STRING")

@@ -178,7 +178,7 @@ def nested_latent(name):
     assert torch.equal(_to_images(samples, vae, {}).args[0], vae.decode(video)[0])
     assert torch.equal(vae.decode_tiled(samples["samples"]), vae.decode(video))
     assert samples["samples"].is_nested and torch.equal(samples["samples"].unbind()[0], video)
-    with raises(BudgetError, r"saved as \S+\.latent and \S+_audio1\.latent"):
+    with raises(BudgetError, r"saved as \S+\.latent"):
         _to_images(samples, vae, {"memory_gib": 1e-9})
 
 

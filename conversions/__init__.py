@@ -1,0 +1,1 @@
+"""From file to file, for Python and the command line alike."""

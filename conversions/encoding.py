@@ -1,0 +1,60 @@
+"""From a video file to a latent file."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from fractions import Fraction
+from pathlib import Path
+
+from ..media.colour import Colour
+from ..media.footage import Selection, footage_of
+from ..media.latent_file import write_slabs
+from ..tiling.running.executor import Progress
+from ..tiling.settings import Tiling
+from ..vae.encoding import Pixels
+from ..vae.source import Sink, check_size, warned
+from ..vae.video_vae import OnPlan, VideoVAE
+from .output import check_latent_replaceable, check_not_an_input
+from .result import FileResult
+
+
+def encode_file(
+    vae: VideoVAE,
+    video: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    tiling: Tiling | None = None,
+    *,
+    first_frame: int = 0,
+    frame_count: int = 0,
+    width: int = 0,
+    height: int = 0,
+    frame_rate: float | Fraction = 0,
+    extra_frames: str = "trim",
+    extra_pixels: str = "crop",
+    latent_values: str = "raw",
+    colour_matrix: str | None = None,
+    colour_range: str | None = None,
+    metadata: Mapping[str, str] | None = None,
+    progress: Progress | None = None,
+    on_plan: OnPlan | None = None,
+) -> FileResult:
+    """Encode a video, or numbered pictures such as shot_%04d.png, to a .latent file, a few frames at a time.
+
+    The keywords are the inputs of Tiled Encode Video. `metadata` is stored beside the clip's facts.
+    """
+    video, output = Path(video), Path(output)
+    selection = Selection(first_frame, frame_count, width, height, frame_rate)
+    check_not_an_input(output, video)
+    with footage_of(video, selection, check_size, Colour.checked(colour_matrix, colour_range)) as footage:
+        source = Pixels(vae.layout, footage, extra_frames, extra_pixels, latent_values).taken_from(footage)
+        job = vae.job(warned(source), Sink(stream=True), tiling)
+        check_latent_replaceable(output)
+        batch, *size, channels = source.output_shape
+        shape, slabs = (batch, channels, *size), (slab.movedim(4, 1) for slab in job.stream(progress, on_plan))
+        write_slabs(output, shape, slabs, {**(metadata or {}), **source.facts.as_metadata(), "source": mark_of(video)})
+    return FileResult(output, source.facts, shape, job.plan)
+
+
+def mark_of(video: Path) -> str:
+    """It tells sources apart without giving their paths away."""
+    return hashlib.sha256(os.fsencode(os.path.realpath(video))).hexdigest()[:16]

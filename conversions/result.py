@@ -1,0 +1,15 @@
+"""What a conversion gives back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..media.facts import ClipFacts
+from ..tiling.planning.plan import Plan
+
+
+@dataclass(frozen=True)
+class FileResult:
+    path: Path
+    facts: ClipFacts  # of what was written
+    latent_shape: tuple[int, ...]
+    plan: Plan  # the last that ran. It has the warnings

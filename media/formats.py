@@ -1,0 +1,151 @@
+"""The formats that a video is written in, and the settings of one file."""
+
+import re
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+
+from ..errors import InputError
+from . import kinds
+from .sequences import Numbered
+from .tags import HDR_TRANSFERS, Tags
+
+QUALITIES = {"best": 10, "high": 17, "medium": 23, "low": 28}  # the constant rate factor of x264 and x265
+_PRORES_PROFILES = {"best": "4444", "high": "hq", "medium": "standard", "low": "lt"}
+
+
+class Format(NamedTuple):
+    label: str
+    codec: str
+    container: str  # a sequence's parts have one too: each packet is a picture's file
+    suffixes: tuple[str, ...]
+    kind: str  # of the earlier files that it may replace
+    encoder_bytes_per_pixel: int
+    has_alpha: bool = True
+    sound_codec: str | None = None  # None for a sequence
+    copied_sound: str = ""  # the codecs that players expect in this container
+
+    @property
+    def is_sequence(self) -> bool:
+        return self.sound_codec is None
+
+    def copies(self, codec: str) -> bool:
+        return bool(re.fullmatch(self.copied_sound, codec))
+
+
+_IN_MP4 = "aac|mp3|ac3|eac3|alac|opus|flac"
+_IN_MOV = "aac|mp3|ac3|eac3|alac|pcm_([sf](16|24|32|64)[lb]e|[us]8|alaw|mulaw)"
+_IN_MKV = f"{_IN_MP4}|mp2|vorbis|dts|truehd|pcm_(s(16|24|32)[lb]e|f(32|64)le|u8)"
+_H265_SUFFIXES = (".h265.mp4", ".hevc.mp4")
+FORMATS = {
+    "h264": Format("H.264", "h264", "mp4", (".mp4", ".m4v"), kinds.MP4, 300, False, "aac", _IN_MP4),
+    "h265": Format("10-bit H.265", "libx265", "mp4", _H265_SUFFIXES, kinds.MP4, 800, False, "aac", _IN_MP4),
+    "prores": Format("ProRes", "prores_ks", "mov", (".mov",), kinds.MP4, 150, True, "pcm_s24le", _IN_MOV),
+    "ffv1": Format("FFV1", "ffv1", "matroska", (".mkv",), kinds.MATROSKA, 300, True, "pcm_s24le", _IN_MKV),
+    "png": Format("16-bit PNG", "png", "mov", (".png",), kinds.PICTURE, 150),
+    "exr": Format("EXR", "exr", "mov", (".exr",), kinds.PICTURE, 150),
+}
+NAMES = ".mp4 (H.264), .h265.mp4 (H.265), .mov (ProRes), .mkv (FFV1), _%04d.png or _%04d.exr"
+
+
+def format_of(path: Path, asked: str | None) -> str:
+    """By the file's name, which must suit any format that is asked for."""
+    name = path.name.lower()
+    fitting = [key for key, form in FORMATS.items() if name.endswith(form.suffixes)]
+    if asked is not None and not (asked in fitting or (asked == "h265" and fitting == ["h264"])):
+        suffix = checked_format(asked).suffixes[0]
+        raise InputError(f"The output {path} would be {FORMATS[asked].label} under another name. End it in {suffix}.")
+    if not fitting:
+        raise InputError(f"The output {path} names no format that this pack writes. End it in {NAMES}.")
+    if FORMATS[fitting[-1]].is_sequence and not Numbered.of(path):
+        raise InputError(f"The output {path} needs a place for each frame's number, as in name_%04d{path.suffix}.")
+    return asked or fitting[-1]
+
+
+def checked_format(name: str) -> Format:
+    if name not in FORMATS:
+        raise InputError(f"The format is {name!r}. Use one of {', '.join(FORMATS)}.")
+    if FORMATS[name].codec not in av.codecs_available:
+        raise InputError(f"This build of PyAV cannot write {FORMATS[name].label}. Install the one from PyPI.")
+    return FORMATS[name]
+
+
+class Encoding(NamedTuple):
+    rate: Fraction
+    quality: str = "high"
+    pixel_aspect: Fraction | None = None
+    format: str = "h264"
+    tags: Tags = Tags()
+    alpha: bool = False  # the frames have it, whether or not the format does
+
+    @staticmethod
+    def checked(frame_rate: float | Fraction, quality: str = "high", format: str = "h264") -> "Encoding":
+        if quality not in QUALITIES:
+            raise InputError(f"The quality is {quality!r}. Use one of {', '.join(QUALITIES)}.")
+        checked_format(format)
+        return Encoding(checked_rate(frame_rate), quality, format=format)
+
+    @property
+    def form(self) -> Format:
+        return FORMATS[self.format]
+
+    @property
+    def written_tags(self) -> Tags:
+        return self.tags._replace(range="tv") if self.format == "prores" else self.tags  # which has no tag for it
+
+    def encoder_bytes(self, height: int, width: int) -> int:
+        """The host memory that writing takes. For H.264 and H.265, it is mostly look-ahead and reference frames."""
+        return 32 * 2**20 + self.form.encoder_bytes_per_pixel * height * width
+
+    def warnings(self, height: int, width: int) -> list[str]:
+        """What a clip of this size loses. One that cannot be written is refused."""
+        if self.format == "h265" and (width < 64 or height < 16):  # x265 corrupts memory on narrower pictures
+            raise InputError(f"H.265 needs at least 64 x 16 pixels, not {width} x {height}. Choose another format.")
+        found = []
+        if self.alpha and not self.form.has_alpha:
+            found.append(
+                f"The alpha channel is left out: {self.form.label} has none. ProRes, FFV1, PNG and EXR keep it."
+            )
+        if self.format == "h264" and self.tags.transfer in HDR_TRANSFERS:
+            found.append("The clip is HDR, and H.264's 8 bits may show bands. The other formats have 10 or more.")
+        if self.format in ("ffv1", "exr") and self.pixel_aspect not in (None, 1):
+            found.append(f"The clip's pixels are not square ({self.pixel_aspect}), which this file will not say.")
+        return found
+
+    def pixel_format(self, height: int, width: int) -> str:
+        """Subsampled chroma needs even sides."""
+        alpha, odd = "a" * self.alpha, height % 2 or width % 2
+        return {
+            "h264": "yuv444p" if odd else "yuv420p",
+            "h265": "yuv444p10le" if odd else "yuv420p10le",
+            "prores": f"yuv{alpha}444p10le" if alpha or width % 2 or self.quality == "best" else "yuv422p10le",
+            "ffv1": f"gbr{alpha}p16le",
+            "png": "rgba64be" if alpha else "rgb48be",
+            "exr": f"gbr{alpha}pf32le",
+        }[self.format]
+
+    def options(self, pixel_format: str) -> dict[str, str]:
+        crf = str(QUALITIES[self.quality])
+        return {
+            # Without cpu-independent, x264 on AVX-512 gives another file at each run. stitchable gives all parts one
+            # header.
+            "h264": {"crf": crf, "x264-params": "cpu-independent=1:stitchable=1"},
+            "h265": {"crf": crf, "x265-params": "log-level=none:info=0:open-gop=0"},
+            "prores": {"profile": _PRORES_PROFILES["best" if "444" in pixel_format else self.quality]},
+            "ffv1": {"level": "3", "g": "1"},  # with checksums, and every frame by itself, as archives ask
+            "png": {"pred": "up", "compression_level": "3"},
+            "exr": {"compression": "zip16"},
+        }[self.format]
+
+
+def checked_rate(frame_rate: float | Fraction) -> Fraction:
+    if not 0.01 <= frame_rate <= 1000:
+        raise InputError(f"The frame rate is {frame_rate}. Give 0.01 to 1000 frames per second.")
+    return Fraction(frame_rate).limit_denominator(1001)
+
+
+def is_same_rate(one: float | Fraction, other: float | Fraction) -> bool:
+    """23.976 and 23.98 are 24000/1001, and 24 is not."""
+    return abs(float(one) / float(other) - 1) < 5e-4

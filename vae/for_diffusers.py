@@ -1,0 +1,112 @@
+"""A stand-in for a diffusers pipeline's VAE. diffusers is imported only once it is called."""
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import FileError, InputError
+from ..tiling.settings import Tiling
+from .families.layout import Layout
+from .files.checkpoint import Checkpoint
+from .loading import read_weights, recognise
+from .source import check_choice
+from .video_vae import KERNELS, VideoVAE
+from .weights import Weights
+
+_CLASSES = ("AutoencoderKLWan", "AutoencoderKLLTXVideo", "AutoencoderKLLTX2Video")
+_SWITCHES = ("enable_tiling", "disable_tiling", "enable_slicing", "disable_slicing")
+
+
+def for_diffusers(vae: Any, tiling: Tiling | None = None, kernels: str = "auto") -> "DiffusersVAE":
+    """`pipe.vae = for_diffusers(pipe.vae)`. It has a copy of the weights, so the original may be dropped."""
+    check_choice("kernels", kernels, KERNELS)
+    if isinstance(vae, DiffusersVAE):
+        return DiffusersVAE(vae, vae.layout, vae.weights, tiling, kernels)
+    if not any(kind.__name__ in _CLASSES for kind in type(vae).__mro__):
+        raise InputError(f"for_diffusers got a {type(vae).__name__}. Give it an {' or an '.join(_CLASSES)}.")
+    if any(tensor.is_meta for tensor in vae.parameters()):
+        raise InputError("This VAE's weights are offloaded. Call for_diffusers before you turn offloading on.")
+    checkpoint = Checkpoint.of_tensors("diffusers", vae.state_dict(), dict(vae.config))
+    try:
+        layout = recognise(checkpoint, "").as_diffusers_runs_it(*map(_padding, (vae.encoder, vae.decoder)))
+        weights = read_weights(checkpoint, layout, vae.device, vae.dtype)
+    except FileError as error:
+        raise InputError(f"This VAE {error}") from error
+    for name, value in zip(layout.statistics or (), (1, 0), strict=False):  # in diffusers, the pipeline applies them
+        weights.tensor(name).fill_(value)
+    return DiffusersVAE(vae, layout, weights, tiling, kernels)
+
+
+def _padding(half: nn.Module) -> str:
+    return next(layer.padding_mode for layer in half.modules() if isinstance(layer, nn.Conv3d))
+
+
+class DiffusersVAE(nn.Module):
+    """It has the original's config, plain attributes and buffers, which pipelines read."""
+
+    def __init__(self, original: Any, layout: Layout, weights: Weights, tiling: Tiling | None, kernels: str) -> None:
+        super().__init__()
+        for name, value in vars(original).items():
+            if not name.startswith("_") and isinstance(value, int | float | str | list | tuple):
+                setattr(self, name, value)
+        for name, buffer in original.named_buffers(recurse=False):
+            self.register_buffer(name, buffer.clone())
+        self.config, self.layout, self.weights = original.config, layout, weights
+        self.tiling, self.kernels = tiling, kernels
+
+    def __getattr__(self, name: str) -> Any:
+        """It always tiles, and exactly, so diffusers' switches have nothing to do."""
+        return (lambda *_, **__: None) if name in _SWITCHES else super().__getattr__(name)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        """Behind `to`, `cuda`, `half` and the like."""
+        self.weights.prepared.clear()
+        return super()._apply(*arguments, **options)
+
+    def _engine(self, layout: Layout) -> VideoVAE:
+        if hook := getattr(self, "_hf_hook", None):  # enable_model_cpu_offload's, which only `forward` would call
+            hook.pre_forward(self)
+        if self.device.type == "meta":
+            raise InputError("Sequential offloading has taken this VAE's weights. Use enable_model_cpu_offload.")
+        return VideoVAE(layout, self.weights, self.device, self.dtype, self.kernels)
+
+    def encode(self, x: Tensor, return_dict: bool = True, *, causal: bool | None = None) -> Any:
+        from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+        from diffusers.models.modeling_outputs import AutoencoderKLOutput
+
+        if causal is False:
+            raise InputError("causal=False is not supported for encoding. Leave it out, or use the original VAE.")
+        moments, channels = (
+            self._engine(replace(self.layout, moments=True)).encode(x, self.tiling),
+            self.layout.latent_channels,
+        )
+        mean, log_variance = moments[:, :channels], moments[:, channels:]  # LTX has one variance for all channels
+        distribution = DiagonalGaussianDistribution(torch.cat([mean, log_variance.expand_as(mean)], dim=1))
+        return AutoencoderKLOutput(latent_dist=distribution) if return_dict else (distribution,)
+
+    def decode(
+        self, z: Tensor, temb: Tensor | None = None, *, causal: bool | None = None, return_dict: bool = True
+    ) -> Any:
+        from diffusers.models.autoencoders.vae import DecoderOutput
+
+        engine = self._engine(self.layout if causal is None else replace(self.layout, causal=causal))
+        steps = [None] * len(z) if temb is None else temb.flatten().expand(len(z)).tolist()
+        runs = [(step, len(list(run))) for step, run in itertools.groupby(steps)]
+        clips = [
+            engine.decode(part, self.tiling, timestep=step, noise_scale=0)  # the pipeline has mixed the noise in
+            for part, (step, _) in zip(z.split([count for _, count in runs]), runs, strict=True)
+        ]
+        sample = clips[0] if len(clips) == 1 else torch.cat(clips)
+        sample = sample if self.layout.statistics else sample.clamp_(-1, 1)  # as diffusers does for Wan alone
+        return DecoderOutput(sample=sample) if return_dict else (sample,)
