@@ -22,8 +22,6 @@ from .decoding import Latents
 from .job import Job
 from .source import Sink, Source
 
-_STEPS = 32  # at least so many, so that a kill loses little
-
 
 def encoding_of(
     facts: ClipFacts,
@@ -80,8 +78,7 @@ class Filming:
     def _job(self, source: Source) -> Job:
         _, frames, height, width, channels = self.source.output_shape
         held_bytes = self.encoding.encoder_bytes(height, width) + 2 * self.last_frames * height * width * channels * 4
-        steps = frames // _STEPS if is_kept(frames) else None
-        return self.make_job(source, Sink(torch.device("cpu"), torch.float32, True, False, held_bytes, steps))
+        return self.make_job(source, Sink(torch.device("cpu"), torch.float32, True, False, held_bytes, is_kept(frames)))
 
     def film(self, repeatable: bool = True) -> Film:
         """Without `repeatable`, `finish` may differ from one run to the next."""

@@ -28,7 +28,7 @@ from .source import MAX_FRAMES, MAX_SIDE_PIXELS, Sink, Source, first_bad_frame
 from .weights import Weights
 
 ONE_TILE = Tiling(tile_frames=MAX_FRAMES, tile_size=MAX_SIDE_PIXELS)  # the untiled run, where it fits
-_STREAM_SLAB_FRAMES = 64  # pixel frames
+_SLAB_FRAMES, _SHORT_SLAB_FRAMES = 64, 16  # pixel frames
 _RETRY_SHARES = 0.6, 0.95  # of the memory that turned out not to fit
 
 
@@ -78,7 +78,6 @@ class Job:
 
         # A placeholder on `meta` stands for an input in host memory.
         input_device = torch.device("cpu") if source.device.type == "meta" else source.device
-        slab_frames = min(_STREAM_SLAB_FRAMES, sink.slab_frames or _STREAM_SLAB_FRAMES)
         return Request(
             source.graph,
             source.box,
@@ -89,8 +88,9 @@ class Job:
             tile_side=tiling.tile_size and max(1, tiling.tile_size // layout.space_ratio),
             at_most=at_most,
             overlap=overlap,
-            slab_frames=max(2, slab_frames // layout.time_ratio) if sink.stream else None,
-            progressive=sink.slab_frames is not None,
+            slab_frames=max(2, _SLAB_FRAMES // layout.time_ratio) if sink.stream else None,
+            short_slab_frames=max(2, _SHORT_SLAB_FRAMES // layout.time_ratio),
+            progressive=sink.progressive,
             streams=self._together,
             output_frame_bytes=self.output_bytes // (source.batch * source.frames),
             output_itemsize=self.output_bytes // math.prod(source.output_shape),

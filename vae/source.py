@@ -26,7 +26,7 @@ class Sink(NamedTuple):
     stream: bool = False  # it takes slabs of frames as they come
     lockstep: bool = True  # a stream's slabs carry all batch items, or else one item after another
     held_bytes: int = 0  # host memory that it takes itself
-    slab_frames: int | None = None  # it wants a stream's frames as they come, at most about so many at once
+    progressive: bool = False  # it wants a stream's frames as they come, even where all at once would be cheaper
 
 
 class Source(ABC):

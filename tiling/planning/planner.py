@@ -23,6 +23,7 @@ from .segments import Mode
 _WITHIN_A_BUDGET, _AUTOMATIC, _EVICTING = 0.002, 0.02, 0.05
 _SMALL_BYTES = 8 * MIB  # less than this is not worth saving
 _WORTH_EVICTING = 1.1  # how much slower a plan may be, if it leaves another model where it is
+_WORTH_LONG_SLABS = 1.08  # how much slower a stream may be, if it hands over fewer frames at once
 _SHARES = (1 / 3, 1 / 4), (1 / 3, 1 / 32), (1 / 10, 1 / 32)  # of a tight room: for scratch, and for prepared weights
 _LEAST_SCRATCH_SHARE = 1 / 64  # with less, kernels would work cell by cell to save next to nothing
 _AMPLE_BYTES = 2.0**40
@@ -37,6 +38,18 @@ class _Found(NamedTuple):
 
 def plan(request: Request, machine: Machine, memory: Memory) -> Plan | None:
     """Tiles, loop orders, parking and a kernel for each layer. None if nothing fits."""
+    found, short_frames = _plan(request, machine, memory), request.short_slab_frames
+    if not (found and request.slab_frames and short_frames) or (request.tile_frames and not request.at_most):
+        return found
+    # Else a longer clip would be given longer slabs, and so more memory, for next to no gain.
+    if found.chained and max(segment.tile[0] for segment in found.segments) > short_frames:
+        short = _plan(replace(request, slab_frames=short_frames), machine, memory)
+        if short and short.seconds <= _WORTH_LONG_SLABS * found.seconds:
+            return replace(short, request=request)
+    return found
+
+
+def _plan(request: Request, machine: Machine, memory: Memory) -> Plan | None:
     requests = [request]
     if not request.at_most and (request.tile_frames or request.tile_side):
         requests.append(replace(request, at_most=True))

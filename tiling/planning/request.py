@@ -24,6 +24,7 @@ class Request:
     overlap: int | None = None  # with it, tile_frames is given and is never a limit
 
     slab_frames: int | None = None  # when streaming: the most latent frames to hand over at once, unless given
+    short_slab_frames: int | None = None  # fewer, which are preferred where they cost little time
     progressive: bool = False  # a stream whose frames should come as it goes, so that a kill loses few
     streams: int = 1  # batch items that run in lockstep
     output_frame_bytes: int = 0  # of one frame of one batch item
