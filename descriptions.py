@@ -20,7 +20,7 @@ INPUTS = {
     "host_gib": "The most RAM to use, in GiB, the result included. To stay within it, a long clip is worked on in "
     "stretches, which repeats some work. 0: what is free.",
     "temporal_overlap": "-1: the exact result. From 0 up: stable-diffusion.cpp's approximate tiles for LTX, with this "
-    "many latent frames of look-ahead. It must be smaller than tile_frames (4 when automatic).",
+    "many latent frames of look-ahead. It must be smaller than tile_frames, if that is set.",
     # Encoding
     "pixels": "The frames of one clip.",
     "video": "The clip. A file is read a few frames at a time, and a trim is respected.",

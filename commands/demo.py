@@ -11,6 +11,7 @@ from ..demo import DEMO_VAE
 from ..demo.shapes import moving_shapes, psnr_db
 from ..errors import BudgetError, InputError
 from ..measuring.measure import measure, timed
+from ..media.captions import captions
 from ..media.facts import ClipFacts
 from ..media.formats import FORMATS, Encoding
 from ..media.video_reader import VideoReader
@@ -73,7 +74,8 @@ def _demonstrate(args: Namespace, output: Path) -> data.Data:
     print(f"The VAE's own PSNR against the source: {psnr_db(one_result[..., :3].clamp(-1, 1) - source):.1f} dB")
     panels = torch.cat([source, one_result[..., :3], many_result[..., :3]], dim=2)
     encoding = Encoding.checked(facts.frame_rate or 16)._replace(pixel_aspect=facts.pixel_aspect, tags=facts.tags)
-    write_pictures(output, panels.add_(1).div_(2), encoding)
+    strip = captions(["Source", "One tile", "Many tiles"], width)
+    write_pictures(output, (torch.cat([(picture + 1) / 2, strip]) for picture in panels), encoding)
     print(f"Wrote {output}: the source, one tile and many tiles, from left to right")
     gaps = {"latent": latent_gap, "picture": picture_gap}
     return {"output": str(output), "runs": runs, "largest_difference": gaps, "warnings": encode.warnings}

@@ -41,11 +41,11 @@ _IN_MKV = f"{_IN_MP4}|mp2|vorbis|dts|truehd|pcm_(s(16|24|32)[lb]e|f(32|64)le|u8)
 _H265_SUFFIXES = (".h265.mp4", ".hevc.mp4")
 FORMATS = {
     "h264": Format("H.264", "h264", "mp4", (".mp4", ".m4v"), kinds.MP4, 300, False, "aac", _IN_MP4),
-    "h265": Format("10-bit H.265", "libx265", "mp4", _H265_SUFFIXES, kinds.MP4, 800, False, "aac", _IN_MP4),
-    "prores": Format("ProRes", "prores_ks", "mov", (".mov",), kinds.MP4, 150, True, "pcm_s24le", _IN_MOV),
-    "ffv1": Format("FFV1", "ffv1", "matroska", (".mkv",), kinds.MATROSKA, 300, True, "pcm_s24le", _IN_MKV),
-    "png": Format("16-bit PNG", "png", "mov", (".png",), kinds.PICTURE, 150),
-    "exr": Format("EXR", "exr", "mov", (".exr",), kinds.PICTURE, 150),
+    "h265": Format("10-bit H.265", "libx265", "mp4", _H265_SUFFIXES, kinds.MP4, 600, False, "aac", _IN_MP4),
+    "prores": Format("ProRes", "prores_ks", "mov", (".mov",), kinds.MP4, 40, True, "pcm_s24le", _IN_MOV),
+    "ffv1": Format("FFV1", "ffv1", "matroska", (".mkv",), kinds.MATROSKA, 200, True, "pcm_s24le", _IN_MKV),
+    "png": Format("16-bit PNG", "png", "mov", (".png",), kinds.PICTURE, 40),
+    "exr": Format("EXR", "exr", "mov", (".exr",), kinds.PICTURE, 80),
 }
 NAMES = ".mp4 (H.264), .h265.mp4 (H.265), .mov (ProRes), .mkv (FFV1), _%04d.png or _%04d.exr"
 

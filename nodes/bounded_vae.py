@@ -32,6 +32,7 @@ from .latents import video_part
 from .lending import ComfyLender, Estimator, Guest
 from .managed_model import ManagedModel
 from .model_view import NO_LAYERS, model_behind, view_of
+from .progress import Bar
 from .rescue import rescuing
 
 _STOCK_PAD_REMEDY = r"To keep them, encode with Tiled Spatial Encode and set its \1 to pad."
@@ -167,7 +168,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
     def encode(self, pixel_samples: Tensor) -> Tensor:
         if obstacle := self.obstacle("encode", pixel_samples):
             return self._by_stock(obstacle, "encode", pixel_samples)
-        return self._job_below(self.pixels(pixel_samples), None, []).run(reports.progress()).movedim(4, 1)
+        return self._job_below(self.pixels(pixel_samples), None, []).run(Bar()).movedim(4, 1)
 
     def encode_tiled(
         self,
@@ -182,7 +183,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         if obstacle := self.obstacle("encode", pixel_samples):
             return self._by_stock(obstacle, "encode_tiled", pixel_samples, tile_x, tile_y, overlap, tile_t, overlap_t)
         frames, sides = tile_t and max(1, tile_t // self.layout.time_ratio), [s for s in (tile_x, tile_y) if s]
-        return self._job_below(self.pixels(pixel_samples), frames, sides).run(reports.progress()).movedim(4, 1)
+        return self._job_below(self.pixels(pixel_samples), frames, sides).run(Bar()).movedim(4, 1)
 
     def as_network(self, verb: str, values: Tensor, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
         """`first_stage_model.decode` or `.encode`."""
@@ -203,7 +204,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
 
     def _decode(self, latent: Tensor, frames: int | None, sides: list[int], insure: Callable[[Job], Job]) -> Tensor:
         job = insure(self._job_below(self.latents(latent), frames, sides))
-        return self.processed(self._as_stock_leaves_them(job.run(reports.progress())))
+        return self.processed(self._as_stock_leaves_them(job.run(bar := Bar(), on_frame=bar.show)))
 
     def _as_stock_leaves_them(self, pixels: Tensor) -> Tensor:
         """ComfyUI does not shuffle a 2x head's channels, and the nodes that are made for it expect that."""
@@ -269,6 +270,8 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
             patcher.model.vae, layout=source.layout, device=device, dtype=self.vae_dtype, kernels=self.kernels
         )
         sink = sink or Sink(self.output_device, versions.output_dtype(self))
+        if tiling.temporal_overlap and source.overlap(tiling.temporal_overlap)[0] is None:
+            tiling = replace(tiling, temporal_overlap=0)  # it is ignored, so it conflicts with no tile_frames
         job = engine.job(source, sink, tiling.over(self.tiling), lending, at_most)
         if device.type == "cpu":  # after loading, which applies patches
             patcher.model.drop_stale_preparations()

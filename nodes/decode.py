@@ -18,6 +18,8 @@ from .bounded_vae import BoundedVAE
 from .inputs import Part
 from .latents import facts_of, video_part
 from .model_view import model_behind
+from .progress import Bar
+from .reports import Report
 from .rescue import rescuing
 
 _SHARED = (*inputs.TILING, "temporal_overlap", "host_gib", *inputs.PART, "latent_values")
@@ -83,21 +85,22 @@ def _to_images(
         vae, obstacle = routed(vae, "decode", video_part(samples["samples"]))
         if obstacle:
             ignored = [IGNORED_CONDITIONING] * bool(conditioning and not _takes_conditioning(vae))
-            text = "\n".join([reports.not_tiled(obstacle), *ignored])
-            return reports.with_text(text, own_images(vae, samples, values, conditioning, part))
+            report = Report(ignored, [reports.not_tiled(obstacle)])
+            return reports.with_text(report, own_images(vae, samples, values, conditioning, part))
         source = source_of(vae, samples, part, values, conditioning)
         source.note_unused(bool(conditioning), bool(conditioning))
         job = insure(vae.job(source, settings))
-        images = as_images(vae, job.run(reports.progress()))
-    return reports.with_text(reports.plan_text(job, started), images)
+        images = as_images(vae, job.run(bar := Bar(), on_frame=bar.show))
+    return reports.with_text(reports.of_job(job, started), images)
 
 
 class TiledTemporalDecode(inputs.ChecksOverlap):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return versions.schema(
             node_id="TiledTemporalDecode",
             display_name="Tiled Temporal Decode",
+            search_aliases=["vae decode", "tiled vae", "latent to image", "wan", "ltx"],
             category=inputs.CATEGORY,
             description="Decodes a video latent in tiles of time, height and width, with the untiled result.",
             inputs=[*inputs.required("samples", "vae"), *inputs.optional(*_SHARED)],
@@ -112,9 +115,10 @@ class TiledTemporalDecode(inputs.ChecksOverlap):
 class TimestepConditionedDecode(inputs.ChecksOverlap):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return versions.schema(
             node_id="TimestepConditionedDecode",
             display_name="Timestep Conditioned Decode",
+            search_aliases=["vae decode noise", "tiled vae seed", "ltx"],
             category=inputs.CATEGORY,
             description="The exact tiled decode, with the timestep and seeded noise of LTX-Video 0.9.1 to 0.9.8, or "
             "the seed of LTX-2.5's diffusion decoder.",

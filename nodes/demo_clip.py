@@ -4,6 +4,7 @@ from comfy_api.latest import io
 
 from ..demo.shapes import moving_shapes
 from . import inputs
+from .progress import Bar
 
 
 class VideoVAEDemoClip(io.ComfyNode):
@@ -24,4 +25,4 @@ class VideoVAEDemoClip(io.ComfyNode):
 
     @classmethod
     def execute(cls, frames: int, width: int, height: int) -> io.NodeOutput:
-        return io.NodeOutput(moving_shapes(frames, height, width, seed=0).movedim(0, 3).add(1).div(2))
+        return io.NodeOutput(moving_shapes(frames, height, width, seed=0, progress=Bar()).movedim(0, 3).add(1).div(2))

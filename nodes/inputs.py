@@ -29,8 +29,10 @@ def _whole(least: int, most: int, default: int = 0, **more: Any) -> _Spec:
     return io.Int, {"default": default, "min": least, "max": most, **more}
 
 
-def _real(most: float, default: float = 0, step: float = 0.05) -> _Spec:
-    return io.Float, {"default": default, "min": 0, "max": most, "step": step, "round": 0.0001}
+def _real(most: float, default: float = 0, decimals: int = 4) -> _Spec:
+    """The editor keeps as many decimals as the step has. web/steps.js gives its arrows a coarser one."""
+    step = float(f"1e-{decimals}")
+    return io.Float, {"default": default, "min": 0, "max": most, "step": step, "round": step}
 
 
 def _choice(options: Any, default: str | None = None) -> _Spec:
@@ -56,10 +58,10 @@ _SPECS: dict[str, _Spec] = {
     "format": _choice(FORMATS),
     "memory_gib": _real(4096),
     "host_gib": _real(65536),
-    "frame_rate": _real(1000, 24, step=1),
-    "source_frame_rate": _real(1000, step=1),
-    "decode_timestep": _real(1, Conditioning.timestep, step=0.005),
-    "decode_noise_scale": _real(1, Conditioning.noise_scale, step=0.005),
+    "frame_rate": _real(1000, 24, decimals=3),
+    "source_frame_rate": _real(1000, decimals=3),
+    "decode_timestep": _real(1, Conditioning.timestep),
+    "decode_noise_scale": _real(1, Conditioning.noise_scale),
     "seed": _whole(0, 2**64 - 1, control_after_generate=versions.fixed_seed()),
     "temporal_overlap": _whole(-1, MAX_FRAMES, -1),
     "last_frames": _whole(1, MAX_FRAMES, 1),
@@ -69,13 +71,21 @@ _SPECS: dict[str, _Spec] = {
     **dict.fromkeys(["tile_size", "width", "height"], _whole(0, MAX_SIDE_PIXELS, step=8)),
     **dict.fromkeys(PART[2:], _whole(0, MAX_SIDE_PIXELS)),
     "filename_prefix": (io.String, {"default": "video/ComfyUI"}),
+    "key": (io.String, {"default": ""}),
+}
+_ADVANCED = {
+    *("tile_frames", "tile_size", "host_gib", "temporal_overlap", "device", "kernels", "latent_scaling", "key"),
+    *("latent_values", "colour_matrix", "colour_range", "last_frames", "repeated_frames", "first_number", *PART),
 }
 
 
 def one(key: str, optional: bool = True, **changes: Any) -> Any:
     """A key that starts with "source_" is an encoder's input, and its name is the rest."""
     kind, options = _SPECS[key]
-    return kind.Input(key.removeprefix("source_"), tooltip=INPUTS[key], optional=optional, **options | changes)
+    made = kind.Input(key.removeprefix("source_"), tooltip=INPUTS[key], optional=optional, **options | changes)
+    if key in _ADVANCED:
+        made.extra_dict["advanced"] = True  # older versions take no such keyword
+    return made
 
 
 def required(*keys: str) -> list[Any]:
@@ -119,7 +129,9 @@ def split(values: dict[str, Any]) -> tuple[Tiling, Part]:
 
 def plan_output() -> Any:
     return io.String.Output(
-        "plan", display_name="plan", tooltip="Tiles, memory, time, and whether the result is exact."
+        "plan",
+        display_name="plan",
+        tooltip="Warnings, whether the result is exact, memory and time, and then the tiles.",
     )
 
 
@@ -129,8 +141,7 @@ class ChecksOverlap(io.ComfyNode):
     @classmethod
     def validate_inputs(cls, tile_frames: int | None = 0, temporal_overlap: int | None = -1) -> bool | str:
         try:
-            frames = MAX_FRAMES if tile_frames is None else tile_frames
-            Tiling.from_inputs(0, frames, 0, -1 if temporal_overlap is None else temporal_overlap)
+            Tiling.from_inputs(0, tile_frames or 0, 0, -1 if temporal_overlap is None else temporal_overlap)
         except InputError as error:
             return str(error)
         return True

@@ -5,19 +5,20 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..descriptions import INPUTS
 from ..errors import FileError
 from ..media.facts import ClipFacts
 from ..media.latents import read_latent
 from . import folders, inputs, latents, reports, versions
+from .reports import Report
 
 
 class SaveVideoLatent(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return versions.schema(
             node_id="SaveVideoLatent",
             display_name="Save Video Latent",
+            search_aliases=["save latent", "export latent"],
             category=inputs.CATEGORY,
             description="Saves a latent with its clip's length, size, frame rate and colour tags, and any audio part.",
             inputs=[
@@ -31,15 +32,16 @@ class SaveVideoLatent(io.ComfyNode):
     def execute(cls, samples: dict[str, Any], filename_prefix: str) -> io.NodeOutput:
         path = Path(f"{folders.output_stem(filename_prefix)}.latent")
         latents.save(path, samples, folders.workflow_metadata(cls.hidden))
-        return reports.shown(f"Saved as {folders.shown(path)}", latents=[folders.as_result(path)])
+        return reports.shown(Report([f"Saved as {folders.shown(path)}"]), latents=[folders.as_result(path)])
 
 
 class LoadVideoLatent(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return versions.schema(
             node_id="LoadVideoLatent",
             display_name="Load Video Latent",
+            search_aliases=["load latent", "rescued latent"],
             category=inputs.CATEGORY,
             description="Loads a latent that was saved, rescued from a failed decode, or made by another tool.",
             inputs=[
@@ -49,7 +51,7 @@ class LoadVideoLatent(io.ComfyNode):
                     tooltip="A .latent file under output/ or input/, or a safetensors, .pt or .pth file under input/. "
                     "Rescued ones come first. Press R to see new files.",
                 ),
-                io.String.Input("key", default="", optional=True, tooltip=INPUTS["key"]),
+                inputs.one("key"),
             ],
             outputs=[
                 io.Latent.Output(tooltip="The latent, with its clip's facts and any audio part."),
@@ -67,11 +69,11 @@ class LoadVideoLatent(io.ComfyNode):
         if (path := folders.latent_files().get(latent)) is None:
             raise FileError(f"{latent} is not among the latents in input/ or output/. Press R, and choose again.")
         found = read_latent(path, key or None)
-        video, lines = found.samples.float(), found.doubts()
+        video, doubts = found.samples.float(), found.doubts()
         samples = video if found.audio is None else versions.nested(video, found.audio.float())
         if found.audio is not None and samples is video:
-            lines.append("The audio part is left out: this ComfyUI has no audio and video latents. Update it.")
+            doubts.append("The audio part is left out: this ComfyUI has no audio and video latents. Update it.")
         rate = found.facts.frame_rate or ClipFacts.usual_rate(video.shape[1])
-        known = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in found.facts.known().items())
-        lines.append(f"{list(video.shape)}{', with audio' * (samples is not video)}{known and ': '}{known}")
-        return reports.shown("\n".join(lines), latents.marked(samples, found.facts), float(rate))
+        line = f"{list(video.shape)}{', with audio' * (samples is not video)}, {float(rate):.5g} frames per second"
+        known = "\n".join(f"{name.replace('_', ' ')}: {value}" for name, value in found.facts.known().items())
+        return reports.shown(Report([line], doubts, known), latents.marked(samples, found.facts), float(rate))

@@ -15,9 +15,10 @@ from ..tiling.settings import Tiling
 from ..vae.loading import DTYPES
 from ..vae.source import check_choice
 from ..vae.video_vae import KERNELS, LATENT_SCALINGS
-from . import inputs, reports
+from . import inputs, reports, versions
 from .adoption import bounded, from_file, routed
 from .bounded_vae import BoundedVAE
+from .reports import Report
 
 _DEVICES = {"auto": management.vae_device, "gpu": management.get_torch_device, "cpu": lambda: torch.device("cpu")}
 
@@ -39,23 +40,25 @@ def _files() -> dict[str, Path]:
 def _announce(vae: BoundedVAE) -> io.NodeOutput:
     obstacles = dict.fromkeys(filter(None, (routed(vae, verb, None)[1] for verb in ("decode", "encode"))))
     if obstacles:
-        return reports.shown("\n".join(map(reports.not_tiled, obstacles)), vae)
+        return reports.shown(Report(warnings=[*map(reports.not_tiled, obstacles)]), vae)
     layout = vae.layout
     lines = [f"{layout.name}, {str(vae.vae_dtype).removeprefix('torch.')} on {vae.device}", *layout.assumptions]
+    warnings = []
     if vae.is_adopted and layout.output_scale > 1:
-        lines.append(
+        warnings.append(
             "Stock nodes get its 12 channels unshuffled, as from the stock loader. For the picture, decode with "
             "Tiled Temporal Decode, or load it with Load Tiled Video VAE."
         )
-    return reports.shown("\n".join(lines), vae)
+    return reports.shown(Report(lines, warnings), vae)
 
 
 class TiledVideoVAELoader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return versions.schema(
             node_id="TiledVideoVAELoader",
             display_name="Load Tiled Video VAE",
+            search_aliases=["vae loader", "tiled vae", "gguf vae", "wan", "ltx"],
             category=inputs.CATEGORY,
             description="Loads a Wan, LTX or tiny video VAE. Every node that takes it then tiles exactly, by itself.",
             inputs=[
@@ -86,9 +89,10 @@ class TiledVideoVAELoader(io.ComfyNode):
 class VideoVAETiling(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return versions.schema(
             node_id="VideoVAETiling",
             display_name="Video VAE Tiling",
+            search_aliases=["tiled vae", "vae out of memory", "low vram", "wan", "ltx"],
             category=inputs.CATEGORY,
             description="Gives any Wan or LTX VAE exact tiling within a memory budget, in every node that takes it.",
             inputs=[
@@ -104,7 +108,7 @@ class VideoVAETiling(io.ComfyNode):
         check_choice("kernels", kernels, KERNELS)
         settings, (result, obstacle) = Tiling.from_inputs(**tiling), bounded(vae)
         if obstacle:
-            return reports.shown(reports.not_tiled(obstacle), vae)
+            return reports.shown(Report(warnings=[reports.not_tiled(obstacle)]), vae)
         result.tiling = settings.over(result.tiling)
         if latent_scaling != "auto":
             result.latent_scaling = latent_scaling

@@ -13,6 +13,7 @@ from ..vae.job import Job
 from ..vae.network import Conditioning
 from ..vae.source import Source
 from . import reports
+from .progress import check_cancel
 
 
 def in_unit_range(layout: Layout) -> bool:
@@ -42,4 +43,4 @@ def encode(layout: Layout, job: Callable[[Source], Job], x: Tensor) -> Tensor:
 def _run(job: Callable[[Source], Job], source: Source) -> Tensor:
     for text in source.warnings:
         reports.tell(text)
-    return job(source).run(reports.check_cancel).movedim(4, 1)
+    return job(source).run(check_cancel).movedim(4, 1)

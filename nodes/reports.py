@@ -1,32 +1,49 @@
-"""What a node shows while it runs, and afterwards."""
+"""What a node says: on itself by way of web/results.js, in its text output, and in the API's history."""
 
 import logging
 import sys
 import time
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import comfy.model_management as management
-import comfy.utils
 from comfy_api.latest import io
 from comfy_execution.utils import get_executing_context
 
-from ..tiling.running.executor import Progress
+from ..tiling.device.memory import gib_text
 from ..vae.job import Job
 
 
-def shown(text: str, *outputs: Any, **files: Any) -> io.NodeOutput:
-    """`text` appears on the node, by way of web/show_plan.js, and in the API's history."""
-    return io.NodeOutput(*outputs, ui={"text": [text], **files})
+class Report(NamedTuple):
+    lines: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    details: str = ""  # the editor folds them away
+
+    def __str__(self) -> str:
+        head = "\n".join([*(f"Warning: {text}" for text in self.warnings), *self.lines])
+        return "\n\n".join(filter(None, [head, self.details]))
+
+    def adding(self, lines: Sequence[str] = (), warnings: Sequence[str] = ()) -> "Report":
+        return self._replace(lines=[*self.lines, *lines], warnings=[*self.warnings, *warnings])
 
 
-def with_text(text: str, *outputs: Any, **files: Any) -> io.NodeOutput:
-    """`text` is the last output too."""
-    return shown(text, *outputs, text, **files)
+def shown(report: Report, *outputs: Any, **files: Any) -> io.NodeOutput:
+    return io.NodeOutput(*outputs, ui={"text": [str(report)], **files})
 
 
-def plan_text(job: Job, started: float) -> str:
-    """The plan that ran, and its time since `started` (a `time.perf_counter`)."""
-    return f"{job.source.layout.name}, {job.source.verb}d in {time.perf_counter() - started:.1f} s\n{job.plan}"
+def with_text(report: Report, *outputs: Any, **files: Any) -> io.NodeOutput:
+    """The report is the last output too."""
+    return shown(report, *outputs, str(report), **files)
+
+
+def of_job(job: Job, started: float) -> Report:
+    """Of the plan that ran, and its time since `started` (a `time.perf_counter`)."""
+    plan, seconds = job.plan, time.perf_counter() - started
+    memory = f"{gib_text(plan.working_bytes)} of {'RAM' if plan.device.type == 'cpu' else 'GPU memory'}"
+    line = f"{'Exact' if plan.exact else 'Not exact'}: {memory}, {seconds:.1f} s"
+    why = plan.departure or "temporal_overlap is on. Set it to -1 for the exact result"
+    details = [text for text in str(plan).splitlines() if text not in plan.warnings]
+    title = f"{job.source.layout.name}, {job.source.verb}d in {seconds:.1f} s"
+    return Report([line], [*plan.warnings, *[f"Not exact, as {why}."] * (not plan.exact)], "\n".join([title, *details]))
 
 
 def not_tiled(obstacle: str) -> str:
@@ -35,22 +52,9 @@ def not_tiled(obstacle: str) -> str:
 
 
 def tell(text: str) -> None:
-    """On whichever node is running, which is not one of ours, and in the log."""
+    """A warning on whichever node is running, which is not one of ours, and in the log."""
     logging.warning("Tiled Video VAE: %s", text)
     if (running := get_executing_context()) and "server" in sys.modules:
-        sys.modules["server"].PromptServer.instance.send_progress_text(text, running.node_id)
-
-
-def check_cancel(*_: int) -> None:
-    management.throw_exception_if_processing_interrupted()
-
-
-def progress() -> Progress:
-    """Moves the running node's bar, and raises on Cancel."""
-    bar = comfy.utils.ProgressBar(1)
-
-    def update(done: int, total: int) -> None:
-        check_cancel()  # the bar checks too, but not at every update
-        bar.update_absolute(done, total)
-
-    return update
+        server = sys.modules["server"].PromptServer.instance
+        message = {"prompt_id": running.prompt_id, "node": running.node_id, "text": text}
+        server.send_sync("tiled_video_vae.warning", message, server.client_id)

@@ -1,16 +1,24 @@
 """Running ComfyUI's own decoders on the weights of a `BoundedVAE`, for comparison."""
 
 import copy
+import functools
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor, nn
+
 from ..errors import FileError
-from . import stock_network
+from ..tiling.running.executor import Progress
+from . import stock_network, versions
 from .adoption import of_weights
 from .bounded_vae import BoundedVAE
+from .model_view import model_behind
 
 
-def stock_twin(vae: BoundedVAE) -> tuple[Any, bool]:
+def twin_of(vae: BoundedVAE) -> tuple[Any, bool]:
     """A VAE with the stock methods, and whether its network is ComfyUI's too.
 
     Where ComfyUI cannot build this network, or gets its ratios or scaling wrong, its tiler runs around ours.
@@ -33,3 +41,67 @@ def _rebuilt(vae: BoundedVAE) -> Any:
     except FileError:
         return None
     return stock if built and replace(built, assumptions=()) == replace(vae.layout, assumptions=()) else None
+
+
+@contextmanager
+def _set(target: Any, **values: Any) -> Iterator[None]:
+    """On the object itself, for a while."""
+    before = {name: vars(target)[name] for name in values if name in vars(target)}
+    vars(target).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(target)[name]
+        vars(target).update(before)
+
+
+@contextmanager
+def without_noise(vae: Any) -> Iterator[None]:
+    """A stock LTX decoder draws noise for its latent, and LTX-Video 0.9.1's between its layers too."""
+    model = model_behind(getattr(vae, "first_stage_model", None))
+    with ExitStack() as stack:
+        if getattr(model, "timestep_conditioning", False) and versions.takes_noise_as_options(model):
+            stack.enter_context(_set(model, decode=functools.partial(model.decode, noise_scale=0)))
+        elif isinstance(model, nn.Module):
+            stack.enter_context(_set(model, decode_noise_scale=0))
+        for layer in model.modules() if isinstance(model, nn.Module) else ():
+            if getattr(layer, "inject_noise", False):
+                stack.enter_context(_set(layer, inject_noise=False))
+        yield
+
+
+@contextmanager
+def reporting(vae: Any, latent: Tensor, progress: Progress) -> Iterator[None]:
+    """The stock tiler reports nothing for video, so the latent cells that reach its network are counted."""
+    model: Any = getattr(vae, "first_stage_model", None)
+    done, total = 0, latent.numel()
+
+    def decode_tiled(samples: Tensor, **sizes: Any) -> Any:
+        nonlocal total
+        spans = [(sizes["tile_t"], sizes["overlap_t"]), *[(sizes["tile_x"], sizes["overlap"])] * 2]
+        covered = (_covered(length, *span) for length, span in zip(samples.shape[-3:], spans, strict=True))
+        total = math.prod([*samples.shape[:-3], *covered])
+        return stock_tiled(samples, **sizes)
+
+    def decode(z: Tensor, *arguments: Any, **options: Any) -> Any:
+        nonlocal done
+        result, done = stock_decode(z, *arguments, **options), done + z.numel()
+        progress(min(done, total), total)
+        return result
+
+    with ExitStack() as stack:
+        if hasattr(model, "decode") and hasattr(vae, "decode_tiled"):
+            stock_decode, stock_tiled = model.decode, vae.decode_tiled
+            stack.enter_context(_set(model, decode=decode))
+            stack.enter_context(_set(vae, decode_tiled=decode_tiled))
+        progress(0, 1)
+        yield
+    progress(1, 1)
+
+
+def _covered(length: int, tile: int | None, overlap: int | None) -> int:
+    """The summed lengths of the stock tiles along one axis."""
+    if not tile or length <= tile:
+        return length
+    return sum(min(tile, length - start) for start in range(0, length - (overlap or 0), max(1, tile - (overlap or 0))))

@@ -28,6 +28,8 @@ from .adoption import routed
 from .decode import as_images, own_images, source_of
 from .inputs import Part
 from .latents import facts_of, video_part
+from .progress import Bar
+from .reports import Report
 from .rescue import rescuing
 
 _Look = tuple[float, str, str]  # frame rate, quality, format
@@ -39,7 +41,7 @@ class _Decode(NamedTuple):
     film: Film
     box: Box
     last: Callable[[], Tensor]
-    text: Callable[[], str]
+    report: Callable[[], Report]
 
 
 def _by_the_engine(
@@ -58,8 +60,9 @@ def _by_the_engine(
         encoding := encoding_for(source, *look),
         lambda wanted, sink: vae.job(wanted, tiling, sink),
         lambda slab: as_images(vae, slab, clamped=encoding.format != "exr"),
-        reports.progress(),
+        bar := Bar(),
         last_frames=last_frames,
+        on_frame=bar.show,
     )
     insure(filming.job)
 
@@ -68,7 +71,7 @@ def _by_the_engine(
         return images.clamp_(0, 1) if changes.is_stock(vae.process_output) else images
 
     film = filming.film(repeatable=changes.is_stock(vae.process_output))
-    return _Decode(film, source.box, last, lambda: reports.plan_text(filming.job, started))
+    return _Decode(film, source.box, last, lambda: reports.of_job(filming.job, started))
 
 
 def _by_its_own_code(
@@ -86,7 +89,7 @@ def _by_its_own_code(
             yield from images[run.frames]
 
     film, text = Film(1, len(images), encoding, uuid.uuid4().hex, frames, lambda _: 1), reports.not_tiled(obstacle)
-    return _Decode(film, box, images[-last_frames:].clone, lambda: "\n".join([text, *doubts]))
+    return _Decode(film, box, images[-last_frames:].clone, lambda: Report(warnings=[text, *doubts]))
 
 
 @contextmanager
@@ -117,9 +120,10 @@ def _is_unconnected(prompt: dict[str, Any] | None) -> bool:
 class TiledDecodeToVideo(inputs.ChecksOverlap):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return versions.schema(
             node_id="TiledDecodeToVideo",
             display_name="Tiled Decode to Video",
+            search_aliases=["vae decode", "tiled vae", "save prores", "long video", "wan", "ltx"],
             category=inputs.CATEGORY,
             description="Decodes straight to a file, so that memory does not grow with the length of the clip. It "
             "saves under output/ by itself, except for H.264 that it can hand on to Save Video.",
@@ -179,10 +183,10 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
             with _cache() as cache:
                 record(path, decode.film, cache, sound, earlier, on_resume=notes.append, first_number=first_number)
             video, images = _video(path, encoding, saves), decode.last()
-        notes += ["Numbered pictures hold no sound, so the audio is left out."] * bool(audio and not sound)
+        doubts = ["Numbered pictures hold no sound, so the audio is left out."] * bool(audio and not sound)
         notes += [*(earlier.notes if earlier else []), *[f"Saved as {folders.shown(path)}"] * saves]
         files = {"videos": [folders.as_result(path)]} if saves else {}
-        return reports.with_text("\n".join([decode.text(), *notes]), video, images, **files)
+        return reports.with_text(decode.report().adding(notes, doubts), video, images, **files)
 
 
 def _video(path: Path, encoding: Encoding, is_saved: bool) -> Any:

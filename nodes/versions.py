@@ -10,6 +10,7 @@ from typing import Any
 
 import comfy.model_management as management
 import torch
+from comfy.cli_args import LatentPreviewMethod, args
 from comfy_api.latest import io
 
 from ..vae.network import Conditioning
@@ -46,6 +47,25 @@ def output_dtype(vae: Any) -> torch.dtype:
     return vae.vae_output_dtype() if hasattr(vae, "vae_output_dtype") else torch.float32
 
 
+def schema(search_aliases: list[str], **fields: Any) -> io.Schema:
+    """Older versions search the names alone."""
+    return io.Schema(
+        **fields, **({"search_aliases": search_aliases} if "search_aliases" in io.Schema.__dataclass_fields__ else {})
+    )
+
+
+def shows_previews() -> bool:
+    """ComfyUI's are off by default, as a sampler's take work. Ours take none, so in the editor they are on unless
+    the user has turned previews off."""
+    if args.preview_method != LatentPreviewMethod.NoPreviews:
+        return True
+    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    if server is None or any(word.startswith("--preview-method") for word in sys.argv):
+        return False
+    extras = [item[3] for item in server.prompt_queue.get_current_queue_volatile()[0]]
+    return any(each.get("extra_pnginfo") and each.get("preview_method") != "none" for each in extras)
+
+
 def fixed_seed() -> Any:
     """A seed that changed by itself would decode again on every run. Older versions cannot be told so."""
     return io.ControlAfterGenerate.fixed if hasattr(io, "ControlAfterGenerate") else True
@@ -75,11 +95,15 @@ def ltx_config(model: Any) -> dict[str, Any] | None:
     }
 
 
+def takes_noise_as_options(model: Any) -> bool:
+    return "timestep" in inspect.signature(type(model).decode).parameters
+
+
 @contextmanager
 def conditioned(model: Any, conditioning: Conditioning) -> Iterator[dict[str, float]]:
     """Sets up a stock LTX model's noise. Yields the `vae_options`, by which older versions take it."""
     values = {"timestep": conditioning.timestep, "noise_scale": conditioning.noise_scale}
-    as_options = "timestep" in inspect.signature(type(model).decode).parameters
+    as_options = takes_noise_as_options(model)
     before = {} if as_options else {f"decode_{name}": getattr(model, f"decode_{name}") for name in values}
     with torch.random.fork_rng(range(torch.cuda.device_count())):
         torch.manual_seed(conditioning.seed)

@@ -24,7 +24,8 @@ from ..media.sound import Sound, read_sound
 from ..media.video_reader import VideoReader
 from ..media.video_writer import write_pictures
 from ..vae.source import check_size
-from . import reports, versions
+from . import versions
+from .progress import check_cancel
 
 _WHOLE = (0, math.inf)
 
@@ -71,7 +72,7 @@ class _Saved:
     @functools.cached_property
     def copy(self) -> Any:
         path, encoding = temporary_path(), self.encoding._replace(format="h264", quality="high")
-        with _scratch() as silent, VideoReader(self.path, on_frame=reports.check_cancel) as reader:
+        with _scratch() as silent, VideoReader(self.path, on_frame=check_cancel) as reader:
             write_pictures(silent, reader.pictures(), encoding)
             video = temporary_video(path)
             join(path, [silent], encoding, read_sound(self.path, Fraction(0), reader.shape[0] / encoding.rate))
@@ -126,7 +127,7 @@ def footage_in(video: Any, selection: Selection, colour: Colour) -> Iterator[tup
     rate = video.encoding.rate if isinstance(video, _Saved) else None
     with (
         _as_a_file(video) as (path, trim),
-        footage_of(path, selection, check_size, colour, trim, rate, reports.check_cancel) as footage,
+        footage_of(path, selection, check_size, colour, trim, rate, check_cancel) as footage,
     ):
         yield footage, functools.partial(read_sound, path)
 

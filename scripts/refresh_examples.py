@@ -22,6 +22,12 @@ NOTES = examples.FOLDER / "notes"
 DOWNLOADS = {url.rsplit("/", 1)[1]: url for url in (NOTES / "downloads.txt").read_text().split()}
 WIDTH, GAP, TITLE = 400, 50, 30
 RESULT_HEIGHT = 110  # for what our nodes show after a run
+RESULT_HEIGHTS = {
+    "CompareVideoVAEDecode": 170,
+    "TiledDecodeToVideo": 150,
+    "VideoVAEDemoClip": 0,
+    "TiledVideoVAELoader": 60,
+}
 LEAST_HEIGHTS = {"SaveVideo": 440, "PreviewImage": 440, "LoadImage": 380, "LoadVideo": 400, "CLIPTextEncode": 130}
 
 FROM_TWIN = """async ([prompt, text]) => {
@@ -33,6 +39,10 @@ FROM_TWIN = """async ([prompt, text]) => {
     for (const node of app.graph.nodes) node.setSize(node.computeSize());
     const ours = app.graph.nodes.filter(node => node.constructor.nodeData?.category?.endsWith("tiled video VAE"));
     for (const node of ours) Object.assign(node, {color: "#232", bgcolor: "#353"});
+    for (const node of ours) {
+        const isSet = widget => widget.value !== node.constructor.nodeData.inputs[widget.name].default;
+        if (node.widgets.some(widget => widget.options.advanced && isSet(widget))) node.showAdvanced = true;
+    }
     return JSON.stringify(app.graph.serialize());
 }"""
 MODERN_HEIGHTS = """() => Object.fromEntries(
@@ -65,7 +75,7 @@ def lay_out(workflow, prompt, modern_heights):
         if node["type"] == "MarkdownNote":
             lines = (line.split("](")[0] for line in node["widgets_values"][0].splitlines())
             height = 70 + sum(22 * (1 + len(line) // 46) if line else 12 for line in lines)
-        height += RESULT_HEIGHT * ("color" in node and any(out["type"] == "STRING" for out in node["outputs"]))
+        height += RESULT_HEIGHTS.get(node["type"], RESULT_HEIGHT) * ("color" in node)
         node["pos"], node["size"] = [column(key) * (WIDTH + GAP), bottoms[column(key)]], [WIDTH, height]
         bottoms[column(key)] += height + TITLE + GAP // 2
         if key in prompt and (models := models_of(prompt[key])):

@@ -32,7 +32,9 @@ def test_demo(run):
     assert all(float(figure) < 5e-4 for figure in re.search(r"two: (\S+) in the latent, (\S+) in", text).groups())
     one, many = (float(figure) for figure in re.findall(r"decode, .* ([\d.]+) MiB", text))
     assert many < one / 3
-    source, *results = (read_video("demo.mp4") / 127.5).chunk(3, dim=2)
+    video = read_video("demo.mp4") / 127.5
+    assert all(label.max() > 1.5 for label in video[:, 192:].chunk(3, dim=2))
+    source, *results = video[:, :192].chunk(3, dim=2)
     assert source.shape == (5, 192, 256, 3) and all(psnr_db(result - source) > 25 for result in results)
     assert DEMO_VAE.stat().st_size < 4e6
 
@@ -41,7 +43,7 @@ def test_demo_on_the_users_own_files(run):
     shapes_video(12, 70, 99)
     save(Path("ltx.safetensors"), small_vae("ltx2.3", torch.float32).weights.plain_tensors())
     assert "Dropped the last 3" in run("demo --vae ltx.safetensors --video clip.mkv -o out/own.mp4")
-    assert read_video("out/own.mp4").shape == (9, 64, 3 * 96, 3)
+    assert read_video("out/own.mp4").shape == (9, 64 + 16, 3 * 96, 3)
 
 
 def test_a_video_to_a_latent_and_back(run):

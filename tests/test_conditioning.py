@@ -108,7 +108,7 @@ def test_a_causal_vae_ignores_the_overlap_and_says_so():
     assert distance(vae.decode(z, tiling), vae.decode(z)) < 1e-9
 
 
-@pytest.mark.parametrize(("tile_frames", "overlap"), [(4, 4), (1, 1), (None, 4), (2, 9)])
+@pytest.mark.parametrize(("tile_frames", "overlap"), [(4, 4), (1, 1), (2, 9)])
 def test_an_overlap_must_be_smaller_than_the_tile(tile_frames, overlap):
     with pytest.raises(InputError, match="must be smaller than tile_frames"):
         Tiling(tile_frames=tile_frames, temporal_overlap=overlap)

@@ -1,5 +1,6 @@
 """Frames and crops of a clip, and a limit on host memory."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -155,3 +156,15 @@ def test_after_a_shortage_only_what_is_missing_is_computed():
     with Counter("cpu") as broken:
         result = torch.cat([*vae.decode_stream(z, tiling, progress=fail_once)], 2)
     assert not failures and distance(result, expected) < EXACT and broken.flops < 1.25 * whole.flops
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_frame_is_reported_as_soon_as_it_is_finished_and_no_sooner(order):
+    vae, seen = small_vae("ltx2.3"), []
+    job = vae.job(Latents(vae.layout, latent(vae, 4, 3, 3), vae.conditioning()), tiling=Tiling(None, 1, 32))
+    job.plan = replace(
+        job.plan, chained=False, segments=tuple(replace(each, order=order) for each in job.plan.segments)
+    )
+    frames = job.run(on_frame=lambda fetch: seen.append(fetch().clone()))[0]
+    numbers = [next(number for number, frame in enumerate(frames) if torch.equal(frame, each)) for each in seen]
+    assert len(numbers) > 2 and numbers == sorted(numbers) and numbers[-1] == len(frames) - 1

@@ -5,7 +5,10 @@ from dataclasses import astuple, dataclass
 
 from ..errors import InputError
 
-OVERLAP_TILE_FRAMES = 4  # stable-diffusion.cpp's default
+
+def overlap_tile_frames(overlap: int) -> int:
+    """Where tile_frames is automatic: stable-diffusion.cpp's default, if the overlap fits in it."""
+    return 4 if overlap < 4 else 2 * overlap
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,11 @@ class Tiling:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= least):
                 raise InputError(f"{name} is {value!r}. Give a whole number from {least} up, or leave it automatic.")
-        frames = self.tile_frames or OVERLAP_TILE_FRAMES
-        if self.temporal_overlap is not None and self.temporal_overlap >= frames:
+        frames, overlap = self.tile_frames, self.temporal_overlap
+        if frames and overlap is not None and overlap >= frames:
             raise InputError(
-                f"temporal_overlap ({self.temporal_overlap}) must be smaller than tile_frames ({frames}). "
-                "Lower it, raise tile_frames, or turn the overlap off for the exact result."
+                f"temporal_overlap ({overlap}) must be smaller than tile_frames ({frames}). Set it to -1 (None in "
+                f"Python) for the exact result, or to at most {frames - 1}, or raise tile_frames to {overlap + 1}."
             )
 
     @staticmethod

@@ -3,13 +3,14 @@
 import math
 import numbers
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
 from ..media.facts import LATENT_VALUES, ClipFacts
-from ..tiling.graph.span import extent
+from ..tiling.graph.span import extent, whole
 from ..tiling.running.executor import Reader
 from .families.layout import Layout
 from .families.wan_statistics import rescaled
@@ -107,6 +108,18 @@ class Latents(Source):
             self.notes += [_IGNORED_TIMESTEP] * timestep_given
         elif not self.layout.timestep_conditioned and (timestep_given or seed_given):
             self.notes.append(IGNORED_CONDITIONING)
+
+    def with_its_noise_mixed_in(self) -> "Latents":
+        """For a comparison with other code, which would draw other noise. None is left to draw."""
+        everything = whole((self.latent.shape[2], self.latent.shape[3], self.latent.shape[4]))
+        clips = [self.reader(item, self.dtype)(everything) for item in self.items] if self.noisy else []
+        latent = torch.stack(clips).movedim(4, 1) if clips else self.latent
+        quiet = Latents(
+            self.layout.without_noise(), latent, replace(self.conditioning, noise_scale=0), facts=self.facts
+        )
+        quiet.notes = self.notes + ["The noise between the layers is left out."] * (quiet.layout != self.layout)
+        quiet.warnings = self.warnings
+        return quiet
 
     def reader(self, item: int, dtype: torch.dtype) -> Reader:
         clip = self.latent[item].movedim(0, 3)

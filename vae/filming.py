@@ -17,7 +17,7 @@ from ..media.recording import Film, Run, is_kept
 from ..tiling.graph.graph import work_of
 from ..tiling.graph.span import extent
 from ..tiling.planning.plan import Plan
-from ..tiling.running.executor import Progress
+from ..tiling.running.executor import OnFrame, Progress
 from .decoding import Latents
 from .job import Job
 from .source import Sink, Source
@@ -69,6 +69,7 @@ class Filming:
     progress: Progress | None = None
     on_plan: Callable[[Plan], None] | None = None
     last_frames: int = 0
+    on_frame: OnFrame | None = None
     _last: collections.deque[Tensor] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -119,7 +120,7 @@ class Filming:
                     self.progress(before + frames * done // tiles, total)
 
             at_the_end = run.item == self.source.batch - 1 and run.frames.stop == self.source.frames
-            with closing(self.job.stream(report, None if before else self.on_plan)) as slabs:
+            with closing(self.job.stream(report, None if before else self.on_plan, self.on_frame)) as slabs:
                 for slab in slabs:
                     images = self.finish(slab)
                     if at_the_end and self._last.maxlen:

@@ -19,8 +19,8 @@ from ..tiling.planning import planner, stretches
 from ..tiling.planning.plan import Plan
 from ..tiling.planning.request import Request
 from ..tiling.running import executor
-from ..tiling.running.executor import Bindings, Progress
-from ..tiling.settings import OVERLAP_TILE_FRAMES, Tiling
+from ..tiling.running.executor import Bindings, OnFrame, Progress
+from ..tiling.settings import Tiling, overlap_tile_frames
 from .agreement import agree
 from .lender import Lender
 from .meter import Meter
@@ -84,7 +84,7 @@ class Job:
             layout.space_ratio,
             budget_bytes=(tiling.memory_gib or math.inf) * GIB,
             host_budget_bytes=(tiling.host_gib or math.inf) * GIB,
-            tile_frames=tiling.tile_frames or (None if overlap is None else OVERLAP_TILE_FRAMES),
+            tile_frames=tiling.tile_frames or (None if overlap is None else overlap_tile_frames(overlap)),
             tile_side=tiling.tile_size and max(1, tiling.tile_size // layout.space_ratio),
             at_most=at_most,
             overlap=overlap,
@@ -132,11 +132,16 @@ class Job:
         if shortage is Shortage.HOST:
             self.lender.release_host_memory(self.plan.host_bytes)
 
-    def run(self, progress: Progress | None = None, on_plan: Callable[[Plan], None] | None = None) -> Tensor:
+    def run(
+        self,
+        progress: Progress | None = None,
+        on_plan: Callable[[Plan], None] | None = None,
+        on_frame: OnFrame | None = None,
+    ) -> Tensor:
         output, first = self._whole_output(), self.source.box[0].start
         try:
             for _ in self._slabs(
-                lambda item, lo, hi: output[item : item + 1, lo - first : hi - first], progress, on_plan
+                lambda item, lo, hi: output[item : item + 1, lo - first : hi - first], progress, on_plan, on_frame
             ):
                 pass
             return output
@@ -144,7 +149,10 @@ class Job:
             output = None  # type: ignore[assignment]  # or a traceback would hold it
 
     def stream(
-        self, progress: Progress | None = None, on_plan: Callable[[Plan], None] | None = None
+        self,
+        progress: Progress | None = None,
+        on_plan: Callable[[Plan], None] | None = None,
+        on_frame: OnFrame | None = None,
     ) -> Generator[Tensor, None, None]:
         assert self.sink.dtype is not None
         narrow = min(self.sink.dtype, self.engine.dtype, key=lambda dtype: dtype.itemsize)
@@ -152,7 +160,7 @@ class Job:
         def allocate(_: int, lo: int, hi: int) -> Tensor:
             return self._empty(self._together, hi - lo, narrow if self.plan.stretch_frames else None)
 
-        with closing(self._slabs(allocate, progress, on_plan)) as slabs:
+        with closing(self._slabs(allocate, progress, on_plan, on_frame)) as slabs:
             for slab in slabs:
                 if self.plan.stretch_frames:  # in copies, so that the caller does not hold it during the next one
                     yield from map(self._copied, slab.split(stretches.HANDED_FRAMES, dim=1))
@@ -169,6 +177,7 @@ class Job:
         allocate: Callable[[int, int, int], Tensor],
         progress: Progress | None,
         on_plan: Callable[[Plan], None] | None,
+        on_frame: OnFrame | None,
     ) -> Generator[Tensor, None, None]:
         """If memory runs out, go on from the last finished frame with a smaller plan."""
         if on_plan:
@@ -181,7 +190,7 @@ class Job:
                 plan = self._plan_from((slice(next_frame, time.stop), rows, columns))
                 report = meter.up_to(group * frames + plan.request.box[0].stop - time.start, groups * frames)
                 try:
-                    with closing(self._attempt(plan, group * self._together, allocate, report)) as slabs:
+                    with closing(self._attempt(plan, group * self._together, allocate, report, on_frame)) as slabs:
                         for lo, slab in slabs:
                             self._check_finite(lo, slab)
                             next_frame = lo + slab.shape[1]
@@ -213,14 +222,19 @@ class Job:
         return planner.plan(own, plan.machine, memory) or replace(plan, request=own)
 
     def _attempt(
-        self, plan: Plan, first: int, allocate: Callable[[int, int, int], Tensor], progress: Progress
+        self,
+        plan: Plan,
+        first: int,
+        allocate: Callable[[int, int, int], Tensor],
+        progress: Progress,
+        on_frame: OnFrame | None,
     ) -> Generator[tuple[int, Tensor], None, None]:
         """Run the batch items from `first` on that go together."""
         source, weights = self.source, self.engine.weights
         items = source.items[first : first + self._together]
         readers, noises = [source.reader(item, plan.dtype) for item in items], source.noises[items.start : items.stop]
         bindings = Bindings(weights.tensor, asdict(source.conditioning), weights.prepared, noises)
-        return executor.run(plan, bindings, readers, lambda lo, hi: allocate(first, lo, hi), progress)
+        return executor.run(plan, bindings, readers, lambda lo, hi: allocate(first, lo, hi), progress, on_frame)
 
     def _smaller(self, shortage: Shortage, reason: str) -> Plan:
         """With less of what ran out. What is free is not measured again: the output is allocated by now."""

@@ -184,6 +184,31 @@ def test_a_bad_overlap_is_refused_when_queued_or_if_linked_when_run(server, clas
     assert "Approximate" in plan
 
 
+def test_an_overlap_takes_its_tiles_from_the_vae_and_conflicts_with_none_where_it_is_ignored(server):
+    def plan(family, tile_frames):
+        vae = node("VideoVAETiling", vae=ours(family), tile_frames=tile_frames)
+        samples = samples_for(server, family, 18, 2, 2)
+        return server.values(node("TiledTemporalDecode", samples=samples, vae=vae, temporal_overlap=8)[1])[0]
+
+    assert all(re.search("Warning: Not exact.*16 latent frames", plan("ltx2", frames), re.DOTALL) for frames in (16, 0))
+    assert "temporal_overlap is ignored" in plan("wan2.1", 4)
+    with pytest.raises(Failed, match="Set it to -1 .* or to at most 3, or raise tile_frames to 9"):
+        plan("ltx2", 4)
+
+
+@pytest.mark.parametrize("name", ["ltx-slim", "ltx0.9.1"])
+def test_compare_gives_both_sides_the_same_noise(server, name):
+    samples = samples_for(server, "ltx2", 2, 2, 2)
+    for vae in [ours(name), *[stock(name)] * stock_knows(server, name)]:
+        decode = node("TiledTemporalDecode", samples=samples, vae=vae)
+        compare = node("CompareVideoVAEDecode", samples=samples, vae=vae)
+        picture, report, exact = server.values(compare, compare[1], decode)
+        assert report.startswith("The stock tiles change nothing") and picture[:, :64, 128:].max() < 0.05
+        assert name == "ltx0.9.1" or distance(picture[:, :64, :64], exact) < 1e-4
+        again = server.values(node("TiledTemporalDecode", samples=samples, vae=vae, tile_frames=1))[0]
+        assert distance(again, exact) < 1e-3
+
+
 def test_extra_frames(server):
     vae, pixels = ours("wan2.1"), server.given(torch.rand(120, 16, 16, 3))
     trimmed, padded = (
@@ -339,9 +364,11 @@ def test_compare_shows_the_stock_tilers_error(server, name, family, size):
     picture, report, exact = server.values(compare, compare[1], node("TiledTemporalDecode", **inputs))
     left, tiled, heat = picture[:, : exact.shape[1]].chunk(3, dim=2)
     largest = float(re.search(r"Stock tiled: .* difference ([\d.]+)/255", report)[1])
+    labels = picture[0, exact.shape[1] :][:16].chunk(3, dim=1)
+    assert all(label.max() > 0.5 for label in labels) and "The stock tiles change the picture, most in" in report
     assert torch.equal(left, exact) and largest == pytest.approx(255 * distance(left, tiled), abs=0.1)
     assert largest > 5 and heat.max() == 1 and len(re.findall(r"^ +\d+ +[\d.]+, ", report, re.MULTILINE)) == len(exact)
     if name == "ltx-quiet":
-        assert re.search(r"Stock plain: .* difference 0\.0/255", report) and picture.shape[1] == 2 * exact.shape[1]
+        assert re.search(r"Stock plain: .* difference 0\.0/255", report) and picture.shape[1] > 2 * exact.shape[1]
     else:
         assert "its tiler ran around this pack's network" in report

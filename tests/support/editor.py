@@ -1,9 +1,16 @@
 """ComfyUI's graph editor in a headless Chromium."""
 
 import shutil
-from contextlib import contextmanager
+import uuid
+from contextlib import ExitStack, contextmanager
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+_LISTEN = """() => {
+    window.seen = [];
+    const ends = ["execution_success", "execution_error", "execution_interrupted"];
+    for (const type of ["progress", "b_preview", "b_preview_with_metadata", ...ends])
+        app.api.addEventListener(type, event => seen.push({...event.detail, blob: null, type}));
+}"""
 FIT_TO_VIEW = """() => {
     const boxes = app.graph.nodes.map(node => node.getBounding());
     const [left, top] = [0, 1].map(axis => Math.min(...boxes.map(box => box[axis])));
@@ -16,24 +23,25 @@ FIT_TO_VIEW = """() => {
 
 
 @contextmanager
-def editor(server, width=1600, height=1000):
+def editor(server, width=1600, height=1000, browser=None):
     from playwright.sync_api import sync_playwright
 
-    server.request(
-        "/settings",
-        {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "LiteGraph.Canvas.MinFontSizeForLOD": 0},
-    )
-    with sync_playwright() as playwright:
-        arguments = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=arguments)
+    settings = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False}
+    server.request("/settings", settings | {"LiteGraph.Canvas.MinFontSizeForLOD": 0})
+    with ExitStack() as stack:
+        if browser is None:
+            arguments = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+            browser = stack.enter_context(sync_playwright()).chromium.launch(executable_path=CHROMIUM, args=arguments)
+            stack.callback(browser.close)
         page = browser.new_page(viewport={"width": width, "height": height})
+        stack.callback(page.close)
         page.route(lambda url: not url.startswith((server.url, "blob:", "data:")), lambda route: route.abort())
         page.goto(server.url)
         page.wait_for_function(
             "window.app?.graph && window.app.extensionManager?.workflow?.activeWorkflow", timeout=120_000
         )
+        page.evaluate(_LISTEN)
         yield page
-        browser.close()
 
 
 def set_style(page, modern):
@@ -55,17 +63,74 @@ def open_and_export(page, workflow):
     )
 
 
-def run_in_editor(page):
-    """Presses Run, waits for the end, and returns the events that the editor received."""
-    page.evaluate(
-        """() => {
-            window.seen = [];
-            for (const type of ["progress", "execution_success", "execution_error"])
-                app.api.addEventListener(type, event => seen.push({...event.detail, type}));
-        }"""
+def open_prompt(page, prompt):
+    """In a new tab, whose path it returns. Inputs that it leaves out keep their defaults."""
+    return page.evaluate(
+        """async ([prompt, name]) => {
+            await app.loadGraphData({nodes: [], links: [], version: 0.4}, true, true, name);
+            for (const [id, entry] of Object.entries(prompt)) {
+                const place = {id: +id, pos: [20 + 290 * (id - 2), 100]};
+                app.graph.add(Object.assign(LiteGraph.createNode(entry.class_type), place));
+            }
+            for (const [id, entry] of Object.entries(prompt))
+                for (const [name, value] of Object.entries(entry.inputs)) {
+                    const node = app.graph.getNodeById(id);
+                    if (Array.isArray(value)) app.graph.getNodeById(value[0]).connect(value[1], node, name);
+                    else node.widgets.find(each => each.name == name).value = value;
+                }
+            Object.assign(app.canvas.ds, {scale: 1, offset: [100, 100]});
+            const workflow = app.extensionManager.workflow.activeWorkflow;
+            workflow.changeTracker.checkState();
+            return workflow.path;
+        }""",
+        [prompt, uuid.uuid4().hex[:6]],
     )
+
+
+def press_run(page):
+    page.evaluate("seen.length = 0")
     page.get_by_test_id("queue-button").get_by_text("Run").or_(
         page.get_by_role("button", name="Run", exact=True)
     ).first.click()
+
+
+def wait_for_end(page):
+    """Returns the events that the editor received."""
     page.wait_for_function("seen.some(event => event.type.startsWith('execution'))", timeout=240_000)
     return page.evaluate("seen")
+
+
+def run_in_editor(page):
+    press_run(page)
+    return wait_for_end(page)
+
+
+def text_on(page, key, expected=""):
+    """What a node shows of its result, once that holds `expected`."""
+    read = f"app.graph.getNodeById({key}).widgets?.find(each => each.name == 'tiled_video_vae_plan')?.element.innerText"
+    page.wait_for_timeout(200)
+    page.wait_for_function(f"text => ({read} ?? '').includes(text)", arg=expected)
+    return page.evaluate(f"{read} ?? ''").strip()
+
+
+def faults_in_layout(page, modern):
+    """Nodes that overlap, and notes that need scrolling."""
+    page.evaluate(FIT_TO_VIEW)
+    page.wait_for_timeout(400)
+    return page.evaluate(
+        """modern => {
+            const boxes = app.graph.nodes.map(node => {
+                const drawn = modern && document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
+                const [x, y, ...size] = node.getBounding();
+                const [width, height] = drawn ? [drawn.offsetWidth, drawn.offsetHeight] : size;
+                return {title: node.title, x, y, right: x + width, bottom: y + height};
+            });
+            const meets = (a, b) => a.x < b.right && b.x < a.right && a.y < b.bottom && b.y < a.bottom;
+            const overlaps = boxes.flatMap(
+                (a, n) => boxes.slice(n + 1).filter(b => meets(a, b)).map(b => `${a.title} meets ${b.title}`));
+            const note = document.querySelector(modern ? ".comfy-markdown-content" : ".comfy-markdown .tiptap");
+            const isCut = note.scrollHeight > Math.min(note.clientHeight, note.parentElement.clientHeight) + 2;
+            return isCut ? [...overlaps, "the note is cut"] : overlaps;
+        }""",
+        modern,
+    )

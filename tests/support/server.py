@@ -27,7 +27,7 @@ class Failed(Exception):
 
 class Server:
     def __init__(self, folder, base, port):
-        self.base, self.url = base, f"http://127.0.0.1:{port}"
+        self.folder, self.base, self.url = folder, base, f"http://127.0.0.1:{port}"
         self.python, self.version = python_of(folder), version_of(folder)
 
     def request(self, path, body=None):
@@ -77,7 +77,7 @@ class Server:
         self.run(prompt_for(node("ProbeCheck", name=name, args=json.dumps(args))))
 
     def files(self, outputs):
-        saved = [file for output in outputs.values() for file in output.get("images", [])]
+        saved = [file for output in outputs.values() for file in output.get("images") or output.get("videos", [])]
         return [self.base / file["type"] / file["subfolder"] / file["filename"] for file in saved]
 
 

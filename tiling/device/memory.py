@@ -72,10 +72,10 @@ def release_cache(device: torch.device) -> None:
 
 
 def gib_text(size_bytes: float) -> str:
-    """Three digits, rounded up, so that a budget typed in from a message is enough."""
+    """Three digits, rounded up, so that a budget typed in from a message is enough. The editor keeps four decimals."""
     if size_bytes <= 0:
         return "0 GiB"
-    decimals = max(0, 2 - math.floor(math.log10(size_bytes / GIB)))
+    decimals = min(4, max(0, 2 - math.floor(math.log10(size_bytes / GIB))))
     return f"{math.ceil(round(size_bytes / GIB * 10**decimals, 6)) / 10**decimals:.{decimals}f} GiB"
 
 

@@ -20,6 +20,7 @@ from .tiles import Fill, SegmentRun, Tails
 Reader = Callable[[Box], Tensor]  # the input's [T, H, W, C] values in a box, on any device, in any float type
 Allocate = Callable[[int, int], Tensor]  # the [items, hi - lo, H, W, C] tensor that output frames [lo, hi) go to
 Progress = Callable[[int, int], None]  # tiles done, tiles in all. It may raise to cancel
+OnFrame = Callable[[Callable[[], Tensor]], None]  # a frame is finished. What it is given fetches it, as [H, W, C]
 
 
 class Bindings(NamedTuple):
@@ -32,12 +33,17 @@ class Bindings(NamedTuple):
 
 
 def run(
-    plan: Plan, bindings: Bindings, sources: Sequence[Reader], allocate: Allocate, progress: Progress | None = None
+    plan: Plan,
+    bindings: Bindings,
+    sources: Sequence[Reader],
+    allocate: Allocate,
+    progress: Progress | None = None,
+    on_frame: OnFrame | None = None,
 ) -> Generator[tuple[int, Tensor], None, None]:
     """Yield (first frame, slab) for the request's box, in order. The sources are batch items, run in lockstep."""
     # Buffers made under inference mode can be written only there, and a stream's caller may leave it.
     inference = torch.is_inference_mode_enabled()
-    with closing(_slabs(plan, bindings, sources, allocate, progress)) as slabs:
+    with closing(_slabs(plan, bindings, sources, allocate, progress, on_frame)) as slabs:
         while True:
             with own_settings(plan.device), torch.inference_mode(inference), torch.no_grad():
                 ready = [next(slabs, None)]
@@ -47,7 +53,12 @@ def run(
 
 
 def _slabs(
-    plan: Plan, bindings: Bindings, sources: Sequence[Reader], allocate: Allocate, progress: Progress | None
+    plan: Plan,
+    bindings: Bindings,
+    sources: Sequence[Reader],
+    allocate: Allocate,
+    progress: Progress | None,
+    on_frame: OnFrame | None,
 ) -> Generator[tuple[int, Tensor], None, None]:
     call = _Call(plan, bindings)
     try:
@@ -65,6 +76,9 @@ def _slabs(
                     done += 1
                     if progress:
                         progress(done, total)
+                    if on_frame and call.finished is not None:
+                        on_frame(call.fetch_finished)
+                    call.finished = None
             call.courier.flush()
             if extent(box[0]):
                 yield box[0].start, call.output
@@ -90,6 +104,7 @@ class _Call:
         self.axes, self.boxes = plan.request.axes(plan.wiring), plan.request.boxes()
         self.courier, self.runs = Courier(plan.device), list[SegmentRun]()
         self.output: Tensor = torch.empty(0)
+        self.finished: Tensor | None = None  # the output's frame that the last tile completed
         self._slabs: list[_Slab] = []  # that the running segment reads, and that it writes
         self._prepared: dict[int, Any] = {}
         self._lookup: Tensors | None = None
@@ -114,7 +129,7 @@ class _Call:
     def close(self) -> None:
         for segment_run in self.runs:
             segment_run.release()
-        self.runs, self._slabs, self.output = [], [], torch.empty(0)
+        self.runs, self._slabs, self.output, self.finished = [], [], torch.empty(0), None
         self._prepared.clear()
         self._lookup = None
         self.courier.close()
@@ -168,6 +183,13 @@ class _Call:
         t, y, x = (slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, output.box, strict=True))
         if min(size_of((t, y, x))) > 0:
             self.courier.copy(output.part((t, y, x)), block[_within((t, y, x), box)])
+            if (y.stop, x.stop) == (output.box[1].stop, output.box[2].stop):  # in any loop order, this corner is last
+                self.finished = output.tensor[t.stop - 1 - output.box[0].start]
+
+    def fetch_finished(self) -> Tensor:
+        assert self.finished is not None
+        self.courier.flush()
+        return self.finished
 
 
 def _within(box: Box, outer: Box) -> Box:

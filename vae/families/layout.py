@@ -61,6 +61,10 @@ class Layout(ABC):
         notes = dict.fromkeys((*self.assumptions, "latent_scaling is ignored: it applies to tiny Wan VAEs only."))
         return replace(self, assumptions=tuple(notes))
 
+    def without_noise(self) -> "Layout":
+        """Between the decoder's layers."""
+        return self
+
     def as_diffusers_runs_it(self, encoder_padding: str, decoder_padding: str) -> "Layout":
         """With what its config does not say."""
         return self

@@ -111,6 +111,9 @@ class LTXLayout(Layout):
     def family(self) -> str:
         return "LTX-2.3 or 2.5" if self.name.startswith(("LTX-2.3", "LTX-2.5")) else self.name
 
+    def without_noise(self) -> "LTXLayout":
+        return replace(self, decoder_blocks=tuple(replace(block, noise=False) for block in self.decoder_blocks))
+
     def as_diffusers_runs_it(self, encoder_padding: str, decoder_padding: str) -> "LTXLayout":
         return replace(self, encoder_padding=encoder_padding, decoder_padding=decoder_padding)
 

@@ -19,7 +19,7 @@ from comfy.model_patcher import ModelPatcher
 
 from support.models import clip, distance, latent, our_block_noise, small_vae, with_latent_noise
 from tiled_video_vae import BudgetError, FileError, InputError, Tiling, load
-from tiled_video_vae.nodes import adoption, reports
+from tiled_video_vae.nodes import adoption, progress
 from tiled_video_vae.nodes.bounded_vae import BoundedVAE
 from tiled_video_vae.nodes.decode import _to_images
 from tiled_video_vae.nodes.to_video import TiledDecodeToVideo
@@ -237,12 +237,12 @@ def a_failed_decode_to_video_resumes(name):
     vae = ours(name)
     samples = {"samples": latent(vae.model.vae, 40, 2, 2)}
 
-    def fail_late(done, total):
+    def fail_late(bar, done, total):
         if done > 0.75 * total:
             raise RuntimeError("a crash")
 
     whole = TiledDecodeToVideo.execute(samples, vae, last_frames=60).args
-    with mock.patch.object(reports, "progress", lambda: fail_late), raises(RuntimeError, "a crash"):
+    with mock.patch.object(progress.Bar, "__call__", fail_late), raises(RuntimeError, "a crash"):
         TiledDecodeToVideo.execute(samples, vae, tile_frames=1)
     video, last, text = TiledDecodeToVideo.execute(samples, vae, last_frames=60).args
     assert "Resumed: 7 of 10" in text and distance(last, whole[1]) < 1e-4 and len(video.get_components().images) == 157

@@ -1,0 +1,309 @@
+"""What a newcomer sees and does, in a real browser."""
+
+import itertools
+import json
+import re
+import time
+
+import pytest
+import torch
+
+from support import ROOT, examples
+from support.comfyui import NEWER
+from support.editor import (
+    CHROMIUM,
+    editor,
+    faults_in_layout,
+    open_and_export,
+    open_prompt,
+    press_run,
+    run_in_editor,
+    set_style,
+    text_on,
+    wait_for_end,
+)
+from support.examples import EXAMPLES, api_twin, runs_on
+from support.server import PACK_NAME, Failed, node, running
+from tiled_video_vae.demo import DEMO_VAE
+
+RELEASED = ROOT / "tests" / "released"
+VAE = {"class_type": "TiledVideoVAELoader", "inputs": {"vae_name": DEMO_VAE.name}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def placeholders(server):
+    examples.add_placeholders(server.base)
+
+
+@pytest.fixture(scope="module")
+def page(server):
+    if CHROMIUM is None:
+        pytest.skip("no Chromium on the PATH")
+    with editor(server) as opened:
+        yield opened
+
+
+def test_the_demo_from_the_template_browser(server, page):
+    page.evaluate("app.extensionManager.command.execute('Comfy.BrowseTemplates')")
+    page.get_by_role("dialog").get_by_text(PACK_NAME).first.click()
+    page.get_by_test_id("template-workflow-1_demo").click()
+    page.wait_for_function("app.graph.nodes.some(node => node.type == 'VideoVAEDemoClip')")
+    page.get_by_role("dialog").wait_for(state="hidden")
+    before = page.evaluate("app.graph.serialize().nodes.map(node => node.widgets_values)")
+    events = run_in_editor(page)
+    assert events[-1]["type"] == "execution_success"
+    assert sum(0 < event["value"] < event["max"] for event in events if event["type"] == "progress") > 5
+
+    page.wait_for_function("[...document.querySelectorAll('video')].some(video => video.videoWidth == 512)")
+    plans = page.locator(".tiled_video_vae_plan").all_text_contents()
+    assert sum("Exact: " in plan and "Working memory" in plan and " s\n" in plan for plan in plans) == 3
+    saved = page.evaluate("app.graph.serialize().nodes.map(node => node.widgets_values)")
+    assert saved[:-1] == before[:-1]  # the plans stay out of the workflow; the last node is the host's SaveVideo
+
+
+def test_each_example_opens_whole_and_exports_to_its_twin(server, page):
+    def graph(prompt):
+        """Without the titles, and the preview widgets that some editors export."""
+        previews = ("preview", "video-preview", "upload")
+        return {
+            key: (
+                entry["class_type"],
+                {name: value for name, value in entry["inputs"].items() if not name.startswith(previews)},
+            )
+            for key, entry in prompt.items()
+        }
+
+    for name in EXAMPLES:
+        if runs_on(server, name):
+            prompt, missing = open_and_export(page, examples.workflow(name))
+            assert (missing, graph(prompt)) == ([], graph(api_twin(name))), name
+
+
+def newer(server):
+    if server.version < NEWER:
+        pytest.skip("this editor has no Nodes 2.0, aliases, advanced inputs or error overlay")
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in RELEASED.glob("api/*.json")))
+def test_a_released_workflow_keeps_every_value_and_its_twin_is_valid(server, page, name):
+    if not runs_on(server, name):
+        pytest.skip("this ComfyUI has no LTX-2")
+    workflow, twin = (json.loads((RELEASED / folder / f"{name}.json").read_text()) for folder in ("", "api"))
+    prompt, missing = open_and_export(page, workflow)
+    assert not missing and prompt.keys() == twin.keys()
+    for key, entry in twin.items():
+        info = server.request(f"/object_info/{entry['class_type']}")[entry["class_type"]]["input"]
+        defaults = {name: spec[-1].get("default") for name, spec in info.get("optional", {}).items() if len(spec) > 1}
+        values = {name: value for name, value in prompt[key]["inputs"].items() if "preview" not in name}
+        assert values == {name: (defaults | entry["inputs"])[name] for name in values.keys() | entry["inputs"].keys()}
+    job = server.queue(twin)
+    while not server.request(f"/history/{job}"):
+        server.request("/interrupt", {})
+        time.sleep(0.05)
+
+
+def round_trip(frames=10, width=68, encoder="TiledSpatialEncode", **decode):
+    """With ids that an editor keeps: 2 the VAE, 3 the clip, 4 the encode, 5 the decode."""
+    return {
+        "2": VAE,
+        "3": {"class_type": "VideoVAEDemoClip", "inputs": {"frames": frames, "width": width, "height": 64}},
+        "4": {"class_type": encoder, "inputs": {"pixels": ["3", 0], "vae": ["2", 0]}},
+        "5": {"class_type": "TiledTemporalDecode", "inputs": {"samples": ["4", 0], "vae": ["2", 0], **decode}},
+        "6": {"class_type": "PreviewAny", "inputs": {"source": ["5", 1]}},
+    }
+
+
+def set_widget(page, key, name, value):
+    """As typing does."""
+    page.evaluate(
+        """([key, name, value]) => {
+            const node = app.graph.getNodeById(key), widget = node.widgets.find(each => each.name == name);
+            widget.setValue(value, {node, canvas: app.canvas});
+            app.extensionManager.workflow.activeWorkflow.changeTracker.checkState();
+        }""",
+        [key, name, value],
+    )
+
+
+def switch_to(page, path):
+    page.evaluate(
+        """path => {
+            const workflow = app.extensionManager.workflow.getWorkflowByPath(path);
+            return app.loadGraphData(workflow.activeState, true, true, workflow);
+        }""",
+        path,
+    )
+
+
+def test_a_result_shows_whole_and_stays_until_its_node_runs_again(server, page):
+    path = open_prompt(page, round_trip())
+    run_in_editor(page)
+    text = text_on(page, 4, "Exact")
+    assert re.fullmatch(
+        r"Warning: Dropped the last 1.*\nWarning: Cropped.*\nExact: [\d.]+ GiB of RAM, [\d.]+ s\nDetails", text
+    )
+    page.wait_for_function(
+        """() => [...document.querySelectorAll(".tiled_video_vae_plan")].every(
+            box => box.firstChild.offsetHeight <= box.offsetHeight)"""
+    )
+    set_widget(page, 5, "tile_size", 32)
+    page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
+    page.wait_for_function("app.graph.getNodeById(5).widgets.find(each => each.name == 'tile_size').value == 0")
+    assert text_on(page, 4, "Exact") == text
+    open_prompt(page, round_trip(frames=5))
+    assert text_on(page, 4) == ""
+    switch_to(page, path)
+    assert text_on(page, 4, "Exact") == text
+    run_in_editor(page)
+    assert text_on(page, 4, "Exact") == text and text_on(page, 5, "Exact")
+    set_widget(page, 5, "first_frame", 99)
+    assert run_in_editor(page)[-1]["type"] == "execution_error"
+    assert text_on(page, 5) == "" and text_on(page, 4) == text
+    page.keyboard.press("Escape")
+
+
+def test_a_result_goes_to_the_workflow_that_was_run(server, page):
+    path = open_prompt(page, round_trip(frames=81, width=128, tile_frames=1, tile_size=32))
+    press_run(page)
+    page.wait_for_function("seen.some(event => event.type == 'progress')")
+    open_prompt(page, round_trip())
+    assert page.evaluate("!seen.some(event => event.type.startsWith('execution'))")
+    events = wait_for_end(page)
+    assert text_on(page, 5) == ""
+    switch_to(page, path)
+    assert text_on(page, 5, "Exact") and sum(event["type"].startswith("b_preview") for event in events) > 1
+
+
+def test_a_stock_node_keeps_our_warning(server, page):
+    open_prompt(page, round_trip(frames=11, encoder="VAEEncode"))
+    run_in_editor(page)
+    assert "encode with Tiled Spatial Encode and set its extra_frames" in text_on(page, 4, "Dropped the last 2")
+
+
+def test_an_error_opens_with_its_cause_and_the_quoted_budget_can_be_typed(server, page):
+    newer(server)
+    open_prompt(page, round_trip(frames=13, memory_gib=0.0001))
+    run_in_editor(page)
+    shown = page.locator("li", has_text="smallest that works").first.inner_text()
+    assert shown.startswith("No plan for this decode fits in memory_gib = 0.0001: The smallest that works is")
+    page.get_by_role("button", name="Dismiss").click()
+    set_widget(page, 5, "memory_gib", float(re.search(r"works is ([\d.]+)", shown)[1]))
+    assert run_in_editor(page)[-1]["type"] == "execution_success"
+
+
+@pytest.mark.parametrize("modern", [False, True])
+def test_what_is_typed_is_kept(server, page, modern):
+    typed = [
+        ("VideoVAETiling", "memory_gib", 0.193),
+        ("VideoVAETiling", "memory_gib", 0.004),
+        ("TiledDecodeToVideo", "frame_rate", 23.976),
+        ("TimestepConditionedDecode", "decode_noise_scale", 0.0125),
+    ]
+    if modern:
+        newer(server)
+        set_style(page, modern=True)
+    for kind, name, value in typed:
+        open_prompt(page, {"2": {"class_type": kind, "inputs": {}}})
+        if modern:
+            field = page.locator(".lg-node-widget", has_text=name).locator("input")
+            field.fill(str(value))
+            field.press("Enter")
+            assert page.get_by_text("tile_frames", exact=True).count() == 0  # it is advanced
+        else:
+            set_widget(page, 2, name, value)
+        assert page.evaluate("app.graphToPrompt()")["output"]["2"]["inputs"][name] == value
+    set_style(page, modern=False)
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        ("vae decode", ["Tiled Temporal Decode", "Tiled Decode to Video"]),
+        ("tiled vae", ["Video VAE Tiling", "Tiled Temporal Decode"]),
+        ("wan", ["Video VAE Tiling"]),
+    ],
+)
+def test_search(server, page, words, names):
+    newer(server)
+    found = page.evaluate(
+        """words => document.querySelector("#vue-app").__vue_app__.config.globalProperties.$pinia._s.get("nodeDef")
+            .nodeSearchService.searchNode(words, [], {limit: 20}).map(node => node.display_name)""",
+        words,
+    )
+    assert set(names) <= set(found)
+
+
+def test_no_template_overlaps_or_cuts_its_note_in_either_style(server, page):
+    newer(server)
+    for modern, name in itertools.product([True, False], EXAMPLES):
+        set_style(page, modern) if name == EXAMPLES[0] else None
+        open_and_export(page, examples.workflow(name))
+        assert faults_in_layout(page, modern) == [], (name, modern)
+
+
+def test_a_missing_model_has_a_download_button(server, page):
+    newer(server)
+    for name in EXAMPLES:
+        wanted = {
+            entry["inputs"][key]
+            for entry in api_twin(name).values()
+            for key in entry["inputs"].keys() & examples.MODEL_FOLDERS.keys()
+        }
+        linked = [model for each in examples.workflow(name)["nodes"] for model in each["properties"].get("models", [])]
+        assert {model["name"] for model in linked if model["url"].endswith(model["name"])} == wanted - {DEMO_VAE.name}
+    workflow = json.dumps(examples.workflow("3_wan22_5b_small_card")).replace(".safetensors", "_absent.safetensors")
+    page.evaluate(
+        "workflow => app.loadGraphData(JSON.parse(workflow), true, true, 'absent', {showMissingModels: true})", workflow
+    )
+    page.get_by_role("button", name=re.compile("see errors|show missing", re.I)).click()
+    page.wait_for_function(
+        "[...document.querySelectorAll('button')].filter(each => /^Download(?! all)/.test(each.innerText)).length == 3"
+    )
+
+
+def test_a_rescued_latent_is_one_file_that_opens_in_the_editor_after_a_restart(server, page, tmp_path):
+    samples, before = server.given({"samples": torch.rand(1, 16, 2, 4, 4)}), set(server.base.glob("output/latents/*"))
+    for budget in 1e-7, 2e-7:
+        with pytest.raises(Failed, match="Load Video Latent"):
+            server.values(
+                node(
+                    "TiledTemporalDecode",
+                    samples=samples,
+                    vae=node("TiledVideoVAELoader", **VAE["inputs"]),
+                    memory_gib=budget,
+                )
+            )
+    (rescued,) = set(server.base.glob("output/latents/*")) - before
+    (tmp_path / "output").mkdir()
+    (tmp_path / "output" / "latents").symlink_to(rescued.parent)
+    with running(server.folder, tmp_path, probe=False) as again, editor(again, browser=page.context.browser) as other:
+        loader = {"class_type": "LoadVideoLatent", "inputs": {}}
+        open_prompt(other, round_trip() | {"4": loader})
+        assert run_in_editor(other)[-1]["type"] == "execution_success"
+        assert other.evaluate("app.graph.getNodeById(4).widgets[0].value") == f"output/latents/{rescued.name}"
+        assert text_on(other, 4, "[1, 16, 2, 4, 4]")
+
+
+def test_the_demo_clip_shows_progress_and_can_be_cancelled(server, page):
+    prompt = round_trip(frames=241, width=512)
+    prompt["3"]["inputs"]["height"] = 512
+    open_prompt(page, prompt)
+    press_run(page)
+    page.wait_for_function("seen.some(event => event.type == 'progress' && event.node == 3)", timeout=120_000)
+    server.request("/interrupt", {})
+    events = wait_for_end(page)
+    assert (events[-1]["type"], events[-1]["node_id"]) == ("execution_interrupted", "3")
+    assert all(event["value"] < event["max"] / 4 for event in events if event["type"] == "progress")
+
+
+def test_compare_moves_its_bar_through_the_stock_decode_too(server, page):
+    prompt = round_trip(frames=17, width=256, stock_tile_size=64)
+    prompt["5"]["class_type"] = "CompareVideoVAEDecode"
+    open_prompt(page, prompt)
+    shares = [
+        event["value"] / event["max"]
+        for event in run_in_editor(page)
+        if event["type"] == "progress" and event["node"] == "5"
+    ]
+    assert shares == sorted(shares) and any(0.5 < share < 1 for share in shares) and shares[-1] == 1
+    assert text_on(page, 5, "Ours").startswith("The stock tiles change the picture")

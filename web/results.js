@@ -1,0 +1,119 @@
+// Shows each node's result on the node. Results belong to the workflow that was run, and are never saved with it.
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+
+const CATEGORY = "latent/tiled video VAE";
+const WIDGET = "tiled_video_vae_plan";
+const WARNING = "Warning: ";
+const MARGIN_PX = 24; // the host's, around a widget
+
+const owners = new Map(); // a run's id: its workflow
+const results = new WeakMap(); // a workflow: by execution id, the node's type and its text
+let queueing = Promise.resolve(); // a run's first events can overtake the answer that gives its id
+
+const activeWorkflow = () => app.extensionManager.workflow.activeWorkflow;
+
+function resultsOf(workflow) {
+  if (!results.has(workflow)) results.set(workflow, new Map());
+  return results.get(workflow);
+}
+
+function element(tag, text, style = "") {
+  const made = document.createElement(tag);
+  made.textContent = text;
+  made.style.cssText = style;
+  return made;
+}
+
+function addWidget(node) {
+  const box = element("div", "", "font: 12px/1.35 sans-serif; color: var(--input-text); white-space: pre-wrap");
+  const content = box.appendChild(element("div", "", "overflow-wrap: anywhere"));
+  let height = 0;
+  box.className = WIDGET;
+  const size = () => height + MARGIN_PX;
+  const widget = node.addDOMWidget(WIDGET, WIDGET, box, { serialize: false, getMinHeight: size, getMaxHeight: size });
+  widget.serialize = false;
+  new ResizeObserver(() => {
+    height = content.offsetHeight || height; // 0 while it is out of sight
+    node.setSize([node.size[0], Math.max(node.size[1], node.computeSize()[1])]);
+    node.setDirtyCanvas(true, true);
+  }).observe(content);
+  return widget;
+}
+
+// All after the first empty line is detail.
+function show(node, text) {
+  const widget = node.widgets?.find((each) => each.name === WIDGET) ?? (text && addWidget(node));
+  if (!widget || widget.shownText === text) return;
+  widget.shownText = text;
+  const [head, ...details] = text.split("\n\n");
+  const lines = head.split("\n").map((line) => element("div", line, line.startsWith(WARNING) ? "color: #e8a317" : ""));
+  if (details.length) {
+    lines.push(element("details", details.join("\n\n"), "font-size: 11px; opacity: 0.8"));
+    lines.at(-1).prepend(element("summary", "Details", "cursor: pointer"));
+  }
+  widget.element.firstChild.replaceChildren(...lines);
+}
+
+function* nodesIn(graph, prefix = "") {
+  for (const node of graph.nodes) {
+    yield [`${prefix}${node.id}`, node];
+    if (node.subgraph) yield* nodesIn(node.subgraph, `${prefix}${node.id}:`);
+  }
+}
+
+function refresh() {
+  if (!activeWorkflow()) return;
+  const found = resultsOf(activeWorkflow());
+  for (const [id, node] of nodesIn(app.graph)) show(node, found.get(id)?.type === node.type ? found.get(id).text : "");
+}
+
+// `change` gets the results of the run's workflow, and the types of its nodes.
+function on(event, change) {
+  api.addEventListener(event, async ({ detail }) => {
+    await queueing;
+    const { workflow, types } = owners.get(detail.prompt_id) ?? runOf(activeWorkflow());
+    change(detail, resultsOf(workflow), types);
+    refresh();
+  });
+}
+
+function runOf(workflow) {
+  return { workflow, types: new Map([...nodesIn(app.graph)].map(([id, node]) => [id, node.type])) };
+}
+
+function followRuns() {
+  const queuePrompt = api.queuePrompt;
+  api.queuePrompt = function (...given) {
+    const run = runOf(activeWorkflow());
+    const answer = queuePrompt.apply(this, given);
+    const noted = answer.then((queued) => owners.set(queued.prompt_id, run), () => {});
+    queueing = Promise.all([queueing, noted]);
+    return answer;
+  };
+  on("execution_cached", ({ nodes }, found) => {
+    for (const id of [...found.keys()]) if (!nodes.includes(id)) found.delete(id);
+  });
+  on("executed", ({ node, display_node, output }, found, types) => {
+    const id = String(display_node ?? node);
+    const ours = LiteGraph.registered_node_types[types.get(id)]?.nodeData?.category === CATEGORY;
+    if (ours && output?.text) found.set(id, { type: types.get(id), text: output.text.join("\n") });
+  });
+  on("tiled_video_vae.warning", ({ node, text }, found, types) => {
+    const lines = new Set([...(found.get(node)?.text.split("\n") ?? []), WARNING + text]);
+    found.set(node, { type: types.get(node), text: [...lines].join("\n") });
+  });
+  for (const end of ["execution_success", "execution_error", "execution_interrupted"])
+    on(end, ({ prompt_id }) => owners.delete(prompt_id));
+}
+
+app.registerExtension({
+  name: "TiledVideoVAE.results",
+  setup() {
+    followRuns();
+    app.extensionManager.workflow.$subscribe(() => setTimeout(refresh));
+  },
+  afterConfigureGraph() {
+    setTimeout(refresh);
+  },
+});
