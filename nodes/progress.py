@@ -38,6 +38,6 @@ class Bar:
         frame = fetch()
         step = max(1, max(frame.shape[:2]) // (2 * args.preview_size))
         pixels = (frame[::step, ::step, :3].float() * 127.5 + 128).nan_to_num_().clamp_(0, 255).to("cpu", torch.uint8)
-        preview = "JPEG", Image.fromarray(pixels.contiguous().numpy()), args.preview_size
+        preview = "JPEG", Image.fromarray(pixels.contiguous().numpy()), min(args.preview_size, max(frame.shape[:2]))
         self._bar.update_absolute(self._bar.current, preview=preview)
         self._next_preview = time.monotonic() + _PREVIEW_SECONDS

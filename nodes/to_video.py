@@ -185,7 +185,9 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
             video, images = _video(path, encoding, saves), decode.last()
         doubts = ["Numbered pictures hold no sound, so the audio is left out."] * bool(audio and not sound)
         notes += [*(earlier.notes if earlier else []), *[f"Saved as {folders.shown(path)}"] * saves]
-        files = {"videos": [folders.as_result(path)]} if saves else {}
+        pictures = Numbered.of(path) if encoding.form.is_sequence else None
+        written = [*map(pictures.path, pictures.present())] if pictures else [path]
+        files = {"videos": [*map(folders.as_result, written)]} if saves else {}
         return reports.with_text(decode.report().adding(notes, doubts), video, images, **files)
 
 

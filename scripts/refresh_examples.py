@@ -21,14 +21,22 @@ from support.server import running
 NOTES = examples.FOLDER / "notes"
 DOWNLOADS = {url.rsplit("/", 1)[1]: url for url in (NOTES / "downloads.txt").read_text().split()}
 WIDTH, GAP, TITLE = 400, 50, 30
-RESULT_HEIGHT = 110  # for what our nodes show after a run
-RESULT_HEIGHTS = {
-    "CompareVideoVAEDecode": 170,
-    "TiledDecodeToVideo": 150,
-    "VideoVAEDemoClip": 0,
-    "TiledVideoVAELoader": 60,
+RESULT_HEIGHT, PREVIEW_HEIGHT = 80, 270  # for what our nodes, and a decode, show after a run
+DECODERS = {
+    "TiledTemporalDecode",
+    "TimestepConditionedDecode",
+    "TiledDecodeToVideo",
+    "CompareVideoVAEDecode",
+    "VAEDecode",
 }
-LEAST_HEIGHTS = {"SaveVideo": 440, "PreviewImage": 440, "LoadImage": 380, "LoadVideo": 400, "CLIPTextEncode": 130}
+LEAST_HEIGHTS = {
+    "SaveVideo": 440,
+    "PreviewImage": 440,
+    "LoadImage": 380,
+    "LoadVideo": 400,
+    "CLIPTextEncode": 130,
+    "PreviewAny": 300,
+}
 
 FROM_TWIN = """async ([prompt, text]) => {
     await app.loadApiJson(prompt, "example");
@@ -56,7 +64,7 @@ def models_of(entry):
 
 def note_of(name, prompt):
     models = {model["name"]: model for entry in prompt.values() for model in models_of(entry)}
-    links = sorted(f"- `models/{m['directory']}`: [{Path(m['name']).stem}]({m['url']})" for m in models.values())
+    links = sorted(f"- models/{m['directory']}: [{Path(m['name']).stem}]({m['url']})" for m in models.values())
     return (NOTES / f"{name}.md").read_text() + "\n".join(["\n**Models**\n"] * bool(links) + links)
 
 
@@ -74,10 +82,10 @@ def lay_out(workflow, prompt, modern_heights):
         height = max(node["size"][1], modern_heights[key] - TITLE, LEAST_HEIGHTS.get(node["type"], 0))
         if node["type"] == "MarkdownNote":
             lines = (line.split("](")[0] for line in node["widgets_values"][0].splitlines())
-            height = 70 + sum(22 * (1 + len(line) // 46) if line else 12 for line in lines)
-        height += RESULT_HEIGHTS.get(node["type"], RESULT_HEIGHT) * ("color" in node)
+            height = 50 + sum(22 * (1 + len(line) // 48) if line else 12 for line in lines)
+        height += RESULT_HEIGHT * ("color" in node) + PREVIEW_HEIGHT * (node["type"] in DECODERS)
         node["pos"], node["size"] = [column(key) * (WIDTH + GAP), bottoms[column(key)]], [WIDTH, height]
-        bottoms[column(key)] += height + TITLE + GAP // 2
+        bottoms[column(key)] += height + TITLE + GAP
         if key in prompt and (models := models_of(prompt[key])):
             node["properties"]["models"] = models
     workflow["extra"] = {"ds": {"scale": 0.6, "offset": [160, 220]}}

@@ -94,8 +94,8 @@ def test_a_released_workflow_keeps_every_value_and_its_twin_is_valid(server, pag
     for key, entry in twin.items():
         info = server.request(f"/object_info/{entry['class_type']}")[entry["class_type"]]["input"]
         defaults = {name: spec[-1].get("default") for name, spec in info.get("optional", {}).items() if len(spec) > 1}
-        values = {name: value for name, value in prompt[key]["inputs"].items() if "preview" not in name}
-        assert values == {name: (defaults | entry["inputs"])[name] for name in values.keys() | entry["inputs"].keys()}
+        for each in prompt[key]["inputs"].keys() | entry["inputs"].keys():
+            assert "preview" in each or prompt[key]["inputs"][each] == (defaults | entry["inputs"])[each]
     job = server.queue(twin)
     while not server.request(f"/history/{job}"):
         server.request("/interrupt", {})
@@ -224,10 +224,11 @@ def test_what_is_typed_is_kept(server, page, modern):
     ],
 )
 def test_search(server, page, words, names):
+    """The search box lists 64 nodes."""
     newer(server)
     found = page.evaluate(
         """words => document.querySelector("#vue-app").__vue_app__.config.globalProperties.$pinia._s.get("nodeDef")
-            .nodeSearchService.searchNode(words, [], {limit: 20}).map(node => node.display_name)""",
+            .nodeSearchService.searchNode(words, [], {limit: 64}).map(node => node.display_name)""",
         words,
     )
     assert set(names) <= set(found)
@@ -236,7 +237,8 @@ def test_search(server, page, words, names):
 def test_no_template_overlaps_or_cuts_its_note_in_either_style(server, page):
     newer(server)
     for modern, name in itertools.product([True, False], EXAMPLES):
-        set_style(page, modern) if name == EXAMPLES[0] else None
+        if name == EXAMPLES[0]:
+            set_style(page, modern)
         open_and_export(page, examples.workflow(name))
         assert faults_in_layout(page, modern) == [], (name, modern)
 

@@ -122,7 +122,7 @@ def faults_in_layout(page, modern):
             const boxes = app.graph.nodes.map(node => {
                 const drawn = modern && document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
                 const [x, y, ...size] = node.getBounding();
-                const [width, height] = drawn ? [drawn.offsetWidth, drawn.offsetHeight] : size;
+                const [width, height] = drawn ? [drawn.offsetWidth, drawn.scrollHeight] : size;
                 return {title: node.title, x, y, right: x + width, bottom: y + height};
             });
             const meets = (a, b) => a.x < b.right && b.x < a.right && a.y < b.bottom && b.y < a.bottom;

@@ -75,7 +75,7 @@ def vae_part(server, name):
     small = node("TiledVideoVAELoader", vae_name=f"{SMALL_VAES[number(name)]}.safetensors")
     for key, entry in prompt.items():
         kind, inputs = entry["class_type"], entry["inputs"]
-        inputs |= {side: size for side, size in {"width": 64, "height": 64, "length": 9}.items() if side in inputs}
+        inputs |= {side: size for side, size in {"width": 64, "height": 64, "length": 9}.items() if inputs.get(side)}
         if "latent_image" in inputs:
             stand_ins[key] = inputs["latent_image"]
         elif kind in ("VAELoader", "TiledVideoVAELoader", "CheckpointLoaderSimple"):
