@@ -13,8 +13,8 @@ INPUTS = {
     "latent_scaling": "For tiny Wan VAEs only, and about the VAE, not the latent: taew files take normalised latents, "
     "lighttae files raw ones. Change it if the colours come out washed or burnt.",
     # Memory
-    "memory_gib": "The most GPU memory to use, in GiB, beside the loaded weights and the result. It changes the speed, "
-    "not the picture. 0: what is free.",
+    "memory_gib": "The most GPU memory (RAM on a CPU) to use, in GiB, beside the loaded weights and the result. It "
+    "changes the speed, not the picture. 0: what is free.",
     "tile_frames": "Tile length in latent frames (4 frames each for Wan, 8 for LTX). 0: automatic.",
     "tile_size": "Tile height and width in pixels. It changes speed and memory, not the picture. 0: automatic.",
     "host_gib": "The most RAM to use, in GiB, the result included. To stay within it, a long clip is worked on in "

@@ -110,11 +110,11 @@ def _saved_path(prefix: str, encoding: Encoding, height: int, width: int) -> Pat
     return Numbered(stem, "frame_", 4, suffix).pattern if encoding.form.is_sequence else Path(f"{stem}{suffix}")
 
 
-def _is_unconnected(prompt: dict[str, Any] | None) -> bool:
+def _video_is_unused(prompt: dict[str, Any] | None) -> bool:
     running = get_executing_context()
-    values = (value for entry in (prompt or {}).values() for value in entry["inputs"].values())
-    sources = {value[0] for value in values if isinstance(value, list) and value and isinstance(value[0], str)}
-    return bool(running and prompt and running.node_id in prompt.keys() - sources)
+    if not (running and prompt and running.node_id in prompt):  # as when another node has expanded into this one
+        return False
+    return not any([running.node_id, 0] in entry["inputs"].values() for entry in prompt.values())
 
 
 class TiledDecodeToVideo(inputs.ChecksOverlap):
@@ -126,7 +126,7 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
             search_aliases=["vae decode", "tiled vae", "save prores", "long video", "wan", "ltx"],
             category=inputs.CATEGORY,
             description="Decodes straight to a file, so that memory does not grow with the length of the clip. It "
-            "saves under output/ by itself, except for H.264 that it can hand on to Save Video.",
+            "saves under output/ by itself, except for H.264 whose VIDEO is connected: give that to Save Video.",
             inputs=[
                 *inputs.required("samples", "vae"),
                 *inputs.optional("audio", "frame_rate", "quality", *inputs.TILING, "temporal_overlap", "host_gib"),
@@ -164,7 +164,7 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
         notes, look, earlier = list[str](), (frame_rate, quality, format), None
         # Save Video copies the packets into an MP4: it fails on most formats, and drops the tag that Apple's players
         # need for H.265.
-        saves = format != "h264" or _is_unconnected(cls.hidden and cls.hidden.prompt)
+        saves = format != "h264" or _video_is_unused(cls.hidden and cls.hidden.prompt)
         with rescuing(samples) as insure, ExitStack() as stack:
             if last_frames < 1 or min(settings.get("repeated_frames", 0), first_number) < 0:  # linked, so unchecked
                 raise InputError("last_frames must be at least 1, and repeated_frames and first_number at least 0.")

@@ -45,6 +45,9 @@ FROM_TWIN = """async ([prompt, text]) => {
     app.graph.add(note);
     note.widgets[0].value = text;
     for (const node of app.graph.nodes) node.setSize(node.computeSize());
+    if (app.graph.nodes.some(node => node.type == "TiledDecodeToVideo"))  // only the same latent resumes
+        for (const widget of app.graph.nodes.flatMap(node => node.widgets ?? []))
+            if (widget.name == "control_after_generate") widget.value = "fixed";
     const ours = app.graph.nodes.filter(node => node.constructor.nodeData?.category?.endsWith("tiled video VAE"));
     for (const node of ours) Object.assign(node, {color: "#232", bgcolor: "#353"});
     for (const node of ours) {

@@ -435,4 +435,4 @@ def other_families_run_their_own_code():
         video, last, text = TiledDecodeToVideo.execute(z, vae).args
         assert len(video.get_components().images) == 3 and torch.equal(last, images[-1:]) and "Not tiled" in text
         picture, report = CompareVideoVAEDecode.execute(z, vae).args
-        assert torch.equal(picture[:, :, :32], images) and "Not tiled" in report
+        assert torch.equal(picture[:, : images.shape[1], :32], images) and "Not tiled" in report
