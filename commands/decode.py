@@ -1,5 +1,6 @@
 """Turn a latent file into a video, or into numbered pictures."""
 
+import os
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
@@ -61,9 +62,14 @@ def run(args: Namespace) -> data.Data | None:
     # The default is not NAME.mp4, which is often the video that the latent was made from.
     form = FORMATS[args.format or "h264"]
     output = args.output or Path(f"{args.latent.stem}.decoded{'_%04d' * form.is_sequence}{form.suffixes[0]}")
+    replaced = [f"{output} is there already, and is replaced. -o gives another name."] * (
+        not args.output and os.path.isfile(output)
+    )
     try:
         with options.writing_to(args, output, args.latent):
-            return _decode(args, output)
+            print(*replaced, end="\n" * len(replaced), flush=True)
+            result = _decode(args, output)
+            return result and result | {"warnings": replaced + result["warnings"]}
     except KeyboardInterrupt:
         if local_rank() is not None:  # torchrun stops all ranks when one dies
             print(f"error: {RANK_LOST}", file=sys.stderr)

@@ -69,7 +69,9 @@ def decode_file(
     if audio and FORMATS[format].is_sequence:
         source.warnings.append(f"Numbered pictures hold no sound, so that of {audio.name} is left out.")
     elif audio:
-        sound = SoundFile(audio, encoding, stored.facts.start_seconds or Fraction(0), start, count / encoding.rate)
+        began, rate = stored.facts.start_seconds or Fraction(0), stored.facts.frame_rate or encoding.rate
+        in_source = began + source.box[0].start / rate, began + (source.box[0].stop - 1) / rate
+        sound = SoundFile(audio, encoding, in_source, start, count / encoding.rate)
         source.notes, source.warnings = source.notes + sound.notes, source.warnings + sound.warnings
     source.warnings += check_video_replaceable(output, FORMATS[format], first_number, count)
 

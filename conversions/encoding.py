@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
 
+from ..errors import InputError
 from ..media.colour import Colour
+from ..media.facts import ClipFacts
 from ..media.footage import Selection, footage_of
 from ..media.latent_file import write_slabs
 from ..tiling.running.executor import Progress
@@ -45,6 +47,10 @@ def encode_file(
     video, output = Path(video), Path(output)
     selection = Selection(first_frame, frame_count, width, height, frame_rate)
     check_not_an_input(output, video)
+    if not all(isinstance(text, str) for item in (metadata or {}).items() for text in item):
+        raise InputError("metadata must map strings to strings. Convert its values with str.")
+    if taken := (metadata or {}).keys() & ClipFacts.__dataclass_fields__.keys():
+        raise InputError(f"metadata has the key {min(taken)!r}, which is one of the clip's facts. Rename it.")
     with footage_of(video, selection, check_size, Colour.checked(colour_matrix, colour_range)) as footage:
         source = Pixels(vae.layout, footage, extra_frames, extra_pixels, latent_values).taken_from(footage)
         job = vae.job(warned(source), Sink(stream=True), tiling)

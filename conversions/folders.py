@@ -38,11 +38,11 @@ def sources_in(folder: Path, target: Path) -> tuple[dict[Path, Path], list[Path]
     sources = [file for file in files if file.suffix.lower() in _VIDEO_SUFFIXES] + [each.pattern for each in sequences]
     used = {*sources, *(each.path(number) for each in sequences for number in each.present())}
     wanted = {source: target / source.parent.relative_to(folder) / latent_name(source) for source in sorted(sources)}
-    counts = collections.Counter(str(path).casefold() for path in wanted.values())
-    return {
-        source: path if counts[str(path).casefold()] == 1 else path.with_name(f"{source.name}.latent")
-        for source, path in wanted.items()
-    }, [file for file in files if file not in used and file.suffix != ".latent"]
+    for _ in range(2):  # a longer name may be another source's usual one
+        counts = collections.Counter(str(path).casefold() for path in wanted.values())
+        clashing = [source for source, path in wanted.items() if counts[str(path).casefold()] > 1]
+        wanted |= {source: wanted[source].with_name(f"{source.name}.latent") for source in clashing}
+    return wanted, [file for file in files if file not in used and file.suffix != ".latent"]
 
 
 def _unreadable(error: OSError) -> None:

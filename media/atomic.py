@@ -8,7 +8,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -40,7 +40,8 @@ def replacing(path: Path) -> Iterator[Path]:
             yield partial
             with suppress(OSError):  # there is no earlier file, or the disk has no modes
                 shutil.copymode(target, partial)
-            lock.close()
+            if sys.platform == "win32":  # which renames no open file. Elsewhere the lock keeps other runs' sweeps off
+                lock.close()
             partial.replace(target)
 
 
@@ -85,22 +86,25 @@ def _folder(folder: Path) -> Iterator[None]:
 def _partial(folder: Path) -> Iterator[tuple[Path, BinaryIO]]:
     """A new file, and the open handle that marks it as in use. Those that killed runs left in `folder` go first."""
     for earlier in folder.glob(_PARTIAL.format("*")):
-        with suppress(OSError):  # it is in use, or another user's
-            with earlier.open("rb") as file:
-                _lock(file)
+        with suppress(OSError), ExitStack() as stack:  # it is in use, or another user's
+            if sys.platform != "win32":  # which removes no open file anyway
+                _lock(stack.enter_context(earlier.open("rb")), wait=False)
             earlier.unlink()
-    path = folder / _PARTIAL.format(uuid.uuid4().hex)
-    try:
-        with path.open("x+b") as file:
-            with suppress(OSError):  # a disk without locks, where nothing is swept either
-                _lock(file)
-            yield path, file
-    finally:
-        path.unlink(missing_ok=True)
+    while True:
+        path = folder / _PARTIAL.format(uuid.uuid4().hex)
+        try:
+            with path.open("x+b") as file:
+                with suppress(OSError):  # a disk without locks, where nothing is swept either
+                    _lock(file, wait=True)
+                if path.exists():  # else another run swept it before it was locked
+                    yield path, file
+                    return
+        finally:
+            path.unlink(missing_ok=True)
 
 
-def _lock(file: BinaryIO) -> None:
-    if sys.platform != "win32":  # which removes no open file anyway
+def _lock(file: BinaryIO, wait: bool) -> None:
+    if sys.platform != "win32":
         import fcntl
 
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB * (not wait))

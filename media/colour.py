@@ -42,6 +42,8 @@ class Converter:
         self.width, self.height, self.asked = first.width, first.height, asked
         self.notes, self.guess = list[str](), "bt601"
         primaries, transfer = name_of(first.color_primaries, PRIMARIES_TAGS), name_of(first.color_trc, TRANSFER_TAGS)
+        if transfer == "linear" and first.format.is_rgb:  # FFmpeg says so of every EXR, and of its own DPX
+            transfer = None
         self.facts = ClipFacts(colour_primaries=primaries, colour_transfer=transfer)
         if transfer in HDR_TRANSFERS:
             self.notes.append(f"The video is HDR, and is read without tone mapping. {_TAGS_KEPT} look flat.")

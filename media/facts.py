@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from ..errors import InputError
+from .rates import as_standard
 from .tags import MATRIX_TAGS, PRIMARIES_TAGS, RANGE_TAGS, TRANSFER_TAGS, Tags
 
 LATENT_VALUES = ("raw", "normalised")
@@ -43,7 +44,8 @@ class ClipFacts:
     def __post_init__(self) -> None:
         for name, value in self.known().items():
             if name in _RATIOS and isinstance(value, numbers.Real) and 0 <= float(value) < 1e9:
-                object.__setattr__(self, name, Fraction(value).limit_denominator(10**6))  # type: ignore[call-overload]
+                exact = Fraction(float(value)).limit_denominator(10**6)
+                object.__setattr__(self, name, as_standard(exact) if name == "frame_rate" else exact)
             elif name in _RATIOS or (name in _COUNTS and not (isinstance(value, numbers.Integral) and int(value) > 0)):
                 raise InputError(f"{name} is {value!r}. Give a {'whole ' * (name in _COUNTS)}number above 0.")
             elif name in _CHOICES and value not in _CHOICES[name]:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from torch.nn import functional
 from ..errors import InputError
 from .colour import Colour
 from .facts import ClipFacts
-from .formats import checked_rate, is_same_rate
+from .rates import checked_rate, is_same_rate
 from .video_file import stored_size
 from .video_reader import VideoReader
 
@@ -57,23 +58,26 @@ class Footage:
         """`picture(n)` is [H, W, C] in [0, 1]. `seconds` are the frames' times where they are unevenly spaced."""
         self._picture, self.notes, self.warnings = picture, list[str](), list[str]()
         rate = facts.frame_rate or (checked_rate(selection.frame_rate) if selection.frame_rate else None)
-        self._time = seconds.__getitem__ if seconds else lambda number: number / (rate or Fraction(1))
+        self._time: Callable[[int], Any] = seconds.__getitem__ if seconds else (1 / (rate or Fraction(1))).__mul__
         lo, hi = (bisect.bisect_left(range(shape[0]), end - _SLACK_SECONDS, key=self._time) for end in trim)
         if not -(hi - lo) <= selection.first_frame < hi - lo:
             raise InputError(f"first_frame is {selection.first_frame}, but the video has {hi - lo} frames. Lower it.")
         self._sources = range(lo, hi)[selection.first_frame :]
-        self._step, count = self._retimed(rate, selection.frame_rate)
+        self._step, count = self._retimed(rate, selection.frame_rate, bool(seconds))
         if selection.frame_count > count:
             self.warnings.append(f"There are only {count} of the {selection.frame_count} frames that were asked for.")
         size = self._fit(shape[1], shape[2], selection)
         self.shape = min(count, selection.frame_count or count), *size, shape[3]
+        if seconds and not self._step and 1 < self.shape[0] < shape[0]:  # the average of the frames that are taken
+            span = seconds[self._sources[self.shape[0] - 1]] - seconds[self._sources[0]]
+            rate = checked_rate((self.shape[0] - 1) / span) if span else rate
         start = Fraction(self._time(self._sources[0])) if rate else None
         self.facts = replace(facts, frame_rate=1 / self._step if self._step else rate, start_seconds=start)
         self._last: tuple[int, Tensor] | None = None
 
-    def _retimed(self, rate: Fraction | None, asked: float | Fraction) -> tuple[Fraction | None, int]:
+    def _retimed(self, rate: Fraction | None, asked: float | Fraction, uneven: bool) -> tuple[Fraction | None, int]:
         """The seconds from one frame to the next, if those are not the source's, and the count of frames."""
-        if not (asked and rate) or is_same_rate(asked, rate):
+        if not (asked and rate) or (is_same_rate(asked, rate) and not uneven):
             return None, len(self._sources)
         step = 1 / checked_rate(asked)
         self.notes.append(f"From {float(rate):.6g} to {float(asked):.6g} frames per second, by the nearest frame.")

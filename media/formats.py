@@ -9,6 +9,7 @@ import av
 
 from ..errors import InputError
 from . import kinds
+from .rates import checked_rate
 from .sequences import Numbered
 from .tags import HDR_TRANSFERS, Tags
 
@@ -31,13 +32,15 @@ class Format(NamedTuple):
     def is_sequence(self) -> bool:
         return self.sound_codec is None
 
-    def copies(self, codec: str) -> bool:
-        return bool(re.fullmatch(self.copied_sound, codec))
+    def copies(self, sound: av.AudioStream) -> bool:
+        codec = sound.codec.canonical_name
+        unheard_of = self.container != "matroska" and codec == "mp3" and sound.rate < 16000  # in MP4 and MOV
+        return bool(re.fullmatch(self.copied_sound, codec)) and not unheard_of
 
 
 _IN_MP4 = "aac|mp3|ac3|eac3|alac|opus|flac"
-_IN_MOV = "aac|mp3|ac3|eac3|alac|pcm_([sf](16|24|32|64)[lb]e|[us]8|alaw|mulaw)"
-_IN_MKV = f"{_IN_MP4}|mp2|vorbis|dts|truehd|pcm_(s(16|24|32)[lb]e|f(32|64)le|u8)"
+_IN_MOV = "aac|mp3|ac3|eac3|alac|pcm_(s(16|24|32)|f(32|64))[lb]e"
+_IN_MKV = f"{_IN_MP4}|mp2|vorbis|dts|truehd|pcm_(s(16|24|32)[lb]e|f(32|64)le)"
 _H265_SUFFIXES = (".h265.mp4", ".hevc.mp4")
 FORMATS = {
     "h264": Format("H.264", "h264", "mp4", (".mp4", ".m4v"), kinds.MP4, 300, False, "aac", _IN_MP4),
@@ -138,14 +141,3 @@ class Encoding(NamedTuple):
             "png": {"pred": "up", "compression_level": "3"},
             "exr": {"compression": "zip16"},
         }[self.format]
-
-
-def checked_rate(frame_rate: float | Fraction) -> Fraction:
-    if not 0.01 <= frame_rate <= 1000:
-        raise InputError(f"The frame rate is {frame_rate}. Give 0.01 to 1000 frames per second.")
-    return Fraction(frame_rate).limit_denominator(1001)
-
-
-def is_same_rate(one: float | Fraction, other: float | Fraction) -> bool:
-    """23.976 and 23.98 are 24000/1001, and 24 is not."""
-    return abs(float(one) / float(other) - 1) < 5e-4

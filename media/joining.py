@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from ..errors import InputError
-from .formats import Encoding, is_same_rate
+from .formats import Encoding
+from .rates import is_same_rate
 from .sequences import Numbered, sequence_at
 from .sound import Sound, read_sound
 from .sound_file import SoundFile

@@ -103,7 +103,7 @@ def _unpickled(path: Path) -> Any:
 
 def _tensors_in(stored: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
     """Keys are joined with dots."""
-    if isinstance(stored, Tensor) and stored.is_floating_point():
+    if isinstance(stored, Tensor) and stored.is_floating_point() and stored.layout == torch.strided:
         yield ".".join(path), stored
     elif isinstance(stored, Mapping | list | tuple) and len(path) < _DEEPEST:
         for key, value in stored.items() if isinstance(stored, Mapping) else enumerate(stored):

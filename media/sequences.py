@@ -1,5 +1,6 @@
 """Numbered pictures, named as in shot_%04d.png."""
 
+import collections
 import os
 import re
 from pathlib import Path
@@ -7,7 +8,10 @@ from typing import NamedTuple
 
 from ..errors import FileError
 
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".exr", ".tif", ".tiff", ".dpx", ".bmp", ".tga", ".webp")
+PICTURE_SUFFIXES = (
+    ".png", ".jpg", ".jpeg", ".exr", ".tif", ".tiff", ".dpx", ".bmp", ".tga", ".webp", ".jp2", ".j2c", ".ppm", ".pgm",
+    ".sgi",
+)  # fmt: skip
 
 
 class Numbered(NamedTuple):
@@ -58,13 +62,16 @@ def sequence_at(path: Path) -> Numbered | None:
 
 
 def sequences_among(pictures: list[Path]) -> list[Numbered]:
-    """Two or more pictures whose names differ only in their last number."""
-    groups = dict[tuple[Path, str, str], list[int]]()
-    for path in pictures:
-        if found := re.fullmatch(r"(.*?)([0-9]{1,9})([^0-9]*)", path.stem, re.DOTALL):
-            groups.setdefault((path.parent, found[1], found[3] + path.suffix), []).append(len(found[2]))
-    return [
-        Numbered(folder, before, min(digits), after)
-        for (folder, before, after), digits in groups.items()
-        if len(digits) > 1
-    ]
+    """Two or more pictures whose names differ in one number: the last, or else an earlier one, as in s_0001_v2.png."""
+    found, left = list[Numbered](), set(pictures)
+    for place in -1, -2:
+        groups = collections.defaultdict[tuple[Path, str, str], dict[Path, int]](dict)
+        for path in sorted(left):
+            if len(numbers := list(re.finditer("[0-9]+", path.stem))) >= -place and len(numbers[place][0]) < 10:
+                lo, hi = numbers[place].span()
+                groups[path.parent, path.name[:lo], path.name[hi:]][path] = hi - lo
+        for (folder, before, after), digits in groups.items():
+            if len(digits) > 1:
+                found.append(Numbered(folder, before, min(digits.values()), after))
+                left -= digits.keys()
+    return found

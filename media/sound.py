@@ -20,6 +20,7 @@ LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 8: "
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 64000, 88200, 96000)
 _LOUDEST, _CLIPPED_AT = 1e5, 4  # a player clips at 1, and the AAC encoder fails or hangs on huge samples
 _PIECE_SAMPLES = 4096
+_GAP_SECONDS, SPLICE_SECONDS = 0.03, 10
 
 
 class Sound(NamedTuple):
@@ -40,8 +41,8 @@ class Sound(NamedTuple):
         return Sound(waveform, self.sample_rate)
 
     def tracks(self, container: av.container.OutputContainer, encoding: Encoding) -> list["EncodedTrack"]:
-        pieces, channels = self.waveform.split(_PIECE_SAMPLES, dim=1), len(self.waveform)
-        return [EncodedTrack(container, encoding, channels, self.sample_rate, pieces)] if self.waveform.numel() else []
+        pieces, layout = self.waveform.split(_PIECE_SAMPLES, dim=1), LAYOUTS[len(self.waveform)]
+        return [EncodedTrack(container, encoding, layout, self.sample_rate, pieces)] if self.waveform.numel() else []
 
 
 class EncodedTrack:
@@ -51,12 +52,13 @@ class EncodedTrack:
         self,
         container: av.container.OutputContainer,
         encoding: Encoding,
-        channels: int,
+        layout: str,
         sample_rate: int,
         pieces: Iterable[Tensor],
     ) -> None:
         self.container, self.sample_rate, self.pieces, self.position = container, sample_rate, iter(pieces), 0
-        self.layout, codec = LAYOUTS[channels], encoding.form.sound_codec or ""
+        codec, channels = encoding.form.sound_codec or "", av.AudioLayout(layout).nb_channels
+        self.layout = LAYOUTS.get(channels, layout) if layout.endswith("channels") else layout
         rate = sample_rate if codec != "aac" or sample_rate in _AAC_RATES else 48000
         bit_rate = min(96_000, 4 * rate) * channels  # which PCM ignores
         self.stream: Any = container.add_stream(codec, rate=rate, layout=self.layout, bit_rate=bit_rate)
@@ -86,31 +88,62 @@ def picture_start(container: av.container.InputContainer) -> Fraction:
     return (first.start_time or 0) * first.time_base if first else Fraction(0)
 
 
-def decoded(
-    path: Path, index: int, start: Fraction, seconds: Fraction, like: tuple[int, int] | None = None
-) -> Iterator[Tensor]:
-    """A stretch of one track, in pieces [channels, samples]. `like` is a count of channels and a sample rate."""
+class Clock:
+    """Places a track's pieces, in samples from the video's first frame. It counts, as containers round their times, but
+    keeps a gap. Where the file's clock steps back or leaps, recordings were joined, and the pieces just follow on."""
+
+    def __init__(self, zero: Fraction, sample_rate: int) -> None:
+        self.zero, self.rate = zero, sample_rate
+        self.end: int | None = None
+
+    def place(self, time: Fraction | None, samples: int) -> tuple[int, int]:
+        """The silence to put before this piece, and where it starts."""
+        stated, end = None if time is None else round((time - self.zero) * self.rate), self.end
+        start = (stated or 0) if end is None else end
+        if stated is not None and _GAP_SECONDS < (stated - start) / self.rate <= SPLICE_SECONDS:
+            start = stated
+        elif stated is not None and abs(stated - start) > _GAP_SECONDS * self.rate:
+            self.zero += Fraction(stated - start, self.rate)
+        self.end = start + samples
+        return max(0, start - max(0, end or 0)), start
+
+
+def decoded(path: Path, index: int, start: Fraction, seconds: Fraction, layout: str, rate: int) -> Iterator[Tensor]:
+    """A stretch of one track, in pieces [channels, samples]."""
     with demuxer(path) as container:
-        stream: Any = container.streams[index]
-        channels, rate = like or (stream.channels, stream.rate)
-        resampler = av.AudioResampler("fltp", None if channels == stream.channels else LAYOUTS[channels], rate)
-        zero, position, wanted = picture_start(container) + start, None, round(seconds * rate)
-        for frame in itertools.chain(container.decode(stream), [None]):
-            if position is None:
-                position = round(((frame.pts or 0) * stream.time_base - zero) * rate) if frame else 0
-                if silence := max(0, min(position, wanted)):
-                    yield from torch.zeros(()).expand(channels, silence).split(_PIECE_SAMPLES, dim=1)
-            for piece in resampler.resample(frame):
-                values = piece.to_ndarray()[:, max(0, -position) : max(0, wanted - position)]
-                position += piece.samples
-                if values.size:
-                    yield torch.from_numpy(np.array(values))
-            if position >= wanted:
+        clock, wanted = Clock(picture_start(container) + start, rate), round(seconds * rate)
+        frames: Any = container.decode(container.streams[index])
+        for piece in _resampled(frames, layout, rate):
+            time = None if piece.pts is None or not piece.time_base else piece.pts * piece.time_base
+            values, (silence, position) = piece.to_ndarray(), clock.place(time, piece.samples)
+            if (silence := silence - max(0, position - wanted)) > 0:
+                yield from torch.zeros(()).expand(len(values), silence).split(_PIECE_SAMPLES, dim=1)
+            if (values := values[:, max(0, -position) : max(0, wanted - position)]).size:
+                yield torch.from_numpy(np.array(values))
+            if position + piece.samples >= wanted:
                 return
 
 
+def _resampled(frames: Iterable[av.AudioFrame], layout: str, rate: int) -> Iterator[av.AudioFrame]:
+    """A broadcast changes its layout between programmes."""
+    for _, run in itertools.groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+        resampler = av.AudioResampler("fltp", layout, rate)
+        for frame in itertools.chain(run, [None]):
+            yield from resampler.resample(frame)
+
+
+def layout_of(stream: av.AudioStream, usual: bool) -> str:
+    """To decode it to. With `usual`, one of `LAYOUTS`, or its own if that says nothing of where its channels belong."""
+    name = stream.layout.name
+    return (
+        name
+        if not usual or (name.endswith("channels") and stream.channels != 7)
+        else LAYOUTS.get(stream.channels, "7.1")
+    )
+
+
 def read_sound(path: Path, start: Fraction, seconds: Fraction, like: tuple[int, int] | None = None) -> Sound | None:
-    """The track that a player would play, filled up to `seconds`."""
+    """The track that a player would play, filled up to `seconds`. `like` is a count of channels and a sample rate."""
     if sequence_at(path):
         return None
     with demuxer(path) as container:
@@ -118,8 +151,11 @@ def read_sound(path: Path, start: Fraction, seconds: Fraction, like: tuple[int, 
         if not tracks:
             return None
         stream = max(tracks, key=lambda stream: bool(stream.disposition & av.stream.Disposition.default))
-        index, (channels, rate) = stream.index, like or (stream.channels, stream.rate)
-    waveform, position = torch.zeros(channels, round(seconds * rate)), 0
-    for piece in decoded(path, index, start, seconds, like):
+        index, layout, rate = (
+            stream.index,
+            *((LAYOUTS[like[0]], like[1]) if like else (layout_of(stream, True), stream.rate)),
+        )
+    waveform, position = torch.zeros(av.AudioLayout(layout).nb_channels, round(seconds * rate)), 0
+    for piece in decoded(path, index, start, seconds, layout, rate):
         waveform[:, position : position + piece.shape[1]], position = piece, position + piece.shape[1]
     return Sound(waveform, rate)

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import av
 
 from ..errors import FileError, InputError
 from .formats import Encoding
-from .sound import LAYOUTS, EncodedTrack, decoded, picture_start, readable_tracks
+from .sound import SPLICE_SECONDS, Clock, EncodedTrack, decoded, layout_of, picture_start, readable_tracks
 from .timecode import advanced, timecode_of
 from .video_file import demuxer, moving_picture
 
@@ -17,12 +18,12 @@ from .video_file import demuxer, moving_picture
 class SoundFile:
     """The stretch of it that goes with a video of `seconds`. It is checked here, before any work.
 
-    The latent began `source_start` seconds into its source, which counts only if this file could be that source. The
-    video begins `start` seconds into the latent.
+    The video begins `start` seconds into the latent. Its frames lay from and to `in_source` seconds in the latent's
+    source, which counts in place of that if this file could be that source.
     """
 
     def __init__(
-        self, path: Path, encoding: Encoding, source_start: Fraction, start: Fraction, seconds: Fraction
+        self, path: Path, encoding: Encoding, in_source: tuple[Fraction, Fraction], start: Fraction, seconds: Fraction
     ) -> None:
         self.path, self.seconds, self.notes, self.warnings = path, seconds, list[str](), list[str]()
         with demuxer(path, "a sound or video file") as container:
@@ -30,8 +31,7 @@ class SoundFile:
             if not (tracks or timecode):
                 raise FileError(f"{path} has no sound that FFmpeg reads, and no timecode. Leave it out.")
             length = Fraction(container.duration or 0, av.time_base)
-            is_source = video and not 0 < length < source_start + start + seconds - 1 / encoding.rate
-            self.start = start + (source_start if is_source else 0)
+            self.start = in_source[0] if video and not 0 < length < in_source[1] else start
             rate = (video and video.average_rate) or encoding.rate
             self.timecode = timecode and advanced(timecode, rate, self.start, encoding.rate)
             self._check(tracks, encoding)
@@ -45,9 +45,10 @@ class SoundFile:
     def _check(self, tracks: list[av.AudioStream], encoding: Encoding) -> None:
         form = encoding.form
         for stream in tracks:
-            if form.copies(codec := stream.codec.canonical_name):
+            if form.copies(stream):
                 continue
-            if stream.channels not in LAYOUTS:
+            codec = stream.codec.canonical_name
+            if stream.channels > 8 and form.sound_codec == "aac":
                 raise InputError(
                     f"{self.path} has {stream.channels} channels of {codec}, which cannot go with {form.label}. "
                     "Write a .mov or .mkv file, or mix it down."
@@ -58,41 +59,57 @@ class SoundFile:
         made: list[Any] = []
         with demuxer(self.path) as source:
             for stream in readable_tracks(source):
-                if encoding.form.copies(stream.codec.canonical_name):
-                    made.append(_CopiedTrack(container, stream, self._packets(stream.index)))
+                if encoding.form.copies(stream):
+                    made.append(
+                        _CopiedTrack(container, stream, _packets(self.path, stream.index, self.start, self.seconds))
+                    )
                 else:
-                    pieces = decoded(self.path, stream.index, self.start, self.seconds)
-                    made.append(EncodedTrack(container, encoding, stream.channels, stream.rate, pieces))
+                    layout = layout_of(stream, usual=encoding.form.sound_codec == "aac")
+                    pieces = decoded(self.path, stream.index, self.start, self.seconds, layout, stream.rate)
+                    made.append(EncodedTrack(container, encoding, layout, stream.rate, pieces))
+                made[-1].stream.disposition = stream.disposition
                 made[-1].stream.metadata.update(
                     {k: v for k, v in stream.metadata.items() if k in ("language", "title")}
                 )
         return made
 
-    def _packets(self, index: int) -> Iterator[av.Packet]:
-        """In the video's clock. PCM is cut to the sample; of any other, the packet before the first is kept too, as
-        its decoder needs that."""
-        with demuxer(self.path) as container:
-            stream: Any = container.streams[index]
-            zero, position, earlier = picture_start(container) + self.start, None, list[av.Packet]()
-            sample_bytes = stream.codec.canonical_name.startswith("pcm_") and stream.bit_rate // 8 // stream.rate
-            for packet in container.demux(stream):
-                if not packet.size or packet.pts is None:
-                    continue
-                if (time := packet.pts * stream.time_base - zero) >= self.seconds + Fraction(bool(sample_bytes), 100):
-                    return
-                if sample_bytes:  # counted, as Matroska's times are rounded
-                    position = round(time * stream.rate) if position is None else position
-                    lo, hi = max(0, -position), max(0, round(self.seconds * stream.rate) - position)
-                    if data := bytes(packet)[lo * sample_bytes : hi * sample_bytes]:
-                        yield _packet(data, position + lo, len(data) // sample_bytes, Fraction(1, stream.rate))
-                    position += packet.size // sample_bytes
-                    continue
-                packet.pts = packet.dts = packet.pts - round(zero / stream.time_base)
-                earlier.append(packet)
-                if packet.pts + (packet.duration or 1) > 0:
-                    yield from earlier
-                    earlier.clear()
-                del earlier[:-1]
+
+def _packets(path: Path, index: int, start: Fraction, seconds: Fraction) -> Iterator[av.Packet]:
+    """Of a stretch of one track, in the video's clock."""
+    with demuxer(path) as container:
+        stream: Any = container.streams[index]
+        packets = (packet for packet in container.demux(stream) if packet.size and packet.pts is not None)
+        cut = _cut_to_the_sample if stream.codec.canonical_name.startswith("pcm_") else _cut_to_the_packet
+        yield from cut(packets, stream, picture_start(container) + start, seconds)
+
+
+def _cut_to_the_sample(packets: Iterator[Any], stream: Any, zero: Fraction, seconds: Fraction) -> Iterator[av.Packet]:
+    clock, wanted, tick = Clock(zero, stream.rate), round(seconds * stream.rate), Fraction(1, stream.rate)
+    sample_bytes = stream.bit_rate // 8 // stream.rate
+    for packet in packets:
+        silence, position = clock.place(packet.pts * stream.time_base, packet.size // sample_bytes)
+        data, position = bytes(silence * sample_bytes) + bytes(packet), position - silence
+        if position >= wanted:
+            return
+        if data := data[max(0, -position) * sample_bytes : (wanted - position) * sample_bytes]:
+            yield _packet(data, max(0, position), len(data) // sample_bytes, tick)
+
+
+def _cut_to_the_packet(packets: Iterator[Any], stream: Any, zero: Fraction, seconds: Fraction) -> Iterator[av.Packet]:
+    """The packet before the first is kept too, as a decoder needs it."""
+    shift, previous, earlier = round(zero / stream.time_base), None, list[av.Packet]()
+    for packet in packets:
+        if previous and not 0 < (packet.pts - shift - previous.pts) * stream.time_base <= SPLICE_SECONDS:
+            shift = packet.pts - previous.pts - (previous.duration or 1)
+        packet.pts = packet.dts = packet.pts - shift
+        if packet.pts * stream.time_base >= seconds:
+            return
+        previous = SimpleNamespace(pts=packet.pts, duration=packet.duration)  # the muxer takes the packet apart
+        earlier.append(packet)
+        if packet.pts + (packet.duration or 1) > 0:
+            yield from earlier
+            earlier.clear()
+        del earlier[:-1]
 
 
 def _packet(data: bytes, position: int, samples: int, tick: Fraction) -> av.Packet:

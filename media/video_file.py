@@ -1,5 +1,6 @@
 """Opening a video file, and learning from one pass over it what its header cannot be trusted with."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator
@@ -13,10 +14,12 @@ import av
 from ..errors import FileError
 from . import kinds
 from .colour import UNTAGGED, is_transparent
+from .rates import as_standard
 from .sequences import sequence_at
 
 # No playlist or numbered name may lead to another file, or to the network.
 _ONLY_THIS_FILE = {"protocol_whitelist": "none", "pattern_type": "none"}
+_REORDERED_FRAMES = 16  # the most that H.264 allows
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}  # FFmpeg draws any text as a terminal would show it
 _STATED_LENGTH = ("matroska", "mov", "flv", "asf", "avi")  # other formats' lengths are FFmpeg's estimates
 _WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders leave out a WebM's alpha
@@ -38,11 +41,14 @@ class VideoFile:
         if has_alpha and decoder.name in _WITH_ALPHA:
             decoder = av.CodecContext.create(_WITH_ALPHA[decoder.name], "r")
             decoder.colorspace, decoder.color_range = stated["colorspace"], self.stream.codec_context.color_range
+        last: Any = None
         for packet in self.container.demux():
             if (start := packet.dts if packet.pts is None else packet.pts) is not None and packet.time_base:
                 self.read_seconds = max(self.read_seconds, float((start + (packet.duration or 0)) * packet.time_base))
             if packet.stream.index == self.stream.index:
-                for frame in decoder.decode(packet):
+                repeats = not packet.size and packet.pts is not None  # as Theora marks a frame that stands still
+                for frame in filter(None, [last]) if repeats else decoder.decode(packet):
+                    last, frame.pts = frame, packet.pts if repeats else frame.pts
                     self.damaged |= frame.is_corrupt
                     for name, number in stated.items():  # ProRes, for one, may be tagged in its container alone
                         if getattr(frame, name) == UNTAGGED:
@@ -145,13 +151,19 @@ def survey(path: Path, max_frames: int, max_seconds: float, on_frame: Callable[[
             first, transparent = first or frame, transparent or is_transparent(frame)
             times.append(frame.pts)
             on_frame()
-            if (frame.time or 0) - (first.time or 0) >= max_seconds:
+            if ((frame.pts or 0) - (times[0] or 0)) * (file.stream.time_base or 0) >= max_seconds:
                 max_frames = len(times)
                 break
         if first is None:
             raise no_frames(path)
         stream, read, stated = file.stream, file.read_seconds, file.stated_seconds()
+        times = _in_order(times)
         rate, varies = _frame_rate(file, times, frame.duration)
+        rate = rate and as_standard(rate)
+        if first.interlaced_frame:
+            notes.append(
+                f"{path.name} is interlaced, and is encoded as it is. Deinterlace it first, or motion will comb."
+            )
         if len(times) < max_frames and stated - read > max(0.1, 1.5 / (rate or 1)):
             notes.append(
                 f"{path.name} is cut short: it holds {read:.2f} of the {stated:.2f} s that it should. The "
@@ -161,7 +173,7 @@ def survey(path: Path, max_frames: int, max_seconds: float, on_frame: Callable[[
             notes.append(f"{path.name} is damaged, and some frames show it. Copy or export it again.")
         if varies and rate:
             notes.append(
-                f"The frame rate varies, so its average, {float(rate):.4g}, is used: every frame and the duration are "
+                "The frame rate varies, so its average is used: every frame and the duration are "
                 "kept. Set frame_rate (--frame-rate) to resample it to an even one."
             )
         by_comfyui = bool({"prompt", "workflow"} & {key.lower() for key in file.container.metadata})
@@ -185,11 +197,24 @@ def _survey_pictures(path: Path, files: list[Path], on_frame: Callable[[], None]
     return found._replace(frames=len(files), frame_rate=None, transparent=transparent, notes=[])
 
 
+def _in_order(times: list[Any]) -> list[Any]:
+    """An AVI with B-frames has its times in the order of decoding. A longer step back is a splice."""
+    if None in times or len(times) < 2:
+        return times
+    ordered = sorted(times)
+    is_near = (
+        abs(bisect.bisect_left(ordered, time) - number) <= _REORDERED_FRAMES for number, time in enumerate(times)
+    )
+    return ordered if len(set(times)) == len(times) and all(is_near) else times
+
+
 def _frame_rate(file: VideoFile, times: list[Any], last_duration: int | None) -> tuple[Fraction | None, bool]:
     """The rate at which the frames last as long as in a player, and whether they are unevenly spaced."""
     stream = file.stream
     stated, tick = stream.average_rate or stream.guessed_rate, stream.time_base
-    if None in times or len(times) < 2 or not tick:
+    if None in times:  # a bare stream, whose average is only FFmpeg's default
+        return stream.guessed_rate or stated, False
+    if len(times) < 2 or not tick:
         return stated, False
     longest = 10 / tick if file.container.format.name.startswith("mpeg") else float("inf")  # a longer gap is a splice
     gaps = [gap for before, after in itertools.pairwise(times) if 0 < (gap := after - before) <= longest]

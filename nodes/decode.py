@@ -2,7 +2,6 @@
 
 import time
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 from comfy_api.latest import io
@@ -57,9 +56,10 @@ def own_images(
 def without_padding(clips: Tensor, samples: dict[str, Any], scale: int = 1) -> Tensor:
     """Of [B, F, H, W, C], which other code than the engine decoded from these samples."""
     facts, (_, frames, height, width, _) = facts_of(samples), clips.shape
-    cell_pixels = height // scale // video_part(samples["samples"]).shape[-2]
-    _, height, width = unpadded((frames, height, width), replace(facts, frames=None), cell_pixels, scale)
-    return clips[:, : facts.frames, :height, :width]
+    *_, latent_frames, rows, _ = video_part(samples["samples"]).shape
+    cell = (frames - 1) // max(1, latent_frames - 1), height // scale // rows
+    frames, height, width = unpadded((frames, height, width), facts, *cell, scale)
+    return clips[:, :frames, :height, :width]
 
 
 def source_of(

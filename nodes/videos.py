@@ -18,8 +18,9 @@ from comfy_api.latest import Input, InputImpl
 from ..media.colour import Colour
 from ..media.facts import ClipFacts
 from ..media.footage import Footage, Selection, footage_of
-from ..media.formats import Encoding, checked_rate
+from ..media.formats import Encoding
 from ..media.joining import join
+from ..media.rates import checked_rate
 from ..media.sound import Sound, read_sound
 from ..media.video_reader import VideoReader
 from ..media.video_writer import write_pictures

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from support import CONFIGS, ROOT
 from support.files import read_video, save, save_frames, save_yuv
 from support.models import distance, latent, small_vae
 from tiled_video_vae.cli import main
+from tiled_video_vae.conversions.folders import sources_in
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
 from tiled_video_vae.media.footage import Selection, footage_of
@@ -63,6 +65,8 @@ def test_an_uneven_rate_is_resampled_by_each_frames_time(tmp_path):
     path = counting(tmp_path / "a.mkv", 7, rate=10, times=[0, 1, 2, 5, 8, 9, 10])
     with footage_of(path, Selection(frame_count=11, frame_rate=10), check_size) as footage:
         assert numbers_in(footage) == [0, 1, 2, 2, 3, 3, 3, 4, 4, 5, 6]
+    with footage_of(path, Selection(2, 3), check_size) as footage:
+        assert footage.facts.frame_rate == Fraction(10, 3)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +124,30 @@ def test_a_latent_of_the_first_release_opens_as_before(run):
     assert "22 frames at 23.976" in run("decode old.latent --vae DEMO")
     assert psnr_db(read_video("old.decoded.mp4") / 127.5 - 1 - moving_shapes(22, 32, 48, seed=1).movedim(0, 3)) > 24
     assert "Frames: 22\nFrame rate: 24000/1001 (23.976)" in run("inspect old.latent")
+
+
+@pytest.mark.parametrize("frames", [5, 14])
+def test_facts_of_another_length_cut_nothing(run, frames):
+    tvv.write_latent("z.latent", torch.zeros(1, 16, 3, 2, 2), tvv.ClipFacts(frames=frames, width=8))
+    run("decode z.latent --vae DEMO")
+    assert read_video("z.decoded.mp4").shape == (9, 16, 16, 3) and "is replaced" in run("decode z.latent --vae DEMO")
+
+
+def test_writers_in_one_folder_leave_each_other_alone(tmp_path):
+    def write(name):
+        for _ in range(300):
+            tvv.write_latent(tmp_path / name, torch.zeros(1, 16, 1, 1, 1))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, "abcd"))
+    assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_every_source_of_a_folder_gets_a_name_of_its_own(tmp_path):
+    for name in "1.mp4", "1.mov", "1.mp4.mp4", "s_1_v2.png", "s_2_v2.png", "poster.png":
+        (tmp_path / name).touch()
+    latents, others = sources_in(tmp_path, Path())
+    assert {path.stem for path in latents.values()} == {"1.mp4", "1.mov", "1.mp4.mp4", "s"} and len(others) == 1
 
 
 def test_padding_is_cut_off_with_an_overlap_too_and_another_family_is_told(run):
@@ -193,7 +221,7 @@ def test_numbered_pictures(run):
     run("encode shot/s_%04d.png --vae DEMO --frame-rate 23.976"), run("encode same.mkv --vae DEMO")
     stored = tvv.read_latent("s.latent")
     assert torch.equal(stored.samples, tvv.read_latent("same.latent").samples)
-    assert float(stored.facts.frame_rate) == 23.976
+    assert stored.facts.frame_rate == NTSC
     assert "names no file" in run("encode shot/s_%05d.png --vae DEMO", status=1)
     Image.new("RGB", (8, 8)).save("shot/s_1003.png")
     assert "s_1003.png is 8 x 8" in run("encode shot/s_%04d.png --vae DEMO", status=1)

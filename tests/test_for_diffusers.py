@@ -91,6 +91,21 @@ def test_the_distribution_and_the_decode_are_diffusers_own(family):
     assert ours.decode(z.bfloat16(), **more).sample.dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("kind", ["wan", "ltx"])
+def test_the_smallest_vaes_that_people_test_with(kind):
+    if kind == "wan":
+        theirs, arguments = diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1), [False]
+    else:
+        halves = {"block_out_channels": (8,) * 4, "layers_per_block": (1,) * 5}
+        halves |= {"spatio_temporal_scaling": (True, True, False, False)}
+        halves |= {f"decoder_{name}": value for name, value in halves.items()}
+        theirs, arguments = diffusers.AutoencoderKLLTXVideo(latent_channels=8, patch_size=1, **halves), [None, False]
+    ours, x = tvv.for_diffusers(randomise(theirs)), torch.rand(1, 3, 9, 16, 16)
+    z = theirs.encode(x).latent_dist.mode()
+    assert distance(ours.encode(x, False)[0].mode(), z) < 5e-4
+    assert distance(ours.decode(z, *arguments)[0], theirs.decode(z, *arguments)[0]) < 5e-4
+
+
 def test_another_model_is_refused():
     with pytest.raises(tvv.InputError, match="got a Linear"):
         tvv.for_diffusers(torch.nn.Linear(1, 1))

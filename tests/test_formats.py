@@ -136,6 +136,46 @@ def test_sound_tracks_and_timecode_follow_the_frames_that_were_taken(run, source
     assert tags.get("timecode") == (None if source == "in.ts" else "01:00:00:02")
 
 
+PICTURE = "-f lavfi -i testsrc2=s=32x16:r=30:d=1"
+
+
+@pytest.mark.parametrize(
+    ("made", "rate"),
+    [("-c:v libx264 a.avi", 30), ("a.h264", 30), ("a.ogv", 30), ("-vf fps=60000/1001 a.mkv", Fraction(60000, 1001))],
+)
+def test_rates_that_a_container_hides(run, made, rate):
+    ffmpeg(f"{PICTURE} {made}")
+    with VideoReader(Path(made.split()[-1])) as reader:
+        assert (reader.frame_rate, len([*reader.pictures()]), reader.seconds) == (rate, round(rate), [])
+
+
+def test_interlacing_is_told(run):
+    ffmpeg(f"{PICTURE} -s 64x64 -vf setfield=tff -flags +ildct+ilme a.mp4")
+    assert "is interlaced" in run("encode a.mp4 --vae DEMO")
+
+
+@pytest.mark.parametrize("output", ["out.mp4", "out.mov"])
+def test_sound_with_a_gap_a_splice_or_an_odd_layout(run, output):
+    tvv.write_latent("z.latent", torch.zeros(1, 16, 3, 2, 2), tvv.ClipFacts(frame_rate=4))
+    ffmpeg(f"{BEEP} -af aselect=not(between(t\\,0.1\\,0.3)) -c:a pcm_s16le gap.mkv")
+    run(f"decode z.latent --vae DEMO --audio gap.mkv -o {output}")
+    assert beeps(output) == pytest.approx([0.5], abs=0.003)
+    for first, second in ("mp2", "mp2 -ac 2"), ("aac", "aac"):
+        Path("joined.ts").write_bytes(
+            b"".join(ffmpeg(f"{BEEP} -t 1 -c:a {each} -f mpegts -") for each in (first, second))
+        )
+        run(f"decode z.latent --vae DEMO --audio joined.ts -o {output}")
+        assert beeps(output) == pytest.approx([0.51, 1.55], abs=0.05)
+    ffmpeg(f"{BEEP} -map 0 -map 0 -af pan=6.1|FC=c0 -c:a flac -disposition:a:0 0 -disposition:a:1 default wide.mkv")
+    ffmpeg(f"{BEEP} -ar 8000 low.mp3")
+    run(f"decode z.latent --vae DEMO --audio wide.mkv -o {output}")
+    assert [(each["channel_layout"], each["disposition"]["default"]) for each in probe(output)["audio"]] == [
+        ("6.1", 0),
+        ("6.1", 1),
+    ]
+    assert "is encoded as" in run(f"decode z.latent --vae DEMO --audio low.mp3 -o {output}")
+
+
 def test_a_sound_file_starts_with_the_latent(run):
     ffmpeg(f"{BEEP} score.wav")
     tvv.write_latent("z.latent", torch.zeros(1, 16, 6, 2, 2), tvv.ClipFacts(frame_rate=4, start_seconds=1))

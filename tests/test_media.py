@@ -25,7 +25,7 @@ def test_a_written_video_is_bt709_and_says_so(tmp_path):
     with av.open(str(tmp_path / "out.mp4")) as container:
         codec = container.streams.video[0].codec_context
         assert (codec.colorspace, codec.color_primaries, codec.color_trc, codec.color_range) == (1, 1, 1, 1)
-        assert container.streams.video[0].average_rate == Fraction(2997, 100)
+        assert container.streams.video[0].average_rate == Fraction(30000, 1001)
         luma = torch.tensor([float(frame.to_ndarray()[8, 8]) for frame in container.decode(video=0)])
     assert distance(luma, 16 + 219 * COLOURS @ torch.tensor([0.2126, 0.7152, 0.0722])) < 1.5
     assert distance(read_video(tmp_path / "out.mp4"), flat_frames() * 255) <= 3

@@ -76,7 +76,7 @@ class Latents(Source):
             )
         self.tile_copies = 2 * (layout.decoder_frames(length) > length)
         self.size = unpadded(
-            net.graph.sizes[-1], self.facts, layout.space_ratio, layout.output_scale
+            net.graph.sizes[-1], self.facts, layout.time_ratio, layout.space_ratio, layout.output_scale
         )  # of the whole clip
         self.box, self.is_part = box_of(self.size, frames, crop), isinstance(frames, slice) or crop is not None
         if self.is_part:

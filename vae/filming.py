@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..media.facts import ClipFacts
-from ..media.formats import Encoding, is_same_rate
+from ..media.formats import Encoding
+from ..media.rates import is_same_rate
 from ..media.recording import Film, Run, is_kept
 from ..tiling.graph.graph import work_of
 from ..tiling.graph.span import extent

@@ -1,5 +1,6 @@
 """A stand-in for a diffusers pipeline's VAE. diffusers is imported only once it is called."""
 
+import inspect
 import itertools
 from dataclasses import replace
 from typing import Any
@@ -34,7 +35,9 @@ def for_diffusers(vae: Any, tiling: Tiling | None = None, kernels: str = "auto")
         layout = recognise(checkpoint, "").as_diffusers_runs_it(*map(_padding, (vae.encoder, vae.decoder)))
         weights = read_weights(checkpoint, layout, vae.device, vae.dtype)
     except FileError as error:
-        raise InputError(f"This VAE {error}") from error
+        raise InputError(
+            f"This VAE is not built like a released one, so keep the original. It {str(error).split('. ')[0]}."
+        ) from error
     for name, value in zip(layout.statistics or (), (1, 0), strict=False):  # in diffusers, the pipeline applies them
         weights.tensor(name).fill_(value)
     return DiffusersVAE(vae, layout, weights, tiling, kernels)
@@ -56,6 +59,12 @@ class DiffusersVAE(nn.Module):
             self.register_buffer(name, buffer.clone())
         self.config, self.layout, self.weights = original.config, layout, weights
         self.tiling, self.kernels = tiling, kernels
+        self.positional: dict[str, list[str]] = (
+            getattr(original, "positional", None)
+            or {  # the classes differ
+                verb: list(inspect.signature(getattr(original, verb)).parameters)[1:] for verb in ("encode", "decode")
+            }
+        )
 
     def __getattr__(self, name: str) -> Any:
         """It always tiles, and exactly, so diffusers' switches have nothing to do."""
@@ -81,7 +90,13 @@ class DiffusersVAE(nn.Module):
             raise InputError("Sequential offloading has taken this VAE's weights. Use enable_model_cpu_offload.")
         return VideoVAE(layout, self.weights, self.device, self.dtype, self.kernels)
 
-    def encode(self, x: Tensor, return_dict: bool = True, *, causal: bool | None = None) -> Any:
+    def encode(self, x: Tensor, *arguments: Any, **options: Any) -> Any:
+        return self._encode(x, **dict(zip(self.positional["encode"], arguments, strict=False)), **options)
+
+    def decode(self, z: Tensor, *arguments: Any, **options: Any) -> Any:
+        return self._decode(z, **dict(zip(self.positional["decode"], arguments, strict=False)), **options)
+
+    def _encode(self, x: Tensor, causal: bool | None = None, return_dict: bool = True) -> Any:
         from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
         from diffusers.models.modeling_outputs import AutoencoderKLOutput
 
@@ -95,8 +110,8 @@ class DiffusersVAE(nn.Module):
         distribution = DiagonalGaussianDistribution(torch.cat([mean, log_variance.expand_as(mean)], dim=1))
         return AutoencoderKLOutput(latent_dist=distribution) if return_dict else (distribution,)
 
-    def decode(
-        self, z: Tensor, temb: Tensor | None = None, *, causal: bool | None = None, return_dict: bool = True
+    def _decode(
+        self, z: Tensor, temb: Tensor | None = None, causal: bool | None = None, return_dict: bool = True
     ) -> Any:
         from diffusers.models.autoencoders.vae import DecoderOutput
 

@@ -36,13 +36,15 @@ def box_of(size: Size, frames: int | slice | None, crop: Crop | None) -> Box:
     return slice(lo, hi), slice(y, y + high), slice(x, x + wide)
 
 
-def unpadded(size: Size, facts: ClipFacts, cell_pixels: int, scale: int = 1) -> Size:
-    """Of a decoded clip, which is `scale` times as large as the encoded one. Padding is less than a cell."""
+def unpadded(size: Size, facts: ClipFacts, cell_frames: int, cell_pixels: int, scale: int = 1) -> Size:
+    """Of a decoded clip, which is `scale` times as large as the encoded one. Padding is less than a cell, so
+    facts that differ by more are another clip's.
+    """
     height, width = (
         side * scale if side and 0 <= whole - side * scale < cell_pixels * scale else whole
         for side, whole in ((facts.height, size[1]), (facts.width, size[2]))
     )
-    return box_of(size, facts.frames, None)[0].stop, height, width
+    return facts.frames if facts.frames and 0 <= size[0] - facts.frames < cell_frames else size[0], height, width
 
 
 def _whole_numbers(values: Any) -> bool:

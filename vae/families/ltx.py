@@ -18,7 +18,6 @@ from .layout import Layout
 
 MEAN, DEVIATION = "per_channel_statistics.mean-of-means", "per_channel_statistics.std-of-means"
 MULTIPLIER = "decoder.timestep_scale_multiplier"
-_PATCH = 4
 PATCH_ORDER = "c dt dx dy"  # the transpose of torch's pixel shuffle
 _EPS = 1e-8
 SINUSOIDS = 256
@@ -42,6 +41,7 @@ class LTXLayout(Layout):
     encoder_head: int  # the latent's mean, then the log-variance
     decoder_stem: int
     decoder_blocks: tuple[Block, ...]
+    conv_patch: int = 4  # the side of the pixels that the outermost convolutions take as one cell
     encoder_padding: str = "zeros"
     decoder_padding: str = "reflect"
     stores_multiplier: bool = True  # early diffusers conversions lost the timestep's factor of 1000
@@ -68,12 +68,17 @@ class LTXLayout(Layout):
         if multiplier:
             embedding = _embedding(net, "decoder.last_time_embedder", 2 * net.width(x), multiplier)
             (norm,) = _modulated_norms(net.take("decoder.last_scale_shift_table", 2, net.width(x)), embedding)
-        x = net.conv(net.add(norm, x), "decoder.conv_out.conv", self.output_channels * _PATCH**2, spans)
-        net.add(DepthToSpace(self.output_channels, (POINT, Span(up=_PATCH), Span(up=_PATCH)), PATCH_ORDER), x)
+        x = net.conv(net.add(norm, x), "decoder.conv_out.conv", self.output_channels * self.conv_patch**2, spans)
+        net.add(
+            DepthToSpace(
+                self.output_channels, (POINT, Span(up=self.conv_patch), Span(up=self.conv_patch)), PATCH_ORDER
+            ),
+            x,
+        )
 
     def encoder(self, net: Network) -> None:
-        spans, patch = _spans(True, self.encoder_padding), Span(kernel=_PATCH, stride=_PATCH)
-        x = net.add(SpaceToDepth(self.input_channels * _PATCH**2, (POINT, patch, patch), PATCH_ORDER), 0)
+        spans, patch = _spans(True, self.encoder_padding), Span(kernel=self.conv_patch, stride=self.conv_patch)
+        x = net.add(SpaceToDepth(self.input_channels * self.conv_patch**2, (POINT, patch, patch), PATCH_ORDER), 0)
         x = net.conv(x, "encoder.conv_in.conv", self.encoder_stem, spans)
         for number, block in enumerate(self.encoder_blocks):
             name = f"encoder.down_blocks.{number}"

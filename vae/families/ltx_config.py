@@ -14,7 +14,6 @@ ALayout = TypeVar("ALayout", bound=LTXLayout)
 _TILEABLE = {  # the only values of these keys that the engine runs
     "dims": 3,
     "norm_layer": "pixel_norm",
-    "patch_size": 4,
     "patch_size_t": 1,
     "encoder_causal": True,
     "use_quant_conv": False,
@@ -30,7 +29,7 @@ def with_config(layout: LTXLayout, config: Mapping[str, Any]) -> LTXLayout:
 
 def with_encoder_config(layout: ALayout, config: Mapping[str, Any]) -> ALayout:
     """For a config that has the encoder's keys to themselves."""
-    _check_tileable(config)
+    _check_tileable(config, layout)
     blocks = (
         _listed(layout.encoder_blocks, config["blocks"], "encoder") if "blocks" in config else layout.encoder_blocks
     )
@@ -48,8 +47,8 @@ def understood() -> Iterator[None]:
         raise FileError(f"has a config that cannot be understood ({reason}). Use the original release.") from error
 
 
-def _check_tileable(config: Mapping[str, Any]) -> None:
-    for key, value in _TILEABLE.items():
+def _check_tileable(config: Mapping[str, Any], layout: LTXLayout) -> None:
+    for key, value in (_TILEABLE | {"patch_size": layout.conv_patch}).items():
         if config.get(key, value) != value:
             raise _untileable(f"{key} = {brief(config[key])}")
 
@@ -57,7 +56,7 @@ def _check_tileable(config: Mapping[str, Any]) -> None:
 def _apply(layout: LTXLayout, config: Mapping[str, Any]) -> LTXLayout:
     if config.get("_class_name") == "CausalDiffusionVAE":
         agree("the decoder", "the diffusion decoder", "a convolutional one")
-    _check_tileable(config)
+    _check_tileable(config, layout)
     agree("latent_channels", config.get("latent_channels", layout.latent_channels), layout.latent_channels)
     agree(
         "timestep_conditioning",

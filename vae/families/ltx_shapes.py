@@ -37,6 +37,7 @@ def _from_shapes(shapes: Shapes) -> LTXLayout:
         name = "LTX-Video 0.9.1"
     else:
         name = "LTX-Video 0.9.5 to 0.9.8" if conditioned else "LTX-2"
+    patch = {3: 1, 12: 2}.get(elements(shapes, "decoder.conv_out.conv.bias"), 4)
     skips = "with" if skip else "without"
     return LTXLayout(
         name=name,
@@ -51,7 +52,8 @@ def _from_shapes(shapes: Shapes) -> LTXLayout:
         decoder_blocks=tuple(replace(block, skip=skip and block.kind == "up") for block in decoder),
         decoder_padding=padding,
         time_ratio=math.prod(block.factors[0] for block in ups),
-        space_ratio=4 * math.prod(block.factors[1] for block in ups),
+        conv_patch=patch,
+        space_ratio=patch * math.prod(block.factors[1] for block in ups),
         timestep_conditioned=conditioned,
         stores_multiplier=MULTIPLIER in shapes or not conditioned,
         assumptions=(f"No config: assumed {padding} padding and upsamplers {skips} skip connections, as released.",),

@@ -27,6 +27,7 @@ class WanLayout(Layout):
     nested: bool  # Wan 2.2: 2x2 patches, and a skip connection around each stage
     encoder_widths: tuple[int, ...]  # of the first convolution, then of each stage
     decoder_widths: tuple[int, ...]
+    depth: int = 2  # res blocks in each of the encoder's stages. The decoder's have one more
     time_ratio: int = 4
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -35,10 +36,10 @@ class WanLayout(Layout):
         x = _middle(net, net.conv(x, "decoder.conv1", self.decoder_widths[0], _CAUSAL), "decoder")
         for stage, width in enumerate(self.decoder_widths[1:]):
             entry = x
-            for block in range(3):
-                x = _res_block(net, x, _block_name("decoder", self.nested, stage, block), width)
+            for block in range(self.depth + 1):
+                x = _res_block(net, x, _block_name("decoder", self.nested, self.depth, stage, block), width)
             if stage < _STAGES - 1:
-                name, in_time = _block_name("decoder", self.nested, stage, 3), stage < 2
+                name, in_time = _block_name("decoder", self.nested, self.depth, stage, self.depth + 1), stage < 2
                 if in_time and net.graph.sizes[x][0] > 1:
                     history = net.add(BlankFirstFrame(width), x)
                     pairs = net.conv(history, f"{name}.time_conv", 2 * width, (_CAUSAL[0], POINT, POINT))
@@ -60,10 +61,13 @@ class WanLayout(Layout):
         x = net.conv(x, "encoder.conv1", self.encoder_widths[0], _CAUSAL)
         for stage, width in enumerate(self.encoder_widths[1:]):
             entry, last = x, stage == _STAGES - 1
-            for block in range(2):
-                x = _res_block(net, x, _block_name("encoder", self.nested, stage, block), width)
+            for block in range(self.depth):
+                x = _res_block(net, x, _block_name("encoder", self.nested, self.depth, stage, block), width)
             if not last:
-                name, down = _block_name("encoder", self.nested, stage, 2), Span(kernel=3, stride=2, after=1)
+                name, down = (
+                    _block_name("encoder", self.nested, self.depth, stage, self.depth),
+                    Span(kernel=3, stride=2, after=1),
+                )
                 x = net.flat_conv(x, f"{name}.resample.1", width, (POINT, down, down))
                 if stage > 0 and net.graph.sizes[x][0] > 1:
                     halved = net.conv(x, f"{name}.time_conv", width, (Span(kernel=3, stride=2, before=2), POINT, POINT))
@@ -98,8 +102,8 @@ class WanLayout(Layout):
         return replace(self, encoder_widths=encoder, decoder_widths=decoder)
 
 
-def _block_name(half: str, nested: bool, stage: int, block: int) -> str:
-    group, per_stage = ("upsamples", 4) if half == "decoder" else ("downsamples", 3)
+def _block_name(half: str, nested: bool, depth: int, stage: int, block: int) -> str:
+    group, per_stage = ("upsamples", depth + 2) if half == "decoder" else ("downsamples", depth + 1)
     return f"{half}.{group}.{stage}.{group}.{block}" if nested else f"{half}.{group}.{stage * per_stage + block}"
 
 
@@ -151,12 +155,14 @@ def matches(shapes: Shapes) -> bool:
 def recognise(shapes: Shapes, config: Config) -> WanLayout:
     nested = any(name.startswith("decoder.upsamples.0.upsamples.") for name in shapes)
     has_encoder = any(name.startswith("encoder.") for name in shapes)
+    first_upsamplers = {count: _block_name("decoder", nested, count, 0, count + 1) for count in (2, 1, 3, 4)}
+    depth = next((count for count, name in first_upsamplers.items() if f"{name}.resample.1.bias" in shapes), 2)
 
     def block_width(name: str) -> int:
         return agreed_width(shapes, *(f"{name}.residual.{part}" for part in ("2.bias", "3.gamma", "6.bias")))
 
     def stage_widths(half: str) -> list[int]:
-        return [block_width(_block_name(half, nested, stage, 0)) for stage in range(_STAGES)]
+        return [block_width(_block_name(half, nested, depth, stage, 0)) for stage in range(_STAGES)]
 
     decoder_widths = (block_width("decoder.middle.0"), *stage_widths("decoder"))
     head = elements(shapes, "decoder.head.2.bias")
@@ -174,7 +180,7 @@ def recognise(shapes: Shapes, config: Config) -> WanLayout:
     encoder_widths: tuple[int, ...] = ()
     input_channels = output_channels
     if has_encoder:
-        first_norm = _block_name("encoder", nested, 0, 0) + ".residual.0.gamma"
+        first_norm = _block_name("encoder", nested, depth, 0, 0) + ".residual.0.gamma"
         encoder_widths = (agreed_width(shapes, "encoder.conv1.bias", first_norm), *stage_widths("encoder"))
         stored_channels = elements(shapes, "encoder.conv1.weight") // (27 * encoder_widths[0] * (4 if nested else 1))
         input_channels = max(1, stored_channels)
@@ -188,6 +194,7 @@ def recognise(shapes: Shapes, config: Config) -> WanLayout:
     return WanLayout(
         name=", ".join(["Wan 2.2" if nested else "Wan 2.1", *(trait for trait, has in traits.items() if has)]),
         nested=nested,
+        depth=depth,
         latent_channels=latent_channels,
         space_ratio=16 if nested else 8,
         encoder_widths=encoder_widths,

@@ -31,9 +31,7 @@ _WAN_RULES = (
 )
 _WAN22_RULES = (
     (r"down_blocks\.(\d+)\.resnets", r"downsamples.\1.downsamples"),
-    (r"down_blocks\.(\d+)\.downsampler", r"downsamples.\1.downsamples.2"),
     (r"up_blocks\.(\d+)\.resnets", r"upsamples.\1.upsamples"),
-    (r"up_blocks\.(\d+)\.upsampler", r"upsamples.\1.upsamples.3"),
 )
 _LTX_RULES = (
     (r"\.norm3\.", ".norm3.norm."),
@@ -95,7 +93,8 @@ def vae_names(stored: Collection[str]) -> dict[str, str]:
 def _originals(names: list[str]) -> dict[str, str]:
     if any(".mid_block.resnets." in name and name.endswith(".gamma") for name in names):
         nested = any(".upsampler." in name for name in names)
-        return {name: _wan_name(name, nested) for name in names}
+        blocks = {name.split(".")[4] for name in names if name.startswith("decoder.up_blocks.0.resnets.")}
+        return {name: _wan_name(name, nested, len(blocks)) for name in names}
     if any(re.match(r"decoder\.mid_block\.resnets\.\d+\.conv\d\.conv\.", name) for name in names):
         return _ltx_names(names)
     if any(name.startswith("decoder.diff_blocks.") for name in names):
@@ -109,13 +108,17 @@ def _rewrite(name: str, rules: Iterable[tuple[str, str]]) -> str:
     return name
 
 
-def _wan_name(name: str, nested: bool) -> str:
-    name = _rewrite(name, _WAN_RULES)
+def _wan_name(name: str, nested: bool, blocks: int) -> str:
+    """A stage of the decoder has so many res blocks, and one of the encoder one less. Its resampler follows them."""
+    name = _rewrite(name, _WAN_RULES).replace(".downsampler.", f".resnets.{blocks - 1}.")
+    name = re.sub(r"\.upsampler(s\.0)?\.", f".resnets.{blocks}.", name)
     if nested:
         return _rewrite(name, _WAN22_RULES)
-    # Wan 2.1 numbers its decoder blocks in one flat list: three res blocks and a resampler per stage.
-    name = name.replace(".upsamplers.0.", ".resnets.3.").replace(".down_blocks.", ".downsamples.")
-    return re.sub(r"up_blocks\.(\d+)\.resnets\.(\d+)", lambda m: f"upsamples.{4 * int(m[1]) + int(m[2])}", name)
+    # Wan 2.1 numbers its decoder blocks in one flat list.
+    name = name.replace(".down_blocks.", ".downsamples.")
+    return re.sub(
+        r"up_blocks\.(\d+)\.resnets\.(\d+)", lambda m: f"upsamples.{(blocks + 1) * int(m[1]) + int(m[2])}", name
+    )
 
 
 def _ltx_names(names: list[str]) -> dict[str, str]:
