@@ -67,7 +67,7 @@ class SoundFile:
                     layout = layout_of(stream, usual=encoding.form.sound_codec == "aac")
                     pieces = decoded(self.path, stream.index, self.start, self.seconds, layout, stream.rate)
                     made.append(EncodedTrack(container, encoding, layout, stream.rate, pieces))
-                made[-1].stream.disposition = stream.disposition
+                made[-1].stream.disposition = stream.disposition.value
                 made[-1].stream.metadata.update(
                     {k: v for k, v in stream.metadata.items() if k in ("language", "title")}
                 )
@@ -115,13 +115,8 @@ def _cut_to_the_packet(packets: Iterator[Any], stream: Any, zero: Fraction, seco
 def _packet(data: bytes, position: int, samples: int, tick: Fraction) -> av.Packet:
     packet = av.Packet(len(data))
     packet.update(data)
-    packet.pts, packet.dts, packet.duration, packet.time_base, packet.is_keyframe = (
-        position,
-        position,
-        samples,
-        tick,
-        True,
-    )
+    packet.pts = packet.dts = position
+    packet.duration, packet.time_base, packet.is_keyframe = samples, tick, True
     return packet
 
 

@@ -84,7 +84,7 @@ class TiledEncodeVideo(io.ComfyNode):
             outputs=[
                 io.Latent.Output(tooltip="The video latent."),
                 io.Audio.Output(tooltip="The sound of the encoded frames, if the video has any."),
-                io.Float.Output("frame_rate", display_name="frame_rate", tooltip="Of the encoded frames."),
+                io.Float.Output("rate", display_name="frame_rate", tooltip="Of the encoded frames."),
                 inputs.plan_output(),
             ],
         )

@@ -15,6 +15,7 @@ from ..tiling.running.executor import Progress
 from . import stock_network, versions
 from .adoption import of_weights
 from .bounded_vae import BoundedVAE
+from .managed_model import ManagedModel
 from .model_view import model_behind
 
 
@@ -65,6 +66,8 @@ def without_noise(vae: Any) -> Iterator[None]:
             stack.enter_context(_set(model, decode=functools.partial(model.decode, noise_scale=0)))
         elif isinstance(model, nn.Module):
             stack.enter_context(_set(model, decode_noise_scale=0))
+        if isinstance(model, ManagedModel):
+            stack.enter_context(_set(model, vae=replace(model.vae, layout=model.vae.layout.without_noise())))
         for layer in model.modules() if isinstance(model, nn.Module) else ():
             if getattr(layer, "inject_noise", False):
                 stack.enter_context(_set(layer, inject_noise=False))

@@ -35,7 +35,7 @@ def saved_by(server, link):
 
 def through_save_video(server, video):
     save = node("SaveVideo", video=video, filename_prefix="stock", format="auto", codec="auto")
-    return server.files(server.run(prompt_for(save)))[0]
+    return server.files({save.key: server.run(prompt_for(save))[save.key]})[0]
 
 
 @pytest.mark.parametrize(

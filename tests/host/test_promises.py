@@ -61,3 +61,7 @@ def test_node_ids_inputs_and_outputs(server):
         assert path_of(key).read_text() == page_for(key, info), "run scripts/refresh_examples.py"
         for name, (_, options) in (required | optional).items():
             assert name not in CHOICES or options["options"] == CHOICES[name].split()
+
+
+def test_older_hosts_would_load_every_node(server):
+    server.check("no_output_has_an_inputs_id")

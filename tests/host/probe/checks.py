@@ -11,6 +11,7 @@ import comfy.model_management as management
 import comfy.sd
 import comfy.utils
 import folder_paths
+import nodes
 import torch
 from comfy.ldm.lightricks.vae import causal_video_autoencoder as ltx
 from comfy.ldm.wan import vae as wan21
@@ -247,3 +248,11 @@ def a_failed_decode_to_video_resumes(name):
     video, last, text = TiledDecodeToVideo.execute(samples, vae, last_frames=60).args
     assert "Resumed: 7 of 10" in text and distance(last, whole[1]) < 1e-4 and len(video.get_components().images) == 157
     assert not any(Path(folder_paths.get_output_directory()).glob(".*"))
+
+
+def no_output_has_an_inputs_id():
+    """ComfyUI 0.3.64 would drop that node, and all after it."""
+    for kind in nodes.NODE_CLASS_MAPPINGS.values():
+        if "TiledVideoVAE" in getattr(kind, "RELATIVE_PYTHON_MODULE", ""):
+            schema = kind.define_schema()
+            assert not {each.id for each in schema.inputs} & {each.id for each in schema.outputs or ()}, schema.node_id
