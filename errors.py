@@ -1,5 +1,7 @@
 """The errors that this package raises on purpose. Each message names the cause and the remedy."""
 
+from collections.abc import Collection
+
 
 class TiledVAEError(ValueError):
     """The base of the errors below."""
@@ -23,3 +25,8 @@ class TiledVAEWarning(UserWarning):
 
 class PrecisionError(TiledVAEError):
     """The network turned finite input into NaN or infinity."""
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} is {value!r}. Use one of {', '.join(choices)}.")

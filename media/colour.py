@@ -10,7 +10,7 @@ import torch
 from av.video.reformatter import ColorRange
 from torch import Tensor
 
-from ..errors import FileError, InputError
+from ..errors import FileError, check_choice
 from .facts import ClipFacts
 from .tags import HDR_TRANSFERS, LUMA_WEIGHTS, MATRIX_TAGS, PRIMARIES_TAGS, TRANSFER_TAGS, name_of
 
@@ -31,8 +31,8 @@ class Colour(NamedTuple):
     @staticmethod
     def checked(matrix: str | None, range: str | None) -> "Colour":
         for name, value, choices in ("colour_matrix", matrix, MATRICES), ("colour_range", range, RANGES):
-            if value is not None and value not in choices:
-                raise InputError(f"{name} is {value!r}. Use one of {', '.join(choices)}.")
+            if value is not None:
+                check_choice(name, value, choices)
         return Colour(matrix, range)
 
 
@@ -55,10 +55,9 @@ class Converter:
             )
         if not _is_yuv(first):
             return
-        matrix = MATRICES[asked.matrix] if asked.matrix else _BY_TAG.get(first.colorspace)
-        full = asked.range == "full" if asked.range else _is_full(first)
+        matrix, full = self._coding(first)
         self.facts = replace(self.facts, colour_matrix=matrix, colour_range="pc" if full else "tv")
-        if not asked.matrix and first.colorspace not in _BY_TAG:
+        if matrix is None:
             if first.colorspace > 7:
                 raise FileError(
                     f"has a colour matrix that this pack does not convert (number {first.colorspace}, such as YCgCo "
@@ -74,21 +73,25 @@ class Converter:
                 "The video has no range tag, so limited is assumed. colour_range (--colour-range) overrides it."
             )
 
+    def _coding(self, frame: av.VideoFrame) -> tuple[str | None, bool]:
+        """Its matrix, if the user or its tag names one, and whether its range is full."""
+        matrix = MATRICES[self.asked.matrix] if self.asked.matrix else _BY_TAG.get(frame.colorspace)
+        return matrix, self.asked.range == "full" if self.asked.range else _is_full(frame)
+
     def values(self, frame: av.VideoFrame, alpha: bool) -> Tensor:
         """[H, W, 3 + alpha] in [0, 1], at the size of the first frame."""
         if not _is_yuv(frame):
             return _packed(frame, self.width, self.height)[..., : 3 + alpha]
 
         # FFmpeg only upsamples the chroma: its own conversion is up to two 8-bit steps out.
-        full = self.asked.range == "full" if self.asked.range else _is_full(frame)
-        matrix = MATRICES.get(self.asked.matrix or "") or _BY_TAG.get(frame.colorspace, MATRICES[self.guess])
+        matrix, full = self._coding(frame)
         bits = frame.format.components[0].bits
         bits = bits if bits in (8, 10, 12) else 16
         y, u, v, *opacity = _planes(frame, self.width, self.height, alpha, bits)
         step, top = 2 ** (bits - 8), 2**bits - 1
         y = y / top if full else (y - 16 * step) / (219 * step)
         u, v = ((chroma - 128 * step) / (top if full else 224 * step) for chroma in (u, v))
-        k_red, k_blue = LUMA_WEIGHTS[matrix]
+        k_red, k_blue = LUMA_WEIGHTS[matrix or MATRICES[self.guess]]
         red, blue = y + 2 * (1 - k_red) * v, y + 2 * (1 - k_blue) * u
         green = (y - k_red * red - k_blue * blue) / (1 - k_red - k_blue)
         return torch.stack([red, green, blue, *(plane / top for plane in opacity)], dim=2).clamp_(0, 1)

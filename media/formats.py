@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import av
 
-from ..errors import InputError
+from ..errors import InputError, check_choice
 from . import kinds
 from .rates import checked_rate
 from .sequences import Numbered
@@ -68,8 +68,7 @@ def format_of(path: Path, asked: str | None) -> str:
 
 
 def checked_format(name: str) -> Format:
-    if name not in FORMATS:
-        raise InputError(f"The format is {name!r}. Use one of {', '.join(FORMATS)}.")
+    check_choice("The format", name, FORMATS)
     if FORMATS[name].codec not in av.codecs_available:
         raise InputError(f"This build of PyAV cannot write {FORMATS[name].label}. Install the one from PyPI.")
     return FORMATS[name]
@@ -85,8 +84,7 @@ class Encoding(NamedTuple):
 
     @staticmethod
     def checked(frame_rate: float | Fraction, quality: str = "high", format: str = "h264") -> "Encoding":
-        if quality not in QUALITIES:
-            raise InputError(f"The quality is {quality!r}. Use one of {', '.join(QUALITIES)}.")
+        check_choice("The quality", quality, QUALITIES)
         checked_format(format)
         return Encoding(checked_rate(frame_rate), quality, format=format)
 

@@ -70,8 +70,7 @@ def _form(path: Path) -> Any:
 
 def _order(path: Path) -> list[int]:
     """For each packet, the number of the frame that it shows."""
-    with opened(path) as file:
-        times = [packet.pts or 0 for packet in file.container.demux(file.stream) if packet.size]
+    times = [packet.pts or 0 for packet in _packets(path)]
     return np.argsort(np.argsort(times)).tolist()
 
 

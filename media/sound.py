@@ -14,13 +14,13 @@ from torch import Tensor
 from ..errors import InputError
 from .formats import Encoding
 from .sequences import sequence_at
-from .video_file import demuxer, moving_picture
+from .video_file import SPLICE_SECONDS, demuxer, moving_picture
 
 LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 8: "7.1"}
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 64000, 88200, 96000)
 _LOUDEST, _CLIPPED_AT = 1e5, 4  # a player clips at 1, and the AAC encoder fails or hangs on huge samples
 _PIECE_SAMPLES = 4096
-_GAP_SECONDS, SPLICE_SECONDS = 0.03, 10
+_GAP_SECONDS = 0.03
 
 
 class Sound(NamedTuple):
@@ -151,10 +151,8 @@ def read_sound(path: Path, start: Fraction, seconds: Fraction, like: tuple[int, 
         if not tracks:
             return None
         stream = max(tracks, key=lambda stream: bool(stream.disposition & av.stream.Disposition.default))
-        index, layout, rate = (
-            stream.index,
-            *((LAYOUTS[like[0]], like[1]) if like else (layout_of(stream, True), stream.rate)),
-        )
+        index = stream.index
+        layout, rate = (LAYOUTS[like[0]], like[1]) if like else (layout_of(stream, True), stream.rate)
     waveform, position = torch.zeros(av.AudioLayout(layout).nb_channels, round(seconds * rate)), 0
     for piece in decoded(path, index, start, seconds, layout, rate):
         waveform[:, position : position + piece.shape[1]], position = piece, position + piece.shape[1]

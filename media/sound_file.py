@@ -10,9 +10,9 @@ import av
 
 from ..errors import FileError, InputError
 from .formats import Encoding
-from .sound import SPLICE_SECONDS, Clock, EncodedTrack, decoded, layout_of, picture_start, readable_tracks
+from .sound import Clock, EncodedTrack, decoded, layout_of, picture_start, readable_tracks
 from .timecode import advanced, timecode_of
-from .video_file import demuxer, moving_picture
+from .video_file import SPLICE_SECONDS, demuxer, moving_picture
 
 
 class SoundFile:

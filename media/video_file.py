@@ -19,6 +19,7 @@ from .sequences import sequence_at
 
 # No playlist or numbered name may lead to another file, or to the network.
 _ONLY_THIS_FILE = {"protocol_whitelist": "none", "pattern_type": "none"}
+SPLICE_SECONDS = 10  # a longer gap in a stream's times is a splice, not a pause
 _REORDERED_FRAMES = 16  # the most that H.264 allows
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}  # FFmpeg draws any text as a terminal would show it
 _STATED_LENGTH = ("matroska", "mov", "flv", "asf", "avi")  # other formats' lengths are FFmpeg's estimates
@@ -216,7 +217,7 @@ def _frame_rate(file: VideoFile, times: list[Any], last_duration: int | None) ->
         return stream.guessed_rate or stated, False
     if len(times) < 2 or not tick:
         return stated, False
-    longest = 10 / tick if file.container.format.name.startswith("mpeg") else float("inf")  # a longer gap is a splice
+    longest = SPLICE_SECONDS / tick if file.container.format.name.startswith("mpeg") else math.inf
     gaps = [gap for before, after in itertools.pairwise(times) if 0 < (gap := after - before) <= longest]
     if not gaps:
         return stated, False

@@ -9,12 +9,11 @@ import comfy.sd
 import torch
 from torch import Tensor, nn
 
-from ..errors import FileError, InputError
+from ..errors import FileError, InputError, check_choice
 from ..media.facts import LATENT_VALUES
 from ..vae.families.layout import Layout
 from ..vae.families.wan_statistics import rescaled
 from ..vae.loading import opened, recognise
-from ..vae.source import check_choice
 from ..vae.video_vae import KERNELS, LATENT_SCALINGS
 from . import changes, network_calls, stock_network, versions
 from .bounded_vae import BoundedVAE, to_unit_range

@@ -10,10 +10,9 @@ from comfy_api.latest import io
 
 from ..demo import DEMO_VAE
 from ..descriptions import INPUTS
-from ..errors import FileError
+from ..errors import FileError, check_choice
 from ..tiling.settings import Tiling
 from ..vae.loading import DTYPES
-from ..vae.source import check_choice
 from ..vae.video_vae import KERNELS, LATENT_SCALINGS
 from . import inputs, reports, versions
 from .adoption import bounded, from_file, routed

@@ -14,6 +14,7 @@ from ..errors import FileError
 from ..tiling.running.executor import Progress
 from . import stock_network, versions
 from .adoption import of_weights
+from .attributes import overridden
 from .bounded_vae import BoundedVAE
 from .managed_model import ManagedModel
 from .model_view import model_behind
@@ -45,32 +46,19 @@ def _rebuilt(vae: BoundedVAE) -> Any:
 
 
 @contextmanager
-def _set(target: Any, **values: Any) -> Iterator[None]:
-    """On the object itself, for a while."""
-    before = {name: vars(target)[name] for name in values if name in vars(target)}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del vars(target)[name]
-        vars(target).update(before)
-
-
-@contextmanager
 def without_noise(vae: Any) -> Iterator[None]:
     """A stock LTX decoder draws noise for its latent, and LTX-Video 0.9.1's between its layers too."""
     model = model_behind(getattr(vae, "first_stage_model", None))
     with ExitStack() as stack:
         if getattr(model, "timestep_conditioning", False) and versions.takes_noise_as_options(model):
-            stack.enter_context(_set(model, decode=functools.partial(model.decode, noise_scale=0)))
+            stack.enter_context(overridden(model, decode=functools.partial(model.decode, noise_scale=0)))
         elif isinstance(model, nn.Module):
-            stack.enter_context(_set(model, decode_noise_scale=0))
+            stack.enter_context(overridden(model, decode_noise_scale=0))
         if isinstance(model, ManagedModel):
-            stack.enter_context(_set(model, vae=replace(model.vae, layout=model.vae.layout.without_noise())))
+            stack.enter_context(overridden(model, vae=replace(model.vae, layout=model.vae.layout.without_noise())))
         for layer in model.modules() if isinstance(model, nn.Module) else ():
             if getattr(layer, "inject_noise", False):
-                stack.enter_context(_set(layer, inject_noise=False))
+                stack.enter_context(overridden(layer, inject_noise=False))
         yield
 
 
@@ -96,8 +84,8 @@ def reporting(vae: Any, latent: Tensor, progress: Progress) -> Iterator[None]:
     with ExitStack() as stack:
         if hasattr(model, "decode") and hasattr(vae, "decode_tiled"):
             stock_decode, stock_tiled = model.decode, vae.decode_tiled
-            stack.enter_context(_set(model, decode=decode))
-            stack.enter_context(_set(vae, decode_tiled=decode_tiled))
+            stack.enter_context(overridden(model, decode=decode))
+            stack.enter_context(overridden(vae, decode_tiled=decode_tiled))
         progress(0, 1)
         yield
     progress(1, 1)

@@ -14,6 +14,7 @@ from comfy.cli_args import LatentPreviewMethod, args
 from comfy_api.latest import io
 
 from ..vae.network import Conditioning
+from .attributes import overridden
 
 
 def free_bytes(patcher: Any, device: torch.device) -> float:
@@ -104,14 +105,10 @@ def conditioned(model: Any, conditioning: Conditioning) -> Iterator[dict[str, fl
     """Sets up a stock LTX model's noise. Yields the `vae_options`, by which older versions take it."""
     values = {"timestep": conditioning.timestep, "noise_scale": conditioning.noise_scale}
     as_options = takes_noise_as_options(model)
-    before = {} if as_options else {f"decode_{name}": getattr(model, f"decode_{name}") for name in values}
-    with torch.random.fork_rng(range(torch.cuda.device_count())):
+    attributes = {} if as_options else {f"decode_{name}": value for name, value in values.items()}
+    with torch.random.fork_rng(range(torch.cuda.device_count())), overridden(model, **attributes):
         torch.manual_seed(conditioning.seed)
-        vars(model).update(zip(before, values.values(), strict=False))
-        try:
-            yield values if as_options else {}
-        finally:
-            vars(model).update(before)
+        yield values if as_options else {}
 
 
 def source_of(video: Any) -> tuple[Any, tuple[float, float]]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, check_choice
 from ..media.facts import LATENT_VALUES, ClipFacts
 from ..tiling.graph.span import extent, whole
 from ..tiling.running.executor import Reader
@@ -17,15 +17,7 @@ from .families.wan_statistics import rescaled
 from .network import Conditioning, Network
 from .noise import latent_noise, pixel_noise_key
 from .part import Crop, box_of, unpadded
-from .source import (
-    Source,
-    check_choice,
-    check_size,
-    first_bad_frame,
-    gradient_warnings,
-    plain_floats,
-    repeating_the_last,
-)
+from .source import Source, check_size, first_bad_frame, gradient_warnings, plain_floats, repeating_the_last
 
 IGNORED_CONDITIONING = "This VAE is not timestep-conditioned, so the timestep, noise scale and seed were ignored."
 _IGNORED_TIMESTEP = "The timestep and the noise scale do not apply to this decoder, and were ignored."

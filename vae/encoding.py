@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor
 
-from ..errors import InputError, TiledVAEWarning
+from ..errors import InputError, TiledVAEWarning, check_choice
 from ..media.facts import LATENT_VALUES, ClipFacts
 from ..tiling.graph.span import Box
 from ..tiling.ops.pointwise import Pointwise, inverse_affine
@@ -17,15 +17,7 @@ from ..tiling.running.executor import Reader
 from .families.layout import Layout
 from .families.wan_statistics import statistics_of
 from .network import Network
-from .source import (
-    Source,
-    check_choice,
-    check_size,
-    first_bad_frame,
-    gradient_warnings,
-    plain_floats,
-    repeating_the_last,
-)
+from .source import Source, check_size, first_bad_frame, gradient_warnings, plain_floats, repeating_the_last
 
 if TYPE_CHECKING:  # tensors are encoded without PyAV
     from ..media.footage import Footage
@@ -107,7 +99,7 @@ class Pixels(Source):
         layout.encoder(net)
         if latent_values == "normalised" and layout.normalises:
             statistics = statistics_of(layout.latent_channels)
-            net.add(Pointwise(layout.latent_channels, inverse_affine, statistics), len(net.graph.sizes) - 1)
+            net.add(Pointwise(layout.latent_channels, inverse_affine, statistics), net.graph.last)
         like = clips if isinstance(clips, Tensor) else torch.empty(0, dtype=torch.float32)
         super().__init__(layout, net.graph, batch, like.device, like.dtype)
         self.warnings += found

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import FileError, InputError
+from ..errors import FileError, InputError, check_choice
 from ..tiling.settings import Tiling
 from .families.layout import Layout
 from .files.checkpoint import Checkpoint
 from .loading import read_weights, recognise
-from .source import check_choice
 from .video_vae import KERNELS, VideoVAE
 from .weights import Weights
 

@@ -9,14 +9,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..errors import FileError, InputError
+from ..errors import FileError, InputError, check_choice
 from ..tiling.device.abilities import has_bfloat16
 from .families.layout import Layout
 from .files.checkpoint import Checkpoint, open_checkpoint
 from .files.folder import config_beside, weight_file
 from .files.identify import identify
 from .files.naming import in_original_names
-from .source import check_choice
 from .video_vae import KERNELS, LATENT_SCALINGS, VideoVAE
 from .weights import Weights, own_copy
 

@@ -86,11 +86,6 @@ def warned(source: ASource) -> ASource:
     return source
 
 
-def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} is {value!r}. Use one of {', '.join(choices)}.")
-
-
 def check_size(frames: int, height: int, width: int, padding_frames: int = 0) -> None:
     if frames > MAX_FRAMES + padding_frames or max(height, width) > MAX_SIDE_PIXELS:
         raise InputError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, check_choice
 from ..tiling.planning.plan import Plan
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
@@ -17,7 +17,7 @@ from .job import Engine, Job
 from .lender import Lender
 from .network import Conditioning
 from .part import Crop
-from .source import Sink, Source, check_choice, warned
+from .source import Sink, Source, warned
 from .weights import Weights
 
 LATENT_SCALINGS = ("auto", "raw", "normalised")
