@@ -3,6 +3,7 @@
 import math
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
+from fractions import Fraction
 from pathlib import Path
 
 import torch
@@ -51,7 +52,7 @@ def _latent(path: Path, key: str | None) -> data.Data:
     shapes |= {} if found.audio is None else {"audio_shape": list(found.audio.shape)}
     print(f"File: {path.name} (a latent{f', under {found.key}' * bool(found.key)})")
     for name, value in (shapes | found.facts.known()).items():
-        decimal = f" ({float(value):.5g})" if "/" in str(value) else ""  # type: ignore[arg-type]
+        decimal = f" ({float(value):.5g})" if isinstance(value, Fraction) and value.denominator > 1 else ""
         print(f"{name.replace('_', ' ').capitalize()}: {value}{decimal}")
     return {"kind": "latent", "key": found.key, **shapes, "clip": data.of_facts(found.facts)}
 

@@ -110,6 +110,12 @@ def test_too_long_a_video_is_refused_with_its_true_length_before_it_is_decoded(r
     assert "150000 frames" in run("encode long.y4m --vae DEMO", status=1)
 
 
+def test_inspect_gives_decimals_for_fractions_only(run):
+    facts = tvv.ClipFacts(frame_rate=Fraction(25), pixel_aspect=Fraction(4, 3), family="Wan 2.1/2.2")
+    tvv.write_latent("z.latent", torch.zeros(1, 16, 1, 2, 2), facts=facts)
+    assert "Frame rate: 25\nPixel aspect: 4/3 (1.3333)\nFamily: Wan 2.1/2.2\n" in run("inspect z.latent")
+
+
 def test_plan_and_inspect(run):
     text = run("plan --family wan2.1 --frames 81 --height 720 --width 1280 --memory-gib 0.5 --device meta")
     assert "[1, 16, 21, 90, 160]" in text and float(re.search(r"Working memory (\S+)", text)[1]) <= 0.5
