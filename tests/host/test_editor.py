@@ -13,6 +13,7 @@ from support.comfyui import NEWER
 from support.editor import (
     CHROMIUM,
     editor,
+    error_shown,
     faults_in_layout,
     open_and_export,
     open_prompt,
@@ -61,22 +62,26 @@ def test_the_demo_from_the_template_browser(server, page):
     assert saved[:-1] == before[:-1]  # the plans stay out of the workflow; the last node is the host's SaveVideo
 
 
-def test_each_example_opens_whole_and_exports_to_its_twin(server, page):
-    def graph(prompt):
-        """Without the titles, and the preview widgets that some editors export."""
-        previews = ("preview", "video-preview", "upload")
-        return {
-            key: (
-                entry["class_type"],
-                {name: value for name, value in entry["inputs"].items() if not name.startswith(previews)},
-            )
-            for key, entry in prompt.items()
-        }
+def assert_exports_to(server, prompt, twin):
+    """An input that the twin leaves out, as one that a later version added, must have its default. Some editors also
+    export their preview and upload widgets."""
+    assert prompt.keys() == twin.keys()
+    for key, entry in twin.items():
+        kind, exported = entry["class_type"], prompt[key]["inputs"]
+        assert prompt[key]["class_type"] == kind
+        optional = server.request(f"/object_info/{kind}")[kind]["input"].get("optional", {})
+        defaults = {name: spec[-1].get("default") for name, spec in optional.items() if len(spec) > 1}
+        for name in exported.keys() | entry["inputs"].keys():
+            if not name.startswith(("preview", "video-preview", "upload")):
+                assert exported[name] == (defaults | entry["inputs"])[name], (kind, name)
 
+
+def test_each_example_opens_whole_and_exports_to_its_twin(server, page):
     for name in EXAMPLES:
         if runs_on(server, name):
             prompt, missing = open_and_export(page, examples.workflow(name))
-            assert (missing, graph(prompt)) == ([], graph(api_twin(name))), name
+            assert not missing, name
+            assert_exports_to(server, prompt, api_twin(name))
 
 
 def newer(server):
@@ -90,12 +95,8 @@ def test_a_released_workflow_keeps_every_value_and_its_twin_is_valid(server, pag
         pytest.skip("this ComfyUI has no LTX-2")
     workflow, twin = (json.loads((RELEASED / folder / f"{name}.json").read_text()) for folder in ("", "api"))
     prompt, missing = open_and_export(page, workflow)
-    assert not missing and prompt.keys() == twin.keys()
-    for key, entry in twin.items():
-        info = server.request(f"/object_info/{entry['class_type']}")[entry["class_type"]]["input"]
-        defaults = {name: spec[-1].get("default") for name, spec in info.get("optional", {}).items() if len(spec) > 1}
-        for each in prompt[key]["inputs"].keys() | entry["inputs"].keys():
-            assert "preview" in each or prompt[key]["inputs"][each] == (defaults | entry["inputs"])[each]
+    assert not missing
+    assert_exports_to(server, prompt, twin)
     job = server.queue(twin)
     while not server.request(f"/history/{job}"):
         server.request("/interrupt", {})
@@ -184,9 +185,8 @@ def test_an_error_opens_with_its_cause_and_the_quoted_budget_can_be_typed(server
     newer(server)
     open_prompt(page, round_trip(frames=13, memory_gib=0.0001))
     run_in_editor(page)
-    shown = page.locator("li", has_text="smallest that works").first.inner_text()
-    assert shown.startswith("No plan for this decode fits in memory_gib = 0.0001: The smallest that works is")
-    page.get_by_role("button", name="Dismiss").click()
+    shown = error_shown(page, "smallest that works")
+    assert "No plan for this decode fits in memory_gib = 0.0001: The smallest that works is" in shown
     set_widget(page, 5, "memory_gib", float(re.search(r"works is ([\d.]+)", shown)[1]))
     assert run_in_editor(page)[-1]["type"] == "execution_success"
 
@@ -257,7 +257,7 @@ def test_a_missing_model_has_a_download_button(server, page):
     page.evaluate(
         "workflow => app.loadGraphData(JSON.parse(workflow), true, true, 'absent', {showMissingModels: true})", workflow
     )
-    page.get_by_role("button", name=re.compile("see errors|show missing", re.I)).click()
+    page.get_by_role("button", name=re.compile("see errors|show missing|view details", re.I)).click()
     page.wait_for_function(
         "[...document.querySelectorAll('button')].filter(each => /^Download(?! all)/.test(each.innerText)).length == 3"
     )

@@ -113,6 +113,18 @@ def text_on(page, key, expected=""):
     return page.evaluate(f"{read} ?? ''").strip()
 
 
+def error_shown(page, words):
+    """The text of an error that has these words. Newer editors show it only under View details. It is then closed."""
+    details, dismiss = (page.get_by_role("button", name=name) for name in ("View details", "Dismiss"))
+    details.or_(dismiss).first.wait_for()
+    in_a_panel = details.count() > 0
+    if in_a_panel:
+        details.click()
+    text = page.get_by_text(words).first.inner_text()
+    (page.get_by_role("button", name="Toggle properties panel") if in_a_panel else dismiss).first.click()
+    return text
+
+
 def faults_in_layout(page, modern):
     """Nodes that overlap, and notes that need scrolling."""
     page.evaluate(FIT_TO_VIEW)

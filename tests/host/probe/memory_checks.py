@@ -67,6 +67,8 @@ def card(diffusion_gib, other_programs_gib=0):
         mock.patch.object(management, "get_total_memory", lambda *_: 24 * GIB),
         mock.patch.object(management, "get_free_memory", free_bytes),
         mock.patch.object(management, "vae_offload_device", lambda: META),
+        # Newer versions take a weight on `meta` for one that its file lacked, and give it real zeros.
+        mock.patch.object(comfy.ops.disable_weight_init, "_zero_init_parameter", create=True),
     ):
         management.load_models_gpu([diffusion], force_full_load=True)
         yield diffusion
@@ -137,9 +139,18 @@ def little_host_memory_is_no_reason_to_refuse(name):
     vae, other, free, on_disk = ours(name), ModelPatcher(torch.nn.Linear(2, 2), CPU, CPU), [1e3], []
     samples, output = {"samples": latent(vae.model.vae, 2, 2, 2)}, Path(folder_paths.get_output_directory())
     expected, before = vae.decode(samples["samples"])[0], set(output.rglob("*.latent"))
-    other.partially_unload_ram = free.append
+
+    def unpin(size_bytes, **_):
+        free.append(size_bytes)
+        return size_bytes
+
     management.load_models_gpu([other])
-    with mock.patch.object(lending, "free_host_bytes", lambda: max(free)):
+    other.partially_unload_ram = unpin
+    other.model.dynamic_pins = {CPU: {"active": False, "current_prompt": False}}
+    with (
+        mock.patch.object(lending, "free_host_bytes", lambda: max(free)),
+        mock.patch.object(other, "is_dynamic", return_value=True, create=True),  # newer versions pin no other kind
+    ):
         images, text = _to_images(samples, vae, {}).args
     can_release = "pins_required" in inspect.signature(management.free_memory).parameters
     assert distance(images, expected) < 1e-4 and ("leanest plan" in text) != can_release == (len(free) == 2)

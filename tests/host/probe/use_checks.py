@@ -109,6 +109,9 @@ RUNNING = {
 READING = {
     "first_stage_model": through_the_statistics,
     "get_sd": lambda vae: dict(vae.get_sd()),
+    "patcher": lambda vae: vae.patcher.model_size(),
+    "device": lambda vae: torch.ones(1, device=vae.device),
+    "vae_dtype": lambda vae: torch.ones(1, dtype=vae.vae_dtype),
     "downscale_ratio": lambda vae: ratios(vae.downscale_ratio),
     "upscale_ratio": lambda vae: ratios(vae.upscale_ratio),
     "vae_encode_crop_pixels": lambda vae: vae.vae_encode_crop_pixels(x_for(vae, extra=3)),
@@ -124,6 +127,7 @@ READING = {
         for name in (
             *("latent_channels", "latent_dim", "output_channels", "audio_sample_rate"),
             *("downscale_index_formula", "upscale_index_formula"),
+            *("audio_sample_rate_output", "_select_base_device"),
         )
     },
 }
