@@ -17,6 +17,7 @@ _FIGURES = (
     "flops",
     "tiles",
     "stretch_frames",
+    "saved_share",
 )
 
 

@@ -1,6 +1,7 @@
 """The wanted frames of a source, at the wanted size and rate."""
 
 import bisect
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
@@ -54,8 +55,11 @@ class Footage:
         selection: Selection,
         seconds: Sequence[float] = (),
         trim: tuple[float, float] = (0, math.inf),
+        repeated_pictures: frozenset[int] = frozenset(),
     ) -> None:
-        """`picture(n)` is [H, W, C] in [0, 1]. `seconds` are the frames' times where they are unevenly spaced."""
+        """`picture(n)` is [H, W, C] in [0, 1]. `seconds` are the pictures' times where they are unevenly spaced, and
+        each of `repeated_pictures` equals the one before."""
+        self._repeated_pictures = repeated_pictures
         self._picture, self.notes, self.warnings = picture, list[str](), list[str]()
         rate = facts.frame_rate or (checked_rate(selection.frame_rate) if selection.frame_rate else None)
         self._time: Callable[[int], Any] = seconds.__getitem__ if seconds else (1 / (rate or Fraction(1))).__mul__
@@ -107,6 +111,16 @@ class Footage:
             target.copy_(self._last[1])
         return result.mul_(2).sub_(1)
 
+    @property
+    def repeated_frames(self) -> list[int]:
+        """Those that equal the one before: the source stands still, or a higher rate shows a picture again."""
+        pairs = itertools.pairwise(map(self._source_of, range(self.shape[0])))
+        return [
+            number
+            for number, (before, now) in enumerate(pairs, start=1)
+            if self._repeated_pictures.issuperset(range(before + 1, now + 1))
+        ]
+
     def _source_of(self, number: int) -> int:
         """The nearest in time, and of two the earlier."""
         if self._step is None:
@@ -142,6 +156,6 @@ def footage_of(
     most = asked.first_frame + asked.frame_count if plain and asked.frame_count else 2**62
     with VideoReader(path, most, colour, trim[1], on_frame) as reader:
         facts = replace(reader.facts, frame_rate=reader.frame_rate or rate_of_pictures)
-        footage = Footage(reader.picture, reader.shape, facts, selection, reader.seconds, trim)
+        footage = Footage(reader.picture, reader.shape, facts, selection, reader.seconds, trim, reader.repeated_frames)
         footage.warnings[:0] = reader.notes
         yield footage

@@ -140,6 +140,24 @@ class Survey(NamedTuple):
     by_comfyui: bool
     notes: list[str]
     seconds: list[float]  # from the first frame to each, if they are unevenly spaced
+    repeated_frames: frozenset[int]  # each equals the one before
+
+
+class _Repeats:
+    """Notes which of the frames that it is shown in turn equal the one before."""
+
+    def __init__(self) -> None:
+        self.frames: set[int] = set()
+        self._count = 0
+        self._last: tuple[Any, ...] = ()
+
+    def add(self, frame: av.VideoFrame) -> None:
+        form = frame.format.name, frame.width, frame.height, frame.colorspace, frame.color_range
+        content = *form, *map(bytes, frame.planes)
+        if content == self._last:
+            self.frames.add(self._count)
+        self._count += 1
+        self._last = content
 
 
 def survey(path: Path, max_frames: int, max_seconds: float, on_frame: Callable[[], None]) -> Survey:
@@ -148,7 +166,9 @@ def survey(path: Path, max_frames: int, max_seconds: float, on_frame: Callable[[
         return _survey_pictures(path, pictures.files()[:max_frames], on_frame)
     with opened(path) as file:
         first, times, transparent, notes = None, list[Any](), False, []
+        repeats = _Repeats()
         for frame in itertools.islice(file.frames(), max_frames):
+            repeats.add(frame)
             first, transparent = first or frame, transparent or is_transparent(frame)
             times.append(frame.pts)
             on_frame()
@@ -181,21 +201,27 @@ def survey(path: Path, max_frames: int, max_seconds: float, on_frame: Callable[[
         aspect = stream.sample_aspect_ratio or Fraction(1)
         seconds = [float((time - times[0]) * stream.time_base) for time in times] if varies else []
         uneven = seconds if seconds == sorted(seconds) else []  # a spliced stream's clock starts again
-        return Survey(first, len(times), rate, aspect, transparent, by_comfyui, notes, uneven)
+        return Survey(
+            first, len(times), rate, aspect, transparent, by_comfyui, notes, uneven, frozenset(repeats.frames)
+        )
 
 
 def _survey_pictures(path: Path, files: list[Path], on_frame: Callable[[], None]) -> Survey:
     found = survey(files[0], 1, math.inf, on_frame)
     size, transparent = (found.first.width, found.first.height), False
+    repeats = _Repeats()
     for file, frame in zip(files, frames_of(path), strict=False):
         on_frame()
+        repeats.add(frame)
         if (frame.width, frame.height) != size:
             raise FileError(
                 f"{file} is {frame.width} x {frame.height} pixels, but {files[0].name} is {size[0]} x {size[1]}. "
                 "Make the pictures of a sequence the same size."
             )
         transparent = transparent or is_transparent(frame)
-    return found._replace(frames=len(files), frame_rate=None, transparent=transparent, notes=[])
+    return found._replace(
+        frames=len(files), frame_rate=None, transparent=transparent, notes=[], repeated_frames=frozenset(repeats.frames)
+    )
 
 
 def _in_order(times: list[Any]) -> list[Any]:

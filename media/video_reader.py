@@ -36,6 +36,7 @@ class VideoReader:
             raise FileError(f"{path} {error}") from None
         self.path, self.frame_rate, self.notes = path, found.frame_rate, found.notes + self._converter.notes
         self.seconds, self._on_frame = found.seconds, on_frame
+        self.repeated_frames = found.repeated_frames
 
         # The display matrix shows the pixel (x, y) at (a x + c y, b x + d y).
         matrix = found.first.side_data.get("DISPLAYMATRIX")

@@ -24,6 +24,7 @@ from ..media.rates import checked_rate
 from ..media.sound import Sound, read_sound
 from ..media.video_reader import VideoReader
 from ..media.video_writer import write_pictures
+from ..vae.repeated_frames import repeated_frames_in
 from ..vae.source import check_size
 from . import versions
 from .progress import check_cancel
@@ -123,7 +124,9 @@ def footage_in(video: Any, selection: Selection, colour: Colour) -> Iterator[tup
     if isinstance(video, InputImpl.VideoFromComponents):  # which holds its frames already
         held = video.get_components()
         facts = ClipFacts(frame_rate=checked_rate(held.frame_rate))
-        yield Footage(held.images.__getitem__, held.images.shape, facts, selection), functools.partial(_cut, held.audio)
+        repeated = repeated_frames_in(held.images)
+        footage = Footage(held.images.__getitem__, held.images.shape, facts, selection, repeated_pictures=repeated)
+        yield footage, functools.partial(_cut, held.audio)
         return
     rate = video.encoding.rate if isinstance(video, _Saved) else None
     with (

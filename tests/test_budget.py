@@ -3,7 +3,6 @@
 import gc
 import json
 import random
-import re
 import tracemalloc
 import weakref
 from dataclasses import replace
@@ -13,11 +12,10 @@ import torch
 
 from support import CONFIGS
 from support.models import CORE_FAMILIES, distance, job_for, latent, result_of, small_vae
-from support.plans import pretend
+from support.plans import first_call_peak, pretend, smallest_gib
 from tiled_video_vae import BudgetError, InputError, Tiling, load
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.measuring.counter import Counter
-from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.tiling.device.memory import GIB
 from tiled_video_vae.tiling.planning import planner
 from tiled_video_vae.tiling.running import executor
@@ -26,21 +24,6 @@ from tiled_video_vae.vae.synthetic import RELEASED, narrowed, random_vae
 
 EXACT = 1e-9
 KINDS = ["decode", "stream", "encode"]
-
-
-def first_call_peak(job):
-    """With the prepared weights and their making, and without the result."""
-    job.engine.weights.prepared.clear()
-    with allocator_peak(job.plan.device) as peak:
-        for _ in job.stream() if job.sink.stream else [job.run()]:
-            pass
-    return peak.size_bytes - job.plan.request.output_device_bytes
-
-
-def smallest_gib(planning):
-    with pytest.raises(BudgetError, match="smallest that works") as refusal:
-        planning(Tiling(memory_gib=1e-9))
-    return float(re.search(r"works is ([\d.]+) GiB", str(refusal.value))[1])
 
 
 def job_in_a_random_budget(vae, kind, size, rng):

@@ -7,29 +7,15 @@ import pytest
 import torch
 
 from support.models import clip, distance, job_for, latent, result_of, small_vae
+from support.plans import fail_layers
 from tiled_video_vae import BudgetError, Tiling
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.tiling.kernels.conv import ConvKernel
-from tiled_video_vae.tiling.running.tiles import SegmentRun
 from tiled_video_vae.vae import lender
 from tiled_video_vae.vae.job import ONE_TILE, Job
 from tiled_video_vae.vae.synthetic import RELEASED, random_vae
 
 EXACT = 1e-9
-
-
-def fail_layers(monkeypatch, failing, error=None):
-    """Makes the layer calls with these numbers run out of memory. Returns the layers and boxes of all calls."""
-    calls, compute = [], SegmentRun._compute
-
-    def faulty(self, value, box, *rest):
-        calls.append((value, box))
-        if len(calls) in failing:
-            raise error or torch.OutOfMemoryError("CUDA out of memory.")
-        return compute(self, value, box, *rest)
-
-    monkeypatch.setattr(SegmentRun, "_compute", faulty)
-    return calls
 
 
 def stream_failing_at(monkeypatch, point, *arguments):

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -113,7 +114,7 @@ class Latents(Source):
         quiet.warnings = self.warnings
         return quiet
 
-    def reader(self, item: int, dtype: torch.dtype) -> Reader:
+    def reader(self, item: int, dtype: torch.dtype, frames: np.ndarray | None = None) -> Reader:
         clip = self.latent[item].movedim(0, 3)
         if self.noisy and not clip.is_meta:
             scale, seed = self.conditioning.noise_scale, self.conditioning.seed

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from ..tiling.running.executor import Reader
 from .families.layout import Layout
 from .families.wan_statistics import statistics_of
 from .network import Network
+from .repeated_frames import repeated_frames_in
 from .source import Source, check_size, first_bad_frame, gradient_warnings, plain_floats, repeating_the_last
 
 if TYPE_CHECKING:  # tensors are encoded without PyAV
@@ -25,10 +27,15 @@ if TYPE_CHECKING:  # tensors are encoded without PyAV
 EXTRA_FRAMES, EXTRA_PIXELS = ("trim", "pad", "error"), ("crop", "pad")
 PAD_REMEDY = "Set {} to pad to keep them."
 _FAR_OUT = 4  # past any overshoot of resizing or sharpening
+_Fetch = Callable[[tuple[range, ...]], list[Tensor]]  # gives [F, H, W, C] for each of these ranges of frames
 
 
 class FrameReader(Protocol):
-    """A clip that is not held in memory."""
+    """A clip that is not held in memory.
+
+    It is read only once, so it is not searched for equal frames. If it knows of any, it may have an attribute
+    `repeated_frames`: the numbers of the frames that equal the one before.
+    """
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -121,6 +128,24 @@ class Pixels(Source):
             size[0] > self.length or size[1] > height or size[2] > width
         ) * 2
         self.tile_copies += (channels < layout.input_channels) * 2
+        self._repeated_frames = [self._find_repeated_frames(item) for item in self.items]
+
+    def _find_repeated_frames(self, item: int) -> frozenset[int]:
+        read_frames = self.graph.sizes[0][0]
+        if isinstance(self.clips, Tensor):
+            found = repeated_frames_in(self._kept_pixels(self.clips[item, :read_frames]))
+        else:
+            known = getattr(self.clips, "repeated_frames", ())
+            found = frozenset(int(frame) for frame in known if 0 < frame < read_frames)
+        return found.union(range(self.length, read_frames))  # past the end, the last frame repeats
+
+    def repeated_frames(self, item: int) -> frozenset[int]:
+        return self._repeated_frames[item]
+
+    def _kept_pixels(self, frames: Tensor) -> Tensor:
+        """What cropping leaves of [F, H, W, C]."""
+        rows, columns = slice(self.top, self.top + self.height), slice(self.left, self.left + self.width)
+        return frames[:, rows, columns, : self.layout.input_channels]
 
     def taken_from(self, footage: "Footage") -> "Pixels":
         """Adds what is known of the source."""
@@ -141,18 +166,19 @@ class Pixels(Source):
         self.padded = bool(extra) and extra_frames == "pad"
         return math.ceil(fitting / ratio) + self.padded
 
-    def reader(self, item: int, dtype: torch.dtype) -> Reader:
+    def reader(self, item: int, dtype: torch.dtype, frames: np.ndarray | None = None) -> Reader:
         clips, channels = self.clips, self.layout.input_channels
-        frames = (lambda lo, hi: clips[item, lo:hi]) if isinstance(clips, Tensor) else _remembering(clips)
+        fetch = _slicing(clips[item]) if isinstance(clips, Tensor) else _remembering(clips)
         wide = torch.promote_types(dtype, torch.float32)
 
         def read(box: Box) -> Tensor:
             time, rows, columns = box
-            lo = min(time.start, self.length - 1)  # past the end, the last frame repeats
-            pixels = frames(lo, min(time.stop, self.length))
-            pixels = pixels[:, self.top :, self.left :, :channels]
-            top, left = min(rows.start, self.height - 1), min(columns.start, self.width - 1)  # and so does the edge
-            pixels = pixels[:, top : rows.stop, left : columns.stop]
+            numbers = np.arange(time.start, time.stop) if frames is None else frames[time]
+            # Past the end of the clip its last frame repeats, and so does its edge.
+            ranges = _consecutive(np.unique(np.minimum(numbers, self.length - 1)))
+            top, left = min(rows.start, self.height - 1), min(columns.start, self.width - 1)
+            pieces = [self._kept_pixels(each)[:, top : rows.stop, left : columns.stop] for each in fetch(ranges)]
+            pixels = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
             if self.unit_range or pixels.dtype == torch.uint8:
                 gain = 2 / 255 if pixels.dtype == torch.uint8 else 2
                 pixels = pixels.to(torch.float32 if pixels.is_mps else wide, copy=True).mul_(gain).sub_(1)
@@ -164,22 +190,36 @@ class Pixels(Source):
         return read
 
 
-def _remembering(reader: FrameReader) -> Callable[[int, int], Tensor]:
+def _consecutive(numbers: np.ndarray) -> tuple[range, ...]:
+    """Rising numbers as the fewest ranges."""
+    pieces = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
+    return tuple(range(piece[0], piece[-1] + 1) for piece in pieces)
+
+
+def _slicing(clip: Tensor) -> _Fetch:
+    return lambda ranges: [clip[each.start : each.stop] for each in ranges]
+
+
+def _remembering(reader: FrameReader) -> _Fetch:
     """All tiles of one time step ask for the same frames."""
-    held: dict[tuple[int, int], Tensor] = {}
+    held: dict[tuple[range, ...], list[Tensor]] = {}
     warned: list[str] = []
 
-    def frames(lo: int, hi: int) -> Tensor:
-        if (lo, hi) not in held:
-            held.clear()
-            held[lo, hi] = _check_pixels(reader.frames(lo, hi), 0, lo)
-            if not warned:
-                warned.extend(_range_warnings(held[lo, hi], unit_range=False))
-                for text in warned:
-                    warnings.warn(text, TiledVAEWarning, stacklevel=2)
-        return held[lo, hi]
+    def read(frames: range) -> Tensor:
+        pixels = _check_pixels(reader.frames(frames.start, frames.stop), 0, frames.start)
+        if not warned:
+            warned.extend(_range_warnings(pixels, unit_range=False))
+            for text in warned:
+                warnings.warn(text, TiledVAEWarning, stacklevel=2)
+        return pixels
 
-    return frames
+    def fetch(ranges: tuple[range, ...]) -> list[Tensor]:
+        if ranges not in held:
+            held.clear()
+            held[ranges] = [read(frames) for frames in ranges]
+        return held[ranges]
+
+    return fetch
 
 
 def _range_warnings(pixels: Tensor, unit_range: bool) -> list[str]:

@@ -1,5 +1,6 @@
 """One encode or decode: making its request, running its plan, and surviving a shortage."""
 
+import collections
 import logging
 import math
 from collections.abc import Callable, Generator
@@ -48,6 +49,7 @@ class Job:
         self.engine, self.source, self.lender = engine, source, lender
         self.sink = sink._replace(device=sink.device or source.device, dtype=sink.dtype or source.dtype)
         self._together = source.batch if sink.stream and sink.lockstep else 1
+        self._repeated_in_all = self._repeated_in(source.items)
         overlap, note = source.overlap(tiling.temporal_overlap)
         self._warnings = tuple(filter(None, [*source.warnings, note]))
         request = self._request(tiling, overlap, at_most)
@@ -62,7 +64,14 @@ class Job:
         host_bytes, departure = plan.host_bytes + self.sink.held_bytes, self.source.departure
         warnings = *self._warnings, *notes[-1:] * plan.overdrawn
         notes = *self.source.notes, *self._warnings, *notes
-        return replace(plan, notes=notes, warnings=warnings, host_bytes=host_bytes, departure=departure)
+        return replace(
+            plan,
+            notes=notes,
+            warnings=warnings,
+            host_bytes=host_bytes,
+            departure=departure,
+            saved_share=self._saved_share(plan),
+        )
 
     @property
     def output_bytes(self) -> int:
@@ -78,10 +87,12 @@ class Job:
 
         # A placeholder on `meta` stands for an input in host memory.
         input_device = torch.device("cpu") if source.device.type == "meta" else source.device
+        copy_itemsize = max(4, self.engine.dtype.itemsize, source.dtype.itemsize)
         return Request(
             source.graph,
             source.box,
             layout.space_ratio,
+            repeated_frames=self._repeated_in_all,
             budget_bytes=(tiling.memory_gib or math.inf) * GIB,
             host_budget_bytes=(tiling.host_gib or math.inf) * GIB,
             tile_frames=tiling.tile_frames or (None if overlap is None else overlap_tile_frames(overlap)),
@@ -99,10 +110,26 @@ class Job:
             output_device_bytes=self.output_bytes if on_device(sink.device) and not sink.stream else 0,
             input_copy_bytes=source.copy_bytes * self._together,
             input_frame_bytes=source.frame_bytes,
-            input_element_bytes=on_device(input_device)
-            * source.tile_copies
-            * max(4, self.engine.dtype.itemsize, source.dtype.itemsize),
+            input_copies=source.tile_copies,
+            input_element_bytes=copy_itemsize if on_device(input_device) else 0,
         )
+
+    def _repeated_in(self, items: range) -> frozenset[int]:
+        """The frames that equal the one before in all these batch items."""
+        return frozenset.intersection(*map(self.source.repeated_frames, items))
+
+    def _group(self, number: int) -> range:
+        """The batch items that run together."""
+        return self.source.items[number * self._together : (number + 1) * self._together]
+
+    def _saved_share(self, plan: Plan) -> float:
+        """Over the whole batch. The plan itself leaves out only the frames that repeat in every item."""
+        groups = range(self.source.batch // self._together)
+        counts = collections.Counter(self._repeated_in(self._group(number)) for number in groups)
+        if len(counts) == 1:
+            return plan.saved_share
+        shares = {frames: replace(plan.request, repeated_frames=frames).saved_share for frames in counts}
+        return sum(shares[frames] * count for frames, count in counts.items()) / len(groups)
 
     def _empty(self, batch: int, frames: int, dtype: torch.dtype | None = None) -> Tensor:
         _, _, height, width, channels = self.source.output_shape
@@ -187,7 +214,7 @@ class Job:
         for group in range(groups):
             next_frame = time.start
             while next_frame < time.stop:
-                plan = self._plan_from((slice(next_frame, time.stop), rows, columns))
+                plan = self._plan_for(self._group(group), (slice(next_frame, time.stop), rows, columns))
                 report = meter.up_to(group * frames + plan.request.box[0].stop - time.start, groups * frames)
                 try:
                     with closing(self._attempt(plan, group * self._together, allocate, report, on_frame)) as slabs:
@@ -208,18 +235,22 @@ class Job:
                 if on_plan:
                     on_plan(self.plan)
 
-    def _plan_from(self, rest: Box) -> Plan:
-        """For what is left, or for its first stretch, within the memory of `plan`."""
+    def _plan_for(self, items: range, rest: Box) -> Plan:
+        """For what is left of these batch items, or for its first stretch, within the memory of `plan`."""
         plan, request = self.plan, self.plan.request
+        repeated_frames = self._repeated_in(items)
+        if repeated_frames == self._repeated_in_all:
+            repeated_frames = request.repeated_frames  # the planner may have given them up, for lack of memory
         if plan.stretch_frames:
             rest = next(stretches.stretches(rest, plan.stretch_frames))
-        elif rest == request.box:
+        elif rest == request.box and repeated_frames == request.repeated_frames:
             return plan
         own = replace(request, box=rest, budget_bytes=plan.working_bytes + 2)
         if not plan.stretch_frames and self.sink.stream:
             own = replace(own, output_host_bytes=own.output_host_bytes * extent(rest[0]) // extent(request.box[0]))
         memory = Memory(host_bytes=plan.host_bytes - self.sink.held_bytes + 2)
-        return planner.plan(own, plan.machine, memory) or replace(plan, request=own)
+        found = planner.plan(replace(own, repeated_frames=repeated_frames), plan.machine, memory)
+        return found or replace(plan, request=own)
 
     def _attempt(
         self,
@@ -232,7 +263,8 @@ class Job:
         """Run the batch items from `first` on that go together."""
         source, weights = self.source, self.engine.weights
         items = source.items[first : first + self._together]
-        readers, noises = [source.reader(item, plan.dtype) for item in items], source.noises[items.start : items.stop]
+        readers = [source.reader(item, plan.dtype, plan.graph.frame_times.get(0)) for item in items]
+        noises = source.noises[items.start : items.stop]
         bindings = Bindings(weights.tensor, asdict(source.conditioning), weights.prepared, noises)
         return executor.run(plan, bindings, readers, lambda lo, hi: allocate(first, lo, hi), progress, on_frame)
 

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,8 +72,13 @@ class Source(ABC):
         return self.batch, *size_of(self.box), self.graph.channels[-1]
 
     @abstractmethod
-    def reader(self, item: int, dtype: torch.dtype) -> Reader:
-        """Of one batch item, for a network that runs in `dtype`."""
+    def reader(self, item: int, dtype: torch.dtype, frames: np.ndarray | None = None) -> Reader:
+        """Of one batch item, for a network that runs in `dtype`. A graph that leaves repeated frames out of its input
+        gives the `frames` that remain, and its boxes count those alone."""
+
+    def repeated_frames(self, item: int) -> frozenset[int]:
+        """The frames of the graph's input that are known to equal the one before."""
+        return frozenset()
 
     def overlap(self, asked: int | None) -> tuple[int | None, str | None]:
         """The temporal overlap that applies, and what to tell the user about it."""

@@ -1,14 +1,19 @@
-"""Plans that the planner might never choose, and machines that are not here."""
+"""Plans that the planner might never choose, machines that are not here, and the memory that a plan really takes."""
 
+import re
 from dataclasses import replace
 
+import pytest
 import torch
 
 from support.models import ORDERS
+from tiled_video_vae import BudgetError, Tiling
+from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.tiling.kernels import offers
 from tiled_video_vae.tiling.planning.plan import Segment
 from tiled_video_vae.tiling.running.courier import Courier
+from tiled_video_vae.tiling.running.tiles import SegmentRun
 
 
 def random_plan(plan, rng):
@@ -71,3 +76,32 @@ def with_half_convolutions(monkeypatch):
 
     monkeypatch.setattr(torch, "mkldnn_convolution", widened)
     pretend(monkeypatch, library_dims=frozenset({2, 3}))
+
+
+def first_call_peak(job):
+    """With the prepared weights and their making, and without the result."""
+    job.engine.weights.prepared.clear()
+    with allocator_peak(job.plan.device) as peak:
+        for _ in job.stream() if job.sink.stream else [job.run()]:
+            pass
+    return peak.size_bytes - job.plan.request.output_device_bytes
+
+
+def smallest_gib(planning):
+    with pytest.raises(BudgetError, match="smallest that works") as refusal:
+        planning(Tiling(memory_gib=1e-9))
+    return float(re.search(r"works is ([\d.]+) GiB", str(refusal.value))[1])
+
+
+def fail_layers(monkeypatch, failing, error=None):
+    """Makes the layer calls with these numbers run out of memory. Returns the layers and boxes of all calls."""
+    calls, compute = [], SegmentRun._compute
+
+    def faulty(self, value, box, *rest):
+        calls.append((value, box))
+        if len(calls) in failing:
+            raise error or torch.OutOfMemoryError("CUDA out of memory.")
+        return compute(self, value, box, *rest)
+
+    monkeypatch.setattr(SegmentRun, "_compute", faulty)
+    return calls

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from ...errors import InputError
 from ..ops.base import Op
 from .span import Box, Size, Spans, size_of
@@ -26,6 +28,9 @@ class Graph:
     edges: list[Edge] = field(default_factory=list)
     inputs: dict[int, list[int]] = field(default_factory=dict)  # value -> the numbers of its edges
     breaks: set[int] = field(default_factory=set)  # values after which a segment may end
+    # Only where repeated frames are left out. For the input, and for each value that restores some: the frame of the
+    # whole clip at which each of its frames is due.
+    frame_times: dict[int, np.ndarray] = field(default_factory=dict, compare=False)
 
     @property
     def last(self) -> int:

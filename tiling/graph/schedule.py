@@ -13,7 +13,7 @@ import numpy as np
 from .span import Box, extent
 from .wiring import Wiring
 
-_ENDLESS = 2**40
+ENDLESS = 2**40
 
 
 class Range(NamedTuple):
@@ -37,6 +37,11 @@ class Schedule(NamedTuple):
     window: Range  # empty if the reader makes nothing in this step
     inside: Range  # the same without the padding
 
+    @property
+    def idle(self) -> np.ndarray:
+        """[value, step]: it is neither computed nor read, so its tails stay where they are."""
+        return (self.block.length == 0) & (self.read.length == 0)
+
 
 class Axis:
     """The exact schedule of one axis, for the cells in `boxes`, with tiles of any length."""
@@ -53,7 +58,7 @@ class Axis:
 
         # Tiles cut an endless clip: else the last one would swallow the network's whole reach.
         ends = [box[axis].stop for box in boxes]
-        reach = {graph.last: (_ENDLESS, _ENDLESS + 1)}  # of one cell, far from any border
+        reach = {graph.last: (ENDLESS, ENDLESS + 1)}  # of one cell, far from any border
         for source, target, span in reversed(self.edges):
             ends[source] = max(ends[source], span.endless().needs(0, ends[target])[1])
             lo, hi = span.endless().needs(*reach[target])
@@ -77,11 +82,16 @@ class Axis:
         repeats[near] = count - 2 * near
         return np.r_[: near + 1, count - near : count], repeats
 
+    def _arrived(self, tiles: np.ndarray, steps: np.ndarray) -> dict[int, np.ndarray]:
+        """For the values that the steps themselves hold back: the cells that each may have before each step."""
+        return {0: np.where(tiles < self.units, self.origin + steps * tiles * self.cell, ENDLESS)}
+
     def _blocks(self, tiles: np.ndarray, steps: np.ndarray) -> tuple[Range, np.ndarray]:
         """With each value's end, past which lies padding."""
         tiles, steps = np.tile(tiles, 2), np.r_[steps, steps + 1]
         frontiers = np.full((len(self.floor), len(steps)), np.iinfo(np.int64).max)
-        frontiers[0] = np.where(tiles < self.units, self.origin + steps * tiles * self.cell, _ENDLESS)
+        for value, cells in self._arrived(tiles, steps).items():
+            frontiers[value] = cells
         for source, target, span in self.edges:
             np.minimum(frontiers[target], span.ready(frontiers[source]), out=frontiers[target])
         frontiers = np.where(steps == 0, self.floor, np.clip(frontiers, self.floor, self.ceiling))
@@ -92,7 +102,7 @@ class Axis:
         (lo, hi), border = self._blocks(np.broadcast_to(tiles, steps.shape), steps)
         finished = lo >= self.ceiling
         window = Range(*np.empty((2, len(self.edges), len(steps)), dtype=np.int64))
-        tail_lo, span_lo, span_hi = lo.copy(), np.full_like(lo, _ENDLESS), np.full_like(lo, -_ENDLESS)
+        tail_lo, span_lo, span_hi = lo.copy(), np.full_like(lo, ENDLESS), np.full_like(lo, -ENDLESS)
         for number, (source, target, span) in reversed(list(enumerate(self.edges))):
             first, end = span.needs(lo[target], hi[target])
             active = hi[target] > lo[target]

@@ -3,6 +3,7 @@
 Blocks are laid out [T, H, W, C] throughout the engine, and axes 0, 1 and 2 are time, height and width.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -66,6 +67,39 @@ class Span:
         """The most input cells that so many consecutive outputs read."""
         cells = (outputs + self.up - 2) // self.up * self.stride + self.kernel
         return np.minimum(cells, self.length) if self.length else cells  # type: ignore[return-value]
+
+
+@dataclass(frozen=True)
+class RepeatingSpan(Span):
+    """Each output is a copy of one input, and some inputs are given out several times in a row."""
+
+    repeats: tuple[tuple[int, int], ...] = ()  # in order: an input, and how many more copies of it follow the first
+
+    @property
+    def slides(self) -> bool:
+        return True
+
+    @functools.cached_property
+    def _table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each repeated input: its number, the number of its first copy, and the copies added up to its last.
+        A first row stands for all that lies before them."""
+        inputs, copies = np.array([(-1, 0), *self.repeats]).T
+        added = copies.cumsum()
+        return inputs, inputs + added - copies, added
+
+    def ready(self, inputs: Index) -> Index:
+        repeated, _, added = self._table
+        outputs = inputs + added[np.searchsorted(repeated[1:], inputs)]
+        return outputs if np.ndim(inputs) else int(outputs)  # type: ignore[return-value]
+
+    def needs(self, lo: Index, hi: Index) -> tuple[Index, Index]:
+        return self._input_of(lo), self._input_of(hi - 1) + 1
+
+    def _input_of(self, output: Index) -> Index:
+        repeated, first_copies, added = self._table
+        row = np.searchsorted(first_copies[1:], output, side="right")
+        source = np.maximum(repeated[row], output - added[row])
+        return source if np.ndim(output) else int(source)  # type: ignore[return-value]
 
 
 Spans = tuple[Span, Span, Span]

@@ -22,6 +22,7 @@ class Op:
 
     in_place: ClassVar[bool] = False  # it may be given its first window to write into
     whole_frames: ClassVar[bool] = False  # it cannot be tiled in space
+    special_frames: ClassVar[float] = 0  # so many first frames depend on their place in the clip, not on inputs alone
 
     @property
     def spans(self) -> tuple[Spans, ...]:

@@ -1,5 +1,6 @@
 """Unit Gaussian noise on pixels, made for any box from a key and the positions alone."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +26,7 @@ class PixelNoise(SimpleOp):
     patch: int
 
     launches, passes = 24, 80
+    special_frames = math.inf
 
     @property
     def spans(self) -> tuple[Spans, ...]:

@@ -16,6 +16,8 @@ _DOUBLE = (Span(up=2, drop=1), POINT, POINT)
 class BlankFirstFrame(SimpleOp):
     """Keeps frame 0 out of a causal convolution's history."""
 
+    special_frames = 1
+
     def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
         into.copy_(windows[0])
         if box[0].start == 0:
@@ -25,6 +27,8 @@ class BlankFirstFrame(SimpleOp):
 @dataclass(frozen=True)
 class DoubleTime(SimpleOp):
     """Each later frame of the first input holds two. Frame 0 is the second input's."""
+
+    special_frames = 1
 
     @property
     def spans(self) -> tuple[Spans, ...]:
@@ -42,6 +46,7 @@ class RestoreFirstFrame(SimpleOp):
     """The first input, with frame 0 of the second, which is twice as long."""
 
     in_place = True
+    special_frames = 1
 
     @property
     def spans(self) -> tuple[Spans, ...]:

@@ -27,7 +27,9 @@ class Candidates:
         steps, self._repeats = map(np.concatenate, zip(*samples, strict=True))
         self._starts = np.cumsum([0, *counts[:-1]])
         schedule = axis.schedule(np.repeat(self.tiles, counts), steps)
-        self.block, self.tail, self.read, self.buffer = map(self._lengths, schedule[:4])
+        moved_tails = Range(schedule.tail.lo, np.where(schedule.idle, schedule.tail.lo, schedule.tail.hi))
+        self.block, self.tail = self._lengths(schedule.block), self._lengths(moved_tails)
+        self.read, self.buffer = self._lengths(schedule.read), self._lengths(schedule.buffer)
         self._steps, self._busy = steps, schedule.block.length > 0
 
     def step_count(self, candidate: int, layers: range) -> int:
@@ -41,6 +43,7 @@ class Candidates:
         figures = [np.maximum.reduceat(length, self._starts, axis=1)]
         for summed in length * self._repeats, (length > 0) * self._repeats, 1 * (changed & (length > 0)):
             figures.append(np.add.reduceat(summed, self._starts, axis=1))
+        figures[3] = np.minimum(figures[3], figures[0])  # a length that comes back is no new kind
         shape = [len(self.tiles) if side < 0 else 1 for side in self._shape]
         return Lengths(*(figure.astype(np.float64).reshape(-1, *shape) for figure in figures))  # int64 would overflow
 

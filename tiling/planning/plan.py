@@ -53,6 +53,7 @@ class Plan:
     kernels: Mapping[int, Kernel[Any]] = field(kw_only=True, repr=False)  # by layer
     keeps_buffers: bool = field(kw_only=True)  # a segment holds on to its buffers while the others run
     stretch_frames: int | None = field(kw_only=True, default=None)  # it starts afresh after so many frames
+    saved_share: float = field(kw_only=True, default=0.0)  # of the work, by computing repeated frames once
     overdrawn: bool = field(kw_only=True, default=False)  # it takes more host memory than was free
     departure: str = field(kw_only=True, default="")  # why the result is not that of the VAE as it was given
     warnings: tuple[str, ...] = field(kw_only=True, default=())  # the notes on what is lost, or may be a mistake
@@ -75,7 +76,10 @@ class Plan:
         memory += f", host memory {gib_text(self.host_bytes)}"
         if self.parked_bytes:
             memory += f" ({gib_text(self.parked_bytes)} parked)"
-        return "\n".join([*lines, memory, *map(self._segment_text, self.segments), self._kernel_text(), *self.notes])
+        lines.append(memory)
+        if self.saved_share:
+            lines.append(f"Repeated frames are computed once, which saves {self.saved_share:.0%} of the work.")
+        return "\n".join([*lines, *map(self._segment_text, self.segments), self._kernel_text(), *self.notes])
 
     def _segment_text(self, segment: Segment) -> str:
         first, last = segment.values[0], segment.values[-1]

@@ -45,22 +45,27 @@ def plan(request: Request, machine: Machine, memory: Memory) -> Plan | None:
     if found.chained and max(segment.tile[0] for segment in found.segments) > short_frames:
         short = _plan(replace(request, slab_frames=short_frames), machine, memory)
         if short and short.seconds <= _WORTH_LONG_SLABS * found.seconds:
-            return replace(short, request=request)
+            return replace(short, request=replace(short.request, slab_frames=request.slab_frames))
     return found
 
 
 def _plan(request: Request, machine: Machine, memory: Memory) -> Plan | None:
-    requests = [request]
+    requests = _with_and_without_repeats(request)
     if not request.at_most and (request.tile_frames or request.tile_side):
-        requests.append(replace(request, at_most=True))
+        requests += [replace(each, at_most=True) for each in requests]
     searches = functools.cache(lambda number: Search(requests[number], machine))
     for reserve_bytes in dict.fromkeys([0, memory.reserve_bytes]):
         free_bytes = memory.device_bytes + reserve_bytes - request.output_device_bytes
         for number in range(len(requests)):
             if found := _sparing_others(searches(number), free_bytes, memory):
                 note = "The tiles asked for do not fit in memory, so smaller ones are used."
-                return replace(found, notes=(note,)) if number else found
+                return found if requests[number].at_most == request.at_most else replace(found, notes=(note,))
     return _just_over_budget(request, machine, memory)
+
+
+def _with_and_without_repeats(request: Request) -> list[Request]:
+    """A frame that is to be restored has to be held, so in the smallest budgets only the whole graph may fit."""
+    return [request, replace(request, repeated_frames=frozenset())] if request.saved_share else [request]
 
 
 def overdrawn(request: Request, machine: Machine, memory: Memory, limit_bytes: float) -> Plan | None:
@@ -92,9 +97,12 @@ def overdrawn(request: Request, machine: Machine, memory: Memory, limit_bytes: f
 
 def smallest(request: Request, machine: Machine, host_bytes: float) -> Plan | None:
     """The plan that takes the least working memory. None if the host's memory is what is short."""
-    search = Search(replace(request, at_most=True), machine)
-    allowance = _least_allowance(search, host_bytes)
-    return _leanest(search, allowance, host_bytes) if allowance else None
+    plans = []
+    for each in _with_and_without_repeats(replace(request, at_most=True)):
+        search = Search(each, machine)
+        if allowance := _least_allowance(search, host_bytes):
+            plans.append(_leanest(search, allowance, host_bytes))
+    return min(filter(None, plans), key=lambda plan: plan.working_bytes, default=None)
 
 
 def _just_over_budget(request: Request, machine: Machine, memory: Memory) -> Plan | None:

@@ -1,13 +1,18 @@
 """All that the planner needs to know about a job."""
 
+import functools
 import math
 from dataclasses import dataclass
 
-from ..graph.graph import Graph, demand
+from ..graph.graph import Graph, demand, work_of
 from ..graph.overlap import OverlapAxis
+from ..graph.paced import PacedAxis
+from ..graph.repeats import without_repeats
 from ..graph.schedule import Axis
 from ..graph.span import Box, whole
 from ..graph.wiring import Wiring
+
+_WORTH_LEAVING_OUT = 0.02  # of the work: restoring repeated frames takes a copy before each res block
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,7 @@ class Request:
     graph: Graph
     box: Box  # of the output
     cell_pixels: int  # the side of a latent cell
+    repeated_frames: frozenset[int] = frozenset()  # of the input: each equals the one before it
 
     budget_bytes: float = math.inf
     host_budget_bytes: float = math.inf
@@ -34,13 +40,38 @@ class Request:
     output_device_bytes: int = 0  # of what is allocated for it on the device before the first tile
     input_copy_bytes: int = 0  # host memory that the source holds
     input_frame_bytes: int = 0  # and what it holds for each frame that one time step reads
-    input_element_bytes: int = 0  # what it allocates on the device for each element of a tile that it hands over
+    input_copies: int = 0  # that it makes of each tile before it hands it over
+    input_element_bytes: int = 0  # what each element of such a copy takes on the device
+
+    @functools.cached_property
+    def computed_graph(self) -> Graph:
+        """The graph that runs: without the repeated frames, where that saves enough."""
+        if not self.repeated_frames:
+            return self.graph
+        short = without_repeats(self.graph, self.repeated_frames)
+        return short if self._share_saved_by(short) >= _WORTH_LEAVING_OUT else self.graph
+
+    @functools.cached_property
+    def saved_share(self) -> float:
+        """Of the work, by computing repeated frames once."""
+        return 0.0 if self.computed_graph is self.graph else self._share_saved_by(self.computed_graph)
+
+    def _share_saved_by(self, short: Graph) -> float:
+        # Of the whole output, so that every part of it runs the same graph.
+        everything = whole(self.graph.sizes[-1])
+        return 1 - work_of(short, everything) / work_of(self.graph, everything)
 
     def boxes(self) -> list[Box]:
         """Of each value, the part that is computed."""
-        return demand(self.graph, self.box if self.overlap is None else whole(self.graph.sizes[-1]))
+        return demand(self.computed_graph, self.box if self.overlap is None else whole(self.graph.sizes[-1]))
 
     def axes(self, wiring: Wiring) -> list[Axis]:
         boxes = self.boxes()
-        time = Axis(wiring, boxes, 0) if self.overlap is None else OverlapAxis(wiring, self.overlap)
+        time: Axis
+        if self.overlap is not None:
+            time = OverlapAxis(wiring, self.overlap)
+        elif wiring.graph.frame_times:
+            time = PacedAxis(wiring, boxes)
+        else:
+            time = Axis(wiring, boxes, 0)
         return [time, Axis(wiring, boxes, 1), Axis(wiring, boxes, 2)]

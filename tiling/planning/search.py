@@ -45,10 +45,11 @@ class Search:
 
     def __init__(self, request: Request, machine: Machine) -> None:
         self.request, self.machine = request, machine
-        self.wiring = Wiring(request.graph, machine.triton)
+        self.wiring = Wiring(request.computed_graph, machine.triton)
         self.graph, self.boxes = self.wiring.graph, request.boxes()
         self.candidates = [Candidates(request, axis, number) for number, axis in enumerate(request.axes(self.wiring))]
-        self.layers = Layers(self.wiring, self.candidates, machine, request.input_element_bytes)
+        input_copies = request.input_copies + (1 if self.graph.frame_times else 0)  # frames on both sides of a gap
+        self.layers = Layers(self.wiring, self.candidates, machine, input_copies * request.input_element_bytes)
         self.segments = Segments(self.wiring, self.candidates, machine)
         self._stages: dict[Allowance, list[StageCost]] = {}
 
@@ -220,6 +221,7 @@ class Search:
             seconds=sum(pick.seconds for pick in route),
             kernels={value: priced.kernel for value, priced in chosen.items()},
             keeps_buffers=keeps_buffers,
+            saved_share=self.request.saved_share,
             request=self.request,
             machine=machine,
             wiring=self.wiring,

@@ -63,12 +63,12 @@ def plan(request: Request, machine: Machine, memory: Memory) -> Plan | None:
 def _in_stretches(request: Request, machine: Machine, memory: Memory, frames: int) -> Plan | None:
     boxes = list(stretches(request.box, frames))
     sampled = boxes[:: max(1, len(boxes) // 32)]
-    works = [work_of(request.graph, box) for box in sampled]
+    works = [work_of(request.computed_graph, box) for box in sampled]
     dearest = planner.plan(request_for(request, sampled[works.index(max(works))], machine), machine, memory)
     if dearest is None:
         return None
     times = sum(works) / max(works) * len(boxes) / len(sampled)
-    repeated = sum(works) * len(boxes) / len(sampled) / work_of(request.graph, request.box)
+    repeated = sum(works) * len(boxes) / len(sampled) / work_of(request.computed_graph, request.box)
     note = (
         f"To stay within the host memory, it runs in {len(boxes)} stretches of time, at {repeated:.2f} times the work."
     )

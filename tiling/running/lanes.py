@@ -90,8 +90,9 @@ class Lanes:
             return Lane(lengths[value], *own, inputs, joined)
 
         lows, highs, steps = s.block.lo[values].T.tolist(), s.block.hi[values].T.tolist(), []
+        busy = ((length > 0) & ~s.idle[:, :-1]).T.tolist()
         for step, lengths in enumerate(length.T.tolist()):
-            numbers = [self._number(lane(step, value, lengths)) if lengths[value] else 0 for value in values]
+            numbers = [self._number(lane(step, value, lengths)) if busy[step][value] else 0 for value in values]
             handed = slice(lows[step][-1], lows[step + 1][-1])
             steps.append(Step(numbers, list(map(slice, lows[step], highs[step])), handed))
         return steps
