@@ -2,11 +2,11 @@
 
 import functools
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
 import common
-from support.references import diffusers_model
 from tiled_video_vae.vae.files.naming import vae_names
 
 PLAIN, OURS, LEAN = "ComfyUI plain", "Ours", "Ours, in stock's memory"
@@ -24,19 +24,32 @@ def build(vae, family, config):
 
 
 def diffusers_twin(vae, family, divisor=1):
+    from support.references import diffusers_model
+
     with torch.device("meta"):
         model = diffusers_model(family, divisor)
     tensors = vae.weights.plain_tensors()
     model.load_state_dict(
         {stored: tensors[name] for name, stored in vae_names(model.state_dict()).items()}, assign=True
     )
-    return model.to(vae.device)
+    model = model.to(vae.device)
+    if vae.device.type == "cuda":
+        on_cudnn(model)
+    return model
 
 
-def ours(vae, kind, data, tiling=None):
+def on_cudnn(model):
+    """With cuDNN 9.8 to 9.14, torch keeps a contiguous half-precision conv3d from it (pytorch/pytorch#166643) and
+    copies out all the patches instead. ComfyUI works around that, and channels-last filters do so here."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv3d):
+            layer.to(memory_format=torch.channels_last_3d)
+
+
+def ours(vae, kind, data, tiling=None, on_plan=None):
     if kind == "decode":
-        return vae.decode(data, tiling, noise_scale=0)[0].movedim(0, 3).add_(1).div_(2).clamp_(0, 1)
-    return vae.encode(data, tiling)
+        return vae.decode(data, tiling, noise_scale=0, on_plan=on_plan)[0].movedim(0, 3).add_(1).div_(2).clamp_(0, 1)
+    return vae.encode(data, tiling, on_plan=on_plan)
 
 
 def others(models, kind, data, size):
@@ -66,6 +79,17 @@ def others(models, kind, data, size):
         calls["diffusers plain"] = lambda: _diffusers(models, kind, data, None)
         calls["diffusers tiled"] = lambda: _diffusers(models, kind, data, tile)
     return calls
+
+
+def with_comfyui(stock, kind, data):
+    """What our `encode` or `decode` gives, from ComfyUI's plain path. Where that would fall back to its tiler, which
+    is slower and not exact, this runs out of memory instead."""
+    stock.first_stage_model.decode_noise_scale = 0
+    refusal = mock.Mock(side_effect=torch.cuda.OutOfMemoryError("ComfyUI would fall back to its tiler."))
+    with mock.patch.multiple(stock, decode_tiled_3d=refusal, encode_tiled_3d=refusal):
+        if kind == "encode":
+            return stock.encode(data[0].movedim(0, 3).add(1).div_(2)).to("cpu", torch.float32)
+        return stock.decode(data).to("cpu", torch.float32).mul_(2).sub_(1).movedim(4, 1)
 
 
 def _diffusers(models, kind, data, tile):

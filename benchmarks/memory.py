@@ -11,7 +11,7 @@ import torch
 
 import common
 from common import GIB
-from support.files import METADATA, released_config
+from support.models import METADATA, released_config
 from tiled_video_vae import Tiling
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.tiling.planning.plan import Segment
@@ -30,6 +30,8 @@ JOBS = [  # family, kind, frames x height x width, budget in GiB
     ("wan2.1", "encode", WAN_720P, 1.25),
     ("wan2.1", "encode", WAN_720P, 0.4),
     ("wan2.1", "encode", WAN_720P, 0.25),
+    ("wan2.1", "image-to-video", WAN_720P, 1.25),
+    ("wan2.1", "first-and-last-frame", WAN_720P, 1.25),
     ("wan2.2", "decode", WAN_22, 0.75),
     ("wan2.2", "decode", WAN_22, 0.25),
     ("ltx2", "decode", LTX_1080P, 0.5),
@@ -38,13 +40,18 @@ JOBS = [  # family, kind, frames x height x width, budget in GiB
     ("wan2.1", "decode", (81, 2160, 3840), 1.0),
 ]
 MAX_FLOPS_RATIO, MAX_MB_PER_TFLOP, MAX_LAUNCHES_PER_TFLOP = 1.02, 50, 500
+# The grey frames of encodes that have some, and the most FLOPs that they may take against a moving clip.
+GREY = {"image-to-video": (slice(1, None), 0.30), "first-and-last-frame": (slice(1, -1), 0.32)}
 ROOMY_BYTES, ROOMY_LAUNCHES, ROOMY_SHAPES = 0.6e9, 17_000, 100
 
 
 def source_for(vae, kind, size):
     frames, height, width = size
-    if kind == "encode":
-        return Pixels(vae.layout, torch.zeros(1, 1, 1, 1, 3).expand(1, *size, 3))
+    if kind == "encode" or kind in GREY:
+        columns = torch.rand(1, frames, 1, width, 3, generator=torch.Generator().manual_seed(0))
+        if kind in GREY:
+            columns[:, GREY[kind][0]] = 0
+        return Pixels(vae.layout, columns.expand(1, *size, 3))
     cells = (frames - 1) // vae.time_ratio + 1, height // vae.space_ratio, width // vae.space_ratio
     return Latents(vae.layout, torch.zeros(1, vae.latent_channels, *cells), vae.conditioning())
 
@@ -94,15 +101,13 @@ def main():
         vae = random_vae(RELEASED[family], "meta", torch.bfloat16)
         source, started = source_for(vae, kind, size), time.perf_counter()
         job = vae.job(source, Sink(stream=kind == "stream"), Tiling(budget_gib))
-        planning, plan, counter, untiled = (
-            time.perf_counter() - started,
-            job.plan,
-            count(job),
-            untiled_flops(vae, source),
-        )
+        planning, plan, counter = time.perf_counter() - started, job.plan, count(job)
+        untiled = untiled_flops(vae, source_for(vae, "encode", size) if kind in GREY else source)
         rates = counter.flops / untiled, counter.transferred_bytes / untiled * 1e6, counter.launches / untiled * 1e12
         bounds = [*zip(rates, (MAX_FLOPS_RATIO, MAX_MB_PER_TFLOP, MAX_LAUNCHES_PER_TFLOP), strict=True)]
         bounds += [(counter.peak_bytes, plan.working_bytes), (plan.working_bytes, budget_gib * GIB)]
+        if kind in GREY:
+            bounds += [(rates[0], GREY[kind][1])]
         if row == ROOMY:
             bounds += [(counter.transferred_bytes, ROOMY_BYTES), (counter.launches, ROOMY_LAUNCHES)]
             bounds += [(len(counter.conv_shapes), ROOMY_SHAPES)]

@@ -2,6 +2,7 @@
 
 python benchmarks/speed.py [--device cuda --precision bfloat16] [--vae FILE --size 81 720 1280]
 
+Each first call is timed in a process of its own, on which nothing has been measured or kept.
 Run it with ComfyUI's Python, with diffusers and matplotlib installed there.
 """
 
@@ -9,9 +10,13 @@ import argparse
 import functools
 import gc
 import math
+import multiprocessing
+import os
 import statistics
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
@@ -20,19 +25,21 @@ import contestants
 from common import GIB, MIB
 from contestants import LEAN, OURS, PLAIN
 from support.comfyui import MISSING
-from support.files import METADATA, released_config
-from support.models import clip, distance, latent
+from support.models import METADATA, clip, distance, image_to_video, latent, released_config
 from tiled_video_vae import BudgetError, Tiling, load
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.measuring.measure import measure, timed
 from tiled_video_vae.vae.loading import DTYPES, opened, usable_device
+from tiled_video_vae.vae.repeated_frames import repeated_frames_in
 from tiled_video_vae.vae.synthetic import RELEASED, random_vae
 
-KINDS = "decode", "encode"
+KINDS = "decode", "encode", "image-to-video"
+IMAGE_TO_VIDEO_SIZE = 81, 64, 96  # for Wan 2.1 alone: the other families' nodes encode no grey frames
 SIZES = {"wan2.1": (17, 128, 192), "wan2.2": (17, 96, 128), "ltx2.3": (25, 256, 384)}
 
 
 class Result(NamedTuple):
+    first_seconds: float | None  # in a new process
     seconds: float
     working_bytes: int  # of a first call
     flops: int
@@ -41,12 +48,40 @@ class Result(NamedTuple):
 
 def input_for(vae, kind, size):
     cells = (size[0] - 1) // vae.time_ratio + 1, size[1] // vae.space_ratio, size[2] // vae.space_ratio
-    return (latent if kind == "decode" else clip)(vae, *cells, dtype=torch.float32)
+    data = (latent if kind == "decode" else clip)(vae, *cells, dtype=torch.float32)
+    return image_to_video(data) if kind == "image-to-video" else data
 
 
-def race(models, kind, size, args):
+def verb_of(kind):
+    return "decode" if kind == "decode" else "encode"
+
+
+def first_call_seconds(args, family, kind, size, tiling, is_ours):
+    """In a new process with an empty cache, so that ours also times its kernels, as it does once on each machine."""
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, TORCH_HOME=cache),
+        multiprocessing.get_context("spawn").Pool(1) as pool,
+    ):
+        return pool.apply(_first_call_seconds, (args, family, kind, size, tiling, is_ours))
+
+
+def _first_call_seconds(args, family, kind, size, tiling, is_ours):
+    device, args.family = usable_device(args.device), [family]
+    common.import_comfyui(device)
+    vae, _, config, _ = next(entrants(args, device, DTYPES[args.precision]))
+    data = input_for(vae, kind, size)
+    if is_ours:
+        call = functools.partial(contestants.ours, vae, verb_of(kind), data, tiling)
+    else:
+        call = contestants.others(contestants.build(vae, None, config), verb_of(kind), data, size)[PLAIN]
+    with torch.inference_mode():
+        return timed(call, device)[1]
+
+
+def race(models, family, job, size, args):
     """Everyone runs once to be counted, which also warms up. Then all are timed in turn, and the median counts."""
-    vae, data = models.ours, input_for(models.ours, kind, size)
+    vae, kind, data = models.ours, verb_of(job), input_for(models.ours, job, size)
     ours = functools.partial(contestants.ours, vae, kind, data)
     others = contestants.others(models, kind, data, size)
 
@@ -58,7 +93,7 @@ def race(models, kind, size, args):
 
     if vae.device.type != "cpu":
         others[PLAIN]()  # loads ComfyUI's weights, which are not working memory
-    first_seconds = timed(ours, vae.device)[1]
+    getattr(vae, f"plan_{kind}")(data.shape)  # so that the probe's memory is not counted
     counts, note = {PLAIN: counted(others[PLAIN])}, ""
     main_calls = {PLAIN: others.pop(PLAIN), OURS: ours}
     # Stock's tensors alone, without the copies inside its libraries, which our budget has to cover.
@@ -71,14 +106,21 @@ def race(models, kind, size, args):
         note = f" {LEAN}: {error}"
     calls = main_calls if args.quick else main_calls | others
     counts |= {name: counted(call) for name, call in calls.items() if name != PLAIN}
-    ours()  # so that its prepared weights are there again
+    plans = []
+    ours(on_plan=plans.append)  # so that its prepared weights are there again
     # On a CPU the rest take too long to run twice, and counting their few, large operations adds little.
     raced = main_calls if vae.device.type == "cpu" else calls
     rounds = [{name: timed(call, vae.device)[1] for name, call in raced.items()} for _ in range(args.rounds)]
     times = {name: [each.get(name, counts[name][0].seconds) for each in rounds] for name in calls}
 
+    first_seconds = {
+        name: first_call_seconds(args, family, job, size, lean if name == LEAN else None, name != PLAIN)
+        for name in main_calls
+    }
+
     results = {
         name: Result(
+            first_seconds.get(name),
             statistics.median(times[name]),
             run.working_bytes,
             counter.flops,
@@ -87,20 +129,32 @@ def race(models, kind, size, args):
         for name, (run, counter) in counts.items()
     }
     ratios = [plain / own for plain, own in zip(times[PLAIN], times[OURS], strict=True)]
-    plan = getattr(vae, f"plan_{kind}")(data.shape)
+    plan = plans[0]
     return results, (
-        f"Ours ran at {min(ratios):.2f}x to {max(ratios):.2f}x, and {results[PLAIN].seconds / first_seconds:.2f}x in "
-        f"its first call. {plan.prepared_bytes / MIB:.0f} MiB of its memory are prepared weights. "
-        f"{str(plan).splitlines()[-1]}.{note}"
+        f"Warm, ours ran at {min(ratios):.2f}x to {max(ratios):.2f}x. {plan.prepared_bytes / MIB:.0f} MiB of its "
+        f"memory are prepared weights. {str(plan).splitlines()[-1]}.{note}"
     )
 
 
 def report(title, results, note):
-    common.print_header(title, "Speed", "Working MiB", "TFLOP", "Largest error")
+    plain = results[PLAIN]
+    common.print_header(title, "First call", "Warm", "Working MiB", "TFLOP", "Largest error")
     for name, result in results.items():
-        speed, memory = results[PLAIN].seconds / result.seconds, result.working_bytes / MIB
-        common.print_row(name, f"{speed:.2f}x", f"{memory:.0f}", f"{result.flops / 1e12:.2f}", f"{result.error:.1e}")
-    print(f"\n{note} ComfyUI plain took {results[PLAIN].seconds:.1f} s.")
+        first = f"{plain.first_seconds / result.first_seconds:.2f}x" if result.first_seconds else ""
+        warm, memory = f"{plain.seconds / result.seconds:.2f}x", f"{result.working_bytes / MIB:.0f}"
+        common.print_row(name, first, warm, memory, f"{result.flops / 1e12:.2f}", f"{result.error:.1e}")
+    print(f"\n{note} ComfyUI plain took {plain.first_seconds:.1f} s at first, and {plain.seconds:.1f} s warm.")
+
+
+def report_search(vae, size, seconds):
+    """What looking for repeated frames costs a moving clip: one that moves everywhere, and the worst there is."""
+    moving = input_for(vae, "encode", size)[0].movedim(0, 3)
+    nearly_still = torch.zeros_like(moving)
+    nearly_still[:, -1, -1, -1] = torch.arange(len(moving))
+    shares = (timed(functools.partial(repeated_frames_in, x), vae.device)[1] / seconds for x in (moving, nearly_still))
+    print(
+        "The search for repeated frames takes {:.3%} of that, or {:.3%} if only the last value moves.".format(*shares)
+    )
 
 
 def report_scaling(vae, size, seconds):
@@ -190,10 +244,15 @@ def main():
     for vae, family, config, size in entrants(args, device, dtype):
         models = contestants.build(vae, None if args.quick else family, config)
         for kind in args.kind or KINDS:
-            title = f"{vae.name} {kind}, {' x '.join(map(str, size))}"
+            if kind == "image-to-video" and vae.layout.family != "Wan 2.1":
+                continue
+            own_size = args.size or IMAGE_TO_VIDEO_SIZE if kind == "image-to-video" else size
+            title = f"{vae.name} {kind}, {' x '.join(map(str, own_size))}"
             with torch.inference_mode():
-                results, note = race(models, kind, size, args)
+                results, note = race(models, family, kind, own_size, args)
                 report(title, results, note)
+                if kind == "encode":
+                    report_search(vae, size, results[OURS].seconds)
                 if kind == "decode":
                     if not (decodes or args.quick):
                         report_scaling(vae, size, results[OURS].seconds)

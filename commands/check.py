@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..measuring.measure import measure
-from ..tiling.device import probe
+from ..tiling.device import records, speeds
 from ..tiling.device.abilities import describe
 from ..tiling.device.machine import MIB, Machine
 from ..tiling.settings import Tiling
@@ -154,7 +154,10 @@ def _report(machine: Machine) -> Iterator[str]:
         yield f"cuDNN {cudnn.version()}, takes dimensions {sorted(machine.library_dims)}, TF32: {cudnn.allow_tf32}"
         yield f"Triton in use: {machine.triton}, fused attention: {machine.fused_attention}"
     if machine.optional_kernels:
-        rates = probe.probe(machine)["rates"]
-        yield "Probed, billions a second: " + ", ".join(
-            f"{name} {r.work_per_second / 1e9:,.0f}" for name, r in rates.items()
-        )
+        measured, kept = speeds.measure_afresh(machine)
+        rates = (f"{name} {rate.work_per_second / 1e9:,.0f}" for name, rate in measured.rates.items())
+        yield f"Probed, billions a second: {', '.join(rates)}"
+        if kept:
+            yield f"Large jobs now plan with these speeds, which are kept in {records.folder()}"
+        else:
+            yield f"These speeds cannot be kept in {records.folder()}. Make it writable, or set TORCH_HOME."

@@ -13,21 +13,22 @@ from ..errors import TiledVAEError
 from .atomic import replacing
 
 _PIECE_BYTES = 2**25
+_LONGEST_WAIT = datetime.timedelta(days=7)  # a share may take hours
 RANK_LOST = "Another rank has failed or was stopped. See its message, and run the same command again to resume."
 
 
 class Team:
     """By itself, one process."""
 
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, rank: int = 0, size: int = 1, group: Any = None) -> None:
+        self.rank, self.size, self.group = rank, size, group
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             with _naming_a_loss():
-                distributed.all_gather_object(values, value)
+                distributed.all_gather_object(values, value, self.group)
         return values
 
     def collect(self, paths: Sequence[Path]) -> None:
@@ -47,7 +48,7 @@ class Team:
             while True:
                 piece = [source.read(_PIECE_BYTES) if source else b""]
                 with _naming_a_loss():
-                    distributed.broadcast_object_list(piece, sender)
+                    distributed.broadcast_object_list(piece, sender, self.group)
                 if not piece[0]:
                     return
                 if target:
@@ -68,21 +69,28 @@ def is_first_rank() -> bool:
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[Team]:
+    """The ranks of a launcher, or this process alone.
+
+    Only host objects travel, so they use gloo on every device. With NCCL, a rank that fails could not leave its
+    group until all others had finished. With gloo it leaves at once, and their next exchange fails.
+    """
     if local_rank() is None:
         yield Team()
         return
-    if distributed.is_initialized():  # by the caller's own program
-        yield Team(distributed.get_rank(), distributed.get_world_size())
-        return
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    backend = "nccl" if device.type == "cuda" and distributed.is_nccl_available() else "gloo"
     with _naming_a_loss():
-        distributed.init_process_group(backend, timeout=datetime.timedelta(days=7))  # a share may take hours
+        if distributed.is_initialized():  # by the caller's own program
+            team = Team(group=distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT))
+        else:
+            distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)
+            team = Team()
+    team.rank, team.size = distributed.get_rank(), distributed.get_world_size()
     try:
-        yield Team(distributed.get_rank(), distributed.get_world_size())
+        yield team
     finally:
-        distributed.destroy_process_group()
+        distributed.destroy_process_group(team.group)
+        team.group = None  # its connections close only once nothing refers to it
 
 
 @contextmanager

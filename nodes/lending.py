@@ -34,6 +34,7 @@ class ComfyLender(Lender):
     def __init__(self, patcher: Any, device: torch.device, stock_model: Any = None) -> None:
         super().__init__(device)
         self.patcher, self.stock_model = patcher, stock_model
+        self.allows_pinning = versions.allows_pinning()
 
     def _memory(self, free_bytes: float, most_bytes: float) -> Memory:
         reserve = management.extra_reserved_memory()
@@ -84,6 +85,7 @@ class Guest(Lender):
     def __init__(self, patcher: Any, device: torch.device) -> None:
         super().__init__(device)
         self.patcher, self.weights_resident = patcher, patcher.model.vae.weights.are_on(device)
+        self.allows_pinning = versions.allows_pinning()
 
     def offer(self) -> Memory:
         if self.device.type != "cuda":

@@ -35,6 +35,11 @@ def release_host_memory(device: torch.device, wanted_bytes: float) -> None:
         release_cached(wanted_bytes)
 
 
+def allows_pinning() -> bool:
+    """Older versions pin nothing themselves, and have no flag for it."""
+    return not getattr(args, "disable_pinned_memory", False)
+
+
 def may_load(path: Path) -> bool:
     """Managed builds have a list of allowed models, which their own file reader enforces."""
     try:

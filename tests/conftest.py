@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch
 import support  # noqa: F401
 from tiled_video_vae.cli import main
 from tiled_video_vae.demo import DEMO_VAE
-from tiled_video_vae.tiling.device import probe
+from tiled_video_vae.tiling.device import probe, speeds
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and so do the processes that they start
     torch.set_num_threads(max(1, torch.get_num_threads() // 2))
@@ -28,11 +29,24 @@ def device(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture(scope="session", autouse=True)
+def records_apart_from_the_users(tmp_path_factory):
+    """For fixtures that outlive a test."""
+    os.environ["TORCH_HOME"] = str(tmp_path_factory.mktemp("torch"))
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_records(tmp_path_factory, monkeypatch):
+    """Each test, with the processes that it starts, is on a machine where nothing has been planned yet."""
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path_factory.getbasetemp() / "records" / uuid.uuid4().hex))
+
+
 @pytest.fixture(autouse=True)
 def nominal_speeds(request, monkeypatch):
-    """So that a test gets the same plan on every machine."""
+    """So that a test gets the same plan on every machine, and a probe takes its fewest rounds."""
+    monkeypatch.setattr(probe, "_SECONDS", 0)
     if "probing" not in request.keywords:
-        monkeypatch.setattr(probe, "measured_for", lambda graph, machine, free_bytes: machine)
+        monkeypatch.setattr(speeds, "measured_for", lambda graph, machine, *_: machine)
 
 
 @pytest.fixture

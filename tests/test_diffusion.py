@@ -24,7 +24,7 @@ from tiled_video_vae import FileError, InputError, Tiling
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.media.latent_file import write_slabs
 from tiled_video_vae.media.video_writer import write_video
-from tiled_video_vae.tiling.device import attention_probe, probe
+from tiled_video_vae.tiling.device import attention_probe, probe, speeds
 from tiled_video_vae.tiling.device.abilities import describe
 from tiled_video_vae.tiling.device.machine import Rate
 from tiled_video_vae.tiling.graph.span import size_of, whole
@@ -181,10 +181,9 @@ def test_the_probe_admits_only_a_comfy_kitchen_that_agrees(monkeypatch, fault):
         monkeypatch.setattr(comfy_kitchen, "na3d", faulty[fault])
     if fault == "absent":
         monkeypatch.setattr(attention_probe.importlib.util, "find_spec", lambda name: None)
-    monkeypatch.setattr(probe, "_measured", {})
     monkeypatch.setattr(probe, "probe", lambda machine: {})
     graph = random_vae(RELEASED[FAMILY], "meta", torch.float32).plan_decode((1, 128, 3, 7, 7)).graph
-    rates = probe.measured_for(graph, describe(CPU, torch.float32), math.inf).rates
+    rates = speeds.measured_for(graph, describe(CPU, torch.float32), math.inf, lambda _: True).rates
     assert set(rates) == (set() if fault else {"boxes", "comfy_kitchen"})
 
 

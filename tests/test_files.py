@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 
 import tiled_video_vae as tvv
 from support import CONFIGS
-from support.files import METADATA, released_config, save, save_gguf
-from support.models import FAMILIES, clip, distance, latent, small_vae
+from support.files import save, save_gguf
+from support.models import FAMILIES, METADATA, clip, distance, latent, released_config, small_vae
 from support.references import REFERENCES, from_tensors, reference
 from tiled_video_vae.vae.families.wan_statistics import DEVIATIONS, MEANS
 from tiled_video_vae.vae.files import checkpoint

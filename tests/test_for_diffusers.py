@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import tiled_video_vae as tvv
-from support.models import distance
+from support.models import distance, image_to_video
 from support.references import diffusers_model, randomise
+from tiled_video_vae.measuring.counter import Counter
 
 TILES = tvv.Tiling(tile_frames=1, tile_size=32)
 
@@ -109,3 +110,13 @@ def test_the_smallest_vaes_that_people_test_with(kind):
 def test_another_model_is_refused():
     with pytest.raises(tvv.InputError, match="got a Linear"):
         tvv.for_diffusers(torch.nn.Linear(1, 1))
+
+
+def test_a_picture_and_blank_frames_give_diffusers_latent_for_a_third_of_the_work():
+    theirs = their_vae("wan2.1")
+    x = image_to_video(torch.rand(1, 3, 81, 16, 16, generator=torch.Generator().manual_seed(0)))
+    found = []
+    for vae in theirs, tvv.for_diffusers(theirs, kernels="plain"):
+        with torch.no_grad(), Counter("cpu") as counter:
+            found.append((vae.encode(x).latent_dist.parameters, counter.flops))
+    assert distance(found[1][0], found[0][0]) < 5e-4 and found[1][1] < 0.3 * found[0][1]

@@ -1,13 +1,15 @@
 """The planner is pure and follows the machine that it is given; the probe and torch describe that machine."""
 
+import functools
 import math
 from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn import functional
 
 from support.models import job_for, latent, small_vae
-from support.plans import pretend
+from support.plans import first_call_peak, pretend
 from tiled_video_vae import InputError, Tiling
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.measuring.measure import allocator_peak
@@ -144,17 +146,20 @@ def test_a_probe_measures_every_kernel_within_its_own_memory(device, dtype, dry)
     assert ("time Winograd" in rates) == (dtype == torch.bfloat16 and 2 in machine.library_dims)
 
 
-@pytest.mark.probing
-def test_the_probe_runs_once_and_only_for_a_job_that_repays_it_and_has_room(monkeypatch):
-    runs, dry = [], released(dtype=torch.float32)
-    monkeypatch.setattr(probe, "_measured", {})
-    monkeypatch.setattr(probe, "probe", lambda _: runs.append(1) or {"rates": {"library": Rate(1e11)}})
-    vae, small, large = replace(dry, device=CPU), (1, 16, 1, 4, 4), (1, 16, 5, 16, 24)
-    unprobed = [vae.plan_decode(small), vae.plan_decode(large, Tiling(0.05)), dry.plan_decode(large)]
-    unprobed.append(replace(vae, kernels="plain").plan_decode(large))
-    assert not runs and all("nominal speeds" in str(plan) for plan in unprobed)
-    assert all("measured speeds" in str(vae.plan_decode(large, tiling)) for tiling in (None, Tiling(1), Tiling(0.05)))
-    assert len(runs) == 1 and "nominal speeds" in str(vae.plan_decode(small))
+@pytest.mark.parametrize("family", ["wan2.1", "ltx2.3"])
+def test_a_first_call_repays_the_weights_that_it_prepares(family):
+    """The processor's library is fast, as in bfloat16, so that Winograd gains little for its large filters."""
+    rates = {"library": Rate(8e11, 3e10), "patches": Rate(3e11), "Winograd": Rate(4e11, 4e10)}
+    machine = replace(Machine.cpu(torch.bfloat16, 2), rates=rates, library_dims=frozenset({2, 3}))
+
+    def first_call_seconds(plan):
+        kept = [kernel for kernel in plan.kernels.values() if kernel.prepared_bytes(machine)]
+        return plan.seconds + sum(kernel.preparing_seconds(machine) for kernel in kept)
+
+    small, large = (request_for(size, None, family) for size in ((3, 8, 8), (16, 40, 40)))
+    plain = planner.plan(small, replace(machine, optional_kernels=False), Memory())
+    assert first_call_seconds(planner.plan(small, machine, Memory())) <= first_call_seconds(plain)
+    assert share_of("Winograd", planner.plan(large, machine, Memory())) > 0.5
 
 
 def card(monkeypatch, dtype, capability, backend, efficient_attention, optional_kernels=True):
@@ -202,6 +207,21 @@ def test_torch_answers_the_questions_that_describe_a_card():
     assert not abilities._library_convolves(CPU, torch.float32, 3) and not abilities._attends_fused(CPU, torch.float32)
 
 
+def test_a_norm_counts_as_fused_only_where_it_is_one_operation(monkeypatch):
+    """A CPU has the name `_fused_rms_norm` and runs a composite behind it, as CUDA does in torch 2.8."""
+    assert not card(monkeypatch, torch.bfloat16, (7, 5), "Cudnn", True).fused_norm
+    monkeypatch.setattr(functional, "rms_norm", lambda x, shape, gain, eps: functional.layer_norm(x, shape, gain))
+    with torch.inference_mode():
+        assert card(monkeypatch, torch.bfloat16, (7, 5), "Cudnn", True).fused_norm
+
+
+def test_a_still_is_within_its_budget_on_a_card_whose_norm_is_a_composite(monkeypatch):
+    machine = replace(card(monkeypatch, torch.bfloat16, (8, 9), "Cudnn", True), triton=False, fused_attention=False)
+    pretend(monkeypatch, **vars(machine) | {"device": META, "pinned_copies": False})
+    job = job_for(released(), "decode", (1, 166, 166), Tiling(1))
+    assert first_call_peak(job) <= GIB
+
+
 def test_apple_gpus_share_the_hosts_memory_and_need_a_recent_torch(monkeypatch):
     vae = replace(released(), device=torch.device("mps"))
     monkeypatch.setattr(torch, "__version__", "2.6.0")
@@ -213,16 +233,26 @@ def test_apple_gpus_share_the_hosts_memory_and_need_a_recent_torch(monkeypatch):
         vae.plan_decode((1, 16, 2, 8, 8))
 
 
-def test_cudnns_autotuning_is_off_inside_our_work_and_nowhere_else(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (torch.backends.cudnn, "benchmark"),
+        (torch.backends.cuda.matmul, "allow_fp16_accumulation"),
+        (torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+    ],
+    ids=["autotuning", "fp16 accumulation", "bf16 reduction"],
+)
+def test_what_trades_memory_or_precision_for_speed_is_off_inside_our_work_and_nowhere_else(request, owner, name):
+    request.addfinalizer(functools.partial(setattr, owner, name, getattr(owner, name)))
+    setattr(owner, name, True)
     vae, inside, outside = small_vae("wan2.1"), [], []
 
     def look(done, total):
-        inside.append(torch.backends.cudnn.benchmark)
+        inside.append(getattr(owner, name))
         if done == total:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         for _ in vae.decode_stream(latent(vae, 3, 2, 2), Tiling(tile_frames=1), progress=look):
-            outside.append(torch.backends.cudnn.benchmark)
-    assert set(inside) == {False} and outside == [True, True] and torch.backends.cudnn.benchmark
+            outside.append(getattr(owner, name))
+    assert set(inside) == {False} and outside == [True, True] and getattr(owner, name)

@@ -25,6 +25,7 @@ from tiled_video_vae.media.joining import Earlier
 from tiled_video_vae.media.latent_file import write_slabs
 from tiled_video_vae.media.recording import shares_of
 from tiled_video_vae.media.sound import Sound
+from tiled_video_vae.media.team import joined
 
 FRAMES = 257
 DECODE = "decode z.latent --vae DEMO --tile-frames 1 --device cpu --kernels plain"
@@ -219,3 +220,39 @@ def test_two_ranks_share_a_folder(start):
     first, second = (rank.communicate(timeout=120)[0] for rank in ranks)
     assert [re.findall(r"Wrote in.latents/(\d)", text) for text in (first, second)] == [["0", "2"], ["1"]]
     assert "3 encoded, 0 already done, 1 failed" in first and "error: in/3.mp4" in first and ranks[0].returncode == 1
+
+
+FAILING_RANK = """
+import sys, time, torch, tiled_video_vae as tvv
+from tiled_video_vae.demo import DEMO_VAE
+from tiled_video_vae.vae.job import Job
+torch.distributed.init_process_group("gloo")
+if torch.distributed.get_rank() == 1:
+    Job.stream = lambda *_: 1 / 0
+try:
+    tvv.decode_file(tvv.load(DEMO_VAE, "cpu"), "z.latent", "out.mp4", frames=40, frame_rate=16, across_ranks=True)
+except Exception as error:
+    print(repr(error), flush=True)
+    torch.distributed.barrier()  # both live on, and the program's own group still works
+"""
+
+
+def test_a_rank_that_raises_ends_the_job_on_every_rank(start):
+    Path("path", "failing_rank.py").write_text(FAILING_RANK)
+    team = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    ranks = [start("failing_rank", **team, RANK=n, LOCAL_RANK=n) for n in "01"]
+    first, second = (rank.communicate(timeout=60)[0] for rank in ranks)
+    assert "Another rank has failed" in first and "ZeroDivisionError" in second
+    assert [rank.returncode for rank in ranks] == [0, 0]
+
+
+def test_ranks_on_gpus_use_gloo(monkeypatch):
+    for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}.items():
+        monkeypatch.setenv(name, str(value))
+    for name, value in {"WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    with joined(torch.device("cuda")):
+        assert torch.distributed.get_backend() == "gloo"
+    assert not torch.distributed.is_initialized()

@@ -27,6 +27,7 @@ from tiled_video_vae.vae.repeated_frames import repeated_frames_in
 from tiled_video_vae.vae.source import Sink
 from tiled_video_vae.vae.synthetic import RELEASED, random_vae
 
+pytestmark = pytest.mark.filterwarnings("ignore:Dropped the last")
 EXACT = 1e-9
 ENCODERS = [family for family in FAMILIES if family not in ("ltx0.9.1", "ltx2", "ltx2.3-pruned", "ltx2.5-diffusion")]
 
@@ -92,17 +93,16 @@ def test_the_plan_says_how_much_is_saved(family):
     assert f"saves {plans[1].saved_share:.0%} of the work" in str(plans[1])
 
 
-@pytest.mark.parametrize(("runs", "most"), [([(1, 81)], 0.30), ([(1, 80)], 0.32)])
-def test_image_to_video_at_720p_takes_a_third_of_the_work_within_its_budget(runs, most):
+@pytest.mark.parametrize(("grey", "most"), [(range(1, 81), 0.30), (range(1, 80), 0.32)])
+def test_image_to_video_at_720p_takes_a_third_of_the_work_within_its_budget(grey, most):
     vae = random_vae(RELEASED["wan2.1"], "meta", torch.bfloat16)
-    moving = torch.arange(81.0).div(81).view(1, 1, 81, 1, 1)
-    sources = (
-        Pixels(vae.layout, x.expand(1, 3, 81, 720, 1280).movedim(1, 4)) for x in (moving, with_runs(moving, *runs))
-    )
-    whole, short = (vae.job(source, tiling=Tiling(1.25)) for source in sources)
+    source = Pixels(vae.layout, torch.empty(1, 81, 720, 1280, 3, device="meta"))
+    moving_flops = vae.job(source, tiling=Tiling(1.25)).plan.flops
+    source.repeated_frames = lambda item: frozenset(grey[1:])
+    job = vae.job(source, tiling=Tiling(1.25))
     with Counter("meta") as counter:
-        short.run()
-    assert counter.flops <= most * whole.plan.flops and counter.peak_bytes <= short.plan.working_bytes <= 1.25 * GIB
+        job.run()
+    assert counter.flops <= most * moving_flops and counter.peak_bytes <= job.plan.working_bytes <= 1.25 * GIB
 
 
 def test_frames_that_differ_in_one_value_are_different_frames():

@@ -4,12 +4,13 @@ import math
 from dataclasses import replace
 
 from ..errors import BudgetError
-from ..tiling.device import probe
+from ..tiling.device import speeds
 from ..tiling.device.machine import Machine
 from ..tiling.device.memory import GIB, Memory, gib_text, host_limit_bytes
 from ..tiling.planning import planner, stretches
 from ..tiling.planning.plan import Plan
 from ..tiling.planning.request import Request
+from ..tiling.planning.steady import SteadyMemory
 from .lender import Lender
 from .source import Source
 
@@ -18,6 +19,8 @@ _WORTH_STRETCHES, _WORTH_OVERDRAWING = 1.1, 1.5  # times the seconds of a plan w
 
 def agree(request: Request, machine: Machine, lender: Lender, source: Source, reused_bytes: int) -> tuple[Plan, Memory]:
     """The plan, and the memory that it was made for. `reused_bytes` are in use, but the job may take them over."""
+    probe_budget_bytes = min(request.budget_bytes, _limited(request, machine, Memory()).device_bytes)
+    machine = speeds.measured_for(request.computed_graph, machine, probe_budget_bytes, lender.make_room)
 
     def as_lent() -> Machine:
         return machine if lender.weights_resident else replace(machine, weights_resident=False)
@@ -25,11 +28,10 @@ def agree(request: Request, machine: Machine, lender: Lender, source: Source, re
     def fit(memory: Memory, earlier: Plan | None = None) -> tuple[Plan | None, Memory]:
         """An `earlier` plan stands if it still fits, and nothing new is known of the machine."""
         memory = _limited(request, machine, replace(memory, device_bytes=memory.device_bytes + reused_bytes))
-        known = probe.measured_for(request.graph, as_lent(), min(request.budget_bytes, memory.device_bytes))
         room_bytes = memory.device_bytes - request.output_device_bytes
-        if earlier and earlier.machine == known and earlier.working_bytes <= room_bytes:
+        if earlier and earlier.machine == as_lent() and earlier.working_bytes <= room_bytes:
             return earlier, memory
-        return _best(request, known, memory), memory
+        return _steadiest(request, as_lent(), memory), memory
 
     def bargain() -> tuple[Plan | None, Memory]:
         plan, memory = fit(lender.offer())
@@ -45,6 +47,12 @@ def agree(request: Request, machine: Machine, lender: Lender, source: Source, re
             plan, memory = bargain()
     if plan is None:
         raise _refusal(request, as_lent(), memory, source)
+    if plan.overdrawn:
+        note = (
+            f"Only {gib_text(memory.host_bytes)} of host memory was free, so this is the leanest plan, and the system "
+            "may swap. Close other programs to make it faster."
+        )
+        plan = replace(plan, notes=(*plan.notes, note))
     return plan, memory
 
 
@@ -65,9 +73,27 @@ def _with_ample_host_memory(request: Request, machine: Machine, memory: Memory) 
     return planner.plan(request, machine, _limited(request, machine, memory, math.inf))
 
 
+def _steadiest(request: Request, machine: Machine, memory: Memory) -> Plan | None:
+    """The best plan that stays the same when a little more or less is free."""
+    unlimited = _limited(request, machine, Memory())
+    ideal = _best(request, machine, unlimited)
+    steady = SteadyMemory(request, machine, memory)
+    if ideal is None or memory == unlimited or steady.is_ample_for(ideal):
+        return ideal
+    rounded = steady.rounded()
+    plan = ideal if steady.holds(ideal, rounded) else planner.plan(request, machine, rounded)
+    if plan is None:
+        rounded = steady.rounded(finely=True)
+        plan = _best(request, machine, rounded)
+    if plan is None:
+        return _best(request, machine, memory)
+    steady.keep(rounded)
+    return replace(plan, overdrawn=False) if steady.holds(plan, memory) else plan
+
+
 def _best(request: Request, machine: Machine, memory: Memory) -> Plan | None:
     plan, is_limited = planner.plan(request, machine, memory), request.host_budget_bytes < math.inf
-    if plan and not is_limited:
+    if not is_limited and (plan or memory == _limited(request, machine, Memory())):
         return plan
     ample = _with_ample_host_memory(request, machine, memory)
     if is_limited:

@@ -56,6 +56,7 @@ class Job:
 
         with abilities.own_settings(engine.device):
             machine = abilities.describe(engine.device, engine.dtype, engine.optional_kernels)
+            machine = replace(machine, pinned_copies=machine.pinned_copies and lender.allows_pinning)
             reused_bytes = engine.weights.prepared.held_bytes * machine.is_cpu
             plan, self._memory = agree(request, machine, lender, source, reused_bytes)
         self.plan = self._as_told(plan, *plan.notes)

@@ -13,6 +13,7 @@ class Lender:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.weights_resident = True  # on the device, once `lend` has been called
+        self.allows_pinning = True  # of host memory, for faster copies
 
     def offer(self) -> Memory:
         """What a job could have."""
@@ -21,6 +22,11 @@ class Lender:
     def release_host_memory(self, wanted_bytes: float) -> bool:
         """Called when host memory is short. Whether anything may have been given back."""
         return False
+
+    def make_room(self, device_bytes: float) -> bool:
+        """For timing the kernels. Whether so much is now really free on the device, not merely reclaimable."""
+        self.lend(device_bytes)
+        return free_bytes(self.device) >= device_bytes
 
     def lend(self, device_bytes: float) -> Memory | None:
         """Make room for a plan. What the job then has, if that may differ from the offer."""

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from support.comfyui import MISSING, installations
-from support.files import METADATA, released_config, save, save_gguf
-from support.models import FAMILIES, small_vae
+from support.files import save, save_gguf
+from support.models import FAMILIES, METADATA, released_config, small_vae
 from support.server import running
 from tiled_video_vae.vae.families.ltx import Block, LTXLayout
 from tiled_video_vae.vae.synthetic import RELEASED, random_vae

@@ -1,6 +1,8 @@
 """What stock completes, we complete, with stock's picture. The checks are in probe/use_checks.py."""
 
+import matplotlib.cbook
 import pytest
+from PIL import Image
 
 from support.comfyui import NEWER
 
@@ -19,11 +21,18 @@ from support.comfyui import NEWER
         ("the_networks_decode_obeys_the_budget_and_cancel", "wan2.1"),
         ("changes_to_our_loaders_vae_are_never_lost_in_silence", "ltx-quiet"),
         ("a_handed_over_decode_keeps_its_timestep_and_seed", "ltx-slim"),
+        ("nothing_is_pinned_where_the_host_forbids_it", "wan2.1"),
         ("other_families_run_their_own_code", None),
     ],
 )
 def test_uses(server, check, name):
     server.check(check, *[f"{name}.safetensors"] * bool(name))
+
+
+def test_image_to_video_conditioning(server):
+    photograph = Image.open(matplotlib.cbook.get_sample_data("grace_hopper.jpg"))
+    photograph.save(server.base / "input" / "photograph.png")
+    server.check("wan_conditioning_is_stocks_at_a_third_of_the_work", "wan2.1.safetensors")
 
 
 def test_changes_to_an_ltx_vae(server):

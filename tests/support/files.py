@@ -12,26 +12,14 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from support import CONFIGS
 from tiled_video_vae.media.formats import Encoding
 from tiled_video_vae.media.recording import Film, record
 
-METADATA = {
-    "ltx0.9.0": "ltxv-0.9.0",
-    "ltx0.9.1": "ltxv-0.9.1",
-    "ltx0.9.5": "ltxv-0.9.5",
-    "ltx2": "ltx-2.0",
-    "ltx2.3": "ltx-2.3",
-}
 COLOURS = torch.tensor([[0, 0, 0], [1, 1, 1], [0.9, 0.1, 0.1], [0.1, 0.8, 0.2], [0.2, 0.3, 0.9], [0.5, 0.5, 0.5]])
 
 
 def flat_frames(height=34, width=50):
     return COLOURS[:, None, None].expand(-1, height, width, -1)
-
-
-def released_config(family):
-    return json.loads((CONFIGS / f"{METADATA[family]}.metadata.json").read_text())["vae"]
 
 
 def save(path, tensors, config=None):

@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+import json
 from dataclasses import replace
 from unittest import mock
 
 import torch
 
+from support import CONFIGS
 from tiled_video_vae.vae.decoding import Latents
 from tiled_video_vae.vae.encoding import Pixels
 from tiled_video_vae.vae.families.ltx import LTXLayout
@@ -18,6 +20,17 @@ FAMILIES = list(RELEASED)
 # Between them, they have every operation.
 CORE_FAMILIES = ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3", "taew2_2", "ltx2.5-diffusion"]
 ORDERS = list(itertools.permutations(range(3)))
+METADATA = {
+    "ltx0.9.0": "ltxv-0.9.0",
+    "ltx0.9.1": "ltxv-0.9.1",
+    "ltx0.9.5": "ltxv-0.9.5",
+    "ltx2": "ltx-2.0",
+    "ltx2.3": "ltx-2.3",
+}
+
+
+def released_config(family):
+    return json.loads((CONFIGS / f"{METADATA[family]}.metadata.json").read_text())["vae"]
 
 
 @functools.cache
@@ -74,3 +87,8 @@ def our_block_noise(original_names, seed):
     scales = [name for name in original_names if "per_channel_scale" in name]
     names = iter(sorted(scales, key=lambda name: ([int(part) for part in name.split(".") if part.isdigit()], name)))
     return mock.patch("torch.randn", lambda shape, dtype, **_: block_noise(seed, next(names), *shape).to(dtype))
+
+
+def image_to_video(x):
+    """A clip [B, C, F, H, W] as Wan's image-to-video nodes make it: its first frame, and then grey."""
+    return torch.cat([x[:, :, :1], torch.zeros_like(x[:, :, 1:])], dim=2)

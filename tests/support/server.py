@@ -1,6 +1,7 @@
 """A real ComfyUI on loopback, with the pack in its custom_nodes and all its folders in a scratch directory."""
 
 import json
+import os
 import socket
 import subprocess
 import time
@@ -102,7 +103,8 @@ def prompt_for(*links):
 
 
 @contextmanager
-def running(folder, base, probe=True):
+def running(folder, base, probe=True, torch_home=None):
+    """Measured speeds are kept under `torch_home`, and by default in `base`."""
     for name in "custom_nodes", "input", "models":
         (base / name).mkdir(exist_ok=True)
     (base / "custom_nodes" / PACK_NAME).symlink_to(ROOT)
@@ -114,8 +116,9 @@ def running(folder, base, probe=True):
     server, log = Server(folder, base, port), base / "server.log"
     command = [server.python, "main.py", "--cpu", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
     command += ["--base-directory", str(base), "--database-url", "sqlite:///:memory:"]
+    environment = os.environ | {"TORCH_HOME": str(torch_home or base / "torch")}
     with log.open("w") as output:
-        process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=subprocess.STDOUT)
+        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
     server.pid = process.pid
     try:
         deadline = time.monotonic() + 240

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
+from torch.nn import functional
 
 from ...errors import InputError
 from .machine import Machine
@@ -54,7 +55,7 @@ def _cuda(device: torch.device, dtype: torch.dtype, optional_kernels: bool) -> M
         has_bfloat16=bfloat16,
         library_dims=frozenset(dims for dims in (2, 3) if _library_convolves(device, dtype, dims)),
         fused_attention=torch.version.cuda is not None and _attends_fused(device, dtype),  # AMD fails on a wide head
-        fused_norm=hasattr(torch.ops.aten, "_fused_rms_norm"),
+        fused_norm=_norms_fused(device, dtype),
         triton=optional_kernels and dtype != torch.float64 and triton_works(device, dtype),
         usable_share=0.85,
         pinned_copies=optional_kernels,
@@ -78,6 +79,17 @@ def _attends_fused(device: torch.device, dtype: torch.dtype) -> bool:
     )
 
 
+def _norms_fused(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch's RMS norm is one operation here. Else it is several, which hold float32 copies of the block.
+
+    Autograd's record of a trial shows which: one operation leads straight back to the input.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        block, gain = (torch.empty(*shape, device=device, dtype=dtype) for shape in ((1, 8), (8,)))
+        last_step = functional.rms_norm(block.requires_grad_(), [8], gain, 1e-8).grad_fn
+    return last_step is not None and getattr(last_step.next_functions[0][0], "variable", None) is block
+
+
 def _check_mps(device: torch.device) -> None:
     if device.type == "mps" and _torch_release() < (2, 6):
         raise InputError(
@@ -90,14 +102,27 @@ def _torch_release() -> tuple[int, ...]:
     return tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
+# Switches of torch's that are off during our work, where this release has them.
+_SWITCHES = (
+    # ComfyUI's --fast has cuDNN time every algorithm for every new shape, in workspace that no plan covers.
+    (torch.backends.cudnn, "benchmark"),
+    # Some of our convolutions are matrix products. Like cuDNN's convolutions, they must sum in float32.
+    (torch.backends.cuda.matmul, "allow_fp16_accumulation"),
+    (torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction"),
+    (torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+)
+
+
 @contextmanager
 def own_settings(device: torch.device) -> Iterator[None]:
-    """A caller's autocast would change the dtype inside our kernels. And ComfyUI's --fast has cuDNN time every
-    algorithm for every new shape, in workspace that no plan covers."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    """Turn those switches off, and the caller's autocast, which would change the dtype inside our kernels."""
+    turned_on = [(owner, name) for owner, name in _SWITCHES if getattr(owner, name, False)]
     kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
     try:
+        for owner, name in turned_on:
+            setattr(owner, name, False)
         with torch.autocast("cpu", enabled=False), torch.autocast(kind, enabled=False):
             yield
     finally:
-        torch.backends.cudnn.benchmark = before
+        for owner, name in turned_on:
+            setattr(owner, name, True)

@@ -1,10 +1,12 @@
 """Where comfy_kitchen is installed: whether its neighbourhood attention agrees with ours, and how fast each is."""
 
 import functools
+import importlib.metadata
 import importlib.util
 import logging
 import math
 import time
+from typing import Any
 
 import torch
 
@@ -26,8 +28,12 @@ def may_try(machine: Machine) -> bool:
     return triton_is_safe and machine.native and importlib.util.find_spec("comfy_kitchen") is not None
 
 
-def probe(machine: Machine) -> dict[str, Rate]:
-    """By kernel. comfy_kitchen's is left out if it fails or disagrees."""
+def library_version() -> str:
+    return importlib.metadata.version("comfy-kitchen")
+
+
+def probe(machine: Machine) -> dict[str, Any]:
+    """The `rates` of `machine` for both kernels, or none if comfy_kitchen's fails or disagrees."""
     size, heads = ((12, 20, 20), 1) if machine.is_cpu else ((24, 48, 48), 4)
     gain, spans = Weight("gain", (_HEAD_WIDTH,)), tuple(Span.shifted(_NEIGHBOURS, length) for length in size)
     op = NeighbourhoodAttention(heads * _HEAD_WIDTH, spans, Norm(0, gain), (gain, gain), gain, gain, (gain, gain))  # type: ignore[arg-type]
@@ -58,7 +64,7 @@ def probe(machine: Machine) -> dict[str, Rate]:
         logging.warning("Tiled Video VAE: comfy_kitchen's attention is wrong on %s, so it is not used.", machine.device)
         return {}
     weights = machine.memory_bytes_per_second / 2
-    return {ours.name: Rate(our_rate * ours.waste, weights), theirs.name: Rate(their_rate, weights)}
+    return {"rates": {ours.name: Rate(our_rate * ours.waste, weights), theirs.name: Rate(their_rate, weights)}}
 
 
 def _is_fused(values: torch.Tensor) -> bool:

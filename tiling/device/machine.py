@@ -52,6 +52,7 @@ class Machine:
     seconds_per_shape: float = 5e-3  # a library plans or compiles each new shape of convolution
     bus_bytes_per_second: float = 1e10
     fresh_bytes_per_second: float = 2e9  # of new host memory
+    growth_bytes_per_second: float = 1e9  # of host memory past all that the process has had, as for prepared weights
 
     @property
     def is_cpu(self) -> bool:

@@ -1,4 +1,4 @@
-"""Timing the kernels on the real device, once in a process, for well under a second."""
+"""Timing the kernels on the real device, for about a second."""
 
 import math
 import time
@@ -6,24 +6,19 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from ..graph.graph import Graph
 from ..graph.span import Size, Span, whole
 from ..graph.weight import Weight
 from ..kernels import offers
 from ..kernels.base import Cost, Kernel, Lengths, Work, machine_seconds
 from ..ops.conv import Conv, channels_last
 from ..ops.norm import NormSiLU
-from ..ops.transformer import NeighbourhoodAttention
-from . import attention_probe
 from .machine import MIB, Machine, Rate
 from .memory import synchronize
-from .shortage import shortage_in
 
-_SECONDS = 0.45  # no new round starts after this
-_MAX_ROUNDS = 6
+_SECONDS = 0.9  # no new round starts after this
+_MAX_ROUNDS = 30
 
 
 class _Sizes(NamedTuple):
@@ -31,51 +26,10 @@ class _Sizes(NamedTuple):
     box: Size  # large enough to be bound by arithmetic
     pass_elements: int
     peak_bytes: int  # of the whole probe, in float32
-    worth_flops: float  # a smaller job would not repay it
 
 
-_CPU = _Sizes(128, (8, 16, 16), 2**19, 64 * MIB, 2e11)
-_GPU = _Sizes(192, (8, 64, 96), 2**24, 384 * MIB, 2e13)
-_measured: dict[Hashable, dict[str, Any]] = {}
-
-
-def measured_for(graph: Graph, machine: Machine, free_bytes: float) -> Machine:
-    """`machine` with measured speeds, if the graph is worth it and the probe has run or fits in `free_bytes`."""
-    sizes = _CPU if machine.is_cpu else _GPU
-    flops = {Conv: 0, NeighbourhoodAttention: 0}
-    for value, op in graph.ops.items():
-        if isinstance(op, Conv):
-            flops[Conv] += 2 * op.depth * op.channels * math.prod(graph.sizes[value])
-        elif isinstance(op, NeighbourhoodAttention):
-            flops[NeighbourhoodAttention] += op.attending_flops * math.prod(graph.sizes[value])
-    if machine.device.type == "meta" or not machine.optional_kernels or max(flops.values()) < sizes.worth_flops:
-        return machine
-    if machine.is_cpu:
-        _keep_freed_blocks()
-    resident = replace(machine, weights_resident=True)
-    measured = replace(machine, **_once(probe, resident, free_bytes >= peak_bytes(machine)))
-    if flops[NeighbourhoodAttention] < sizes.worth_flops or not attention_probe.may_try(machine):
-        return measured
-    rates = _once(attention_probe.probe, resident, free_bytes >= attention_probe.PEAK_BYTES)
-    return replace(measured, rates={**measured.rates, **rates})
-
-
-def _once(measure: Callable[[Machine], dict[str, Any]], machine: Machine, fits: bool) -> dict[str, Any]:
-    key = measure, machine.device, machine.dtype, machine.threads, machine.library_dims, machine.triton
-    if key not in _measured and fits:
-        try:
-            _measured[key] = measure(machine)
-        except Exception as error:
-            if not shortage_in(error):
-                raise
-    return _measured.get(key, {})
-
-
-def _keep_freed_blocks() -> None:
-    """glibc gives back to the system whatever is freed past twice the largest block that it has seen freed, up to
-    32 MiB. A kernel's scratch would then fault in again for every chunk, which can double its time. So show it a
-    block of that size, which is never touched and so takes no memory."""
-    np.empty(31 * MIB, dtype=np.uint8)
+_CPU = _Sizes(128, (8, 16, 16), 2**19, 64 * MIB)
+_GPU = _Sizes(192, (8, 64, 96), 2**24, 384 * MIB)
 
 
 def peak_bytes(machine: Machine) -> float:

@@ -97,6 +97,10 @@ class Kernel(ABC, Generic[AnOp]):
         """What `prepare` needs on top of that."""
         return 0
 
+    def preparing_seconds(self, machine: Machine) -> float:
+        """What `prepare` takes. On a CPU that is mostly the system's time to hand over the memory."""
+        return self.prepared_bytes(machine) / machine.growth_bytes_per_second if machine.is_cpu else 0
+
     @property
     def prepared_key(self) -> Hashable:
         """Equal for kernels that prepare the same."""

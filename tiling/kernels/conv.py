@@ -93,6 +93,11 @@ class ConvKernel(Kernel[Conv]):
     def preparing_bytes(self, machine: Machine) -> int:
         return self.kept * self._making_bytes(self.outputs, machine)
 
+    def preparing_seconds(self, machine: Machine) -> float:
+        once = replace(self, kept=False).with_banks(Cost(), 1, machine)
+        making = once.launches * machine.seconds_per_launch + once.traffic_bytes / machine.memory_bytes_per_second
+        return super().preparing_seconds(machine) + float(making)
+
     @property
     def prepared_key(self) -> Hashable:
         return type(self), self.op, self.dtype, self.outputs

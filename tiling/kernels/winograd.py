@@ -79,6 +79,24 @@ def _matrices(taps: int) -> _Matrices:
     return _Matrices(in_turn(inputs), np.kron(evaluate(taps), evaluate(taps)), in_turn(evaluate(PATCH).T))
 
 
+def _filter_sums(taps: int, filters: int, dtype: torch.dtype) -> _Sums:
+    """From so many filters, each taps x taps rows, to the first point of them all, then the second, and so on."""
+    firsts = np.arange(filters, dtype=np.int32)[:, None] * taps**2
+    rows, factors, counts = [], [], []
+    for point in _matrices(taps).filters:
+        used = np.flatnonzero(point).astype(np.int32)  # two fifths of the factors are zero
+        rows.append((firsts + used).ravel())
+        factors.append(np.tile(point[used], filters))
+        counts.append(len(used))
+    lengths = np.repeat(counts, filters)
+    starts = (lengths.cumsum() - lengths).astype(np.int32)
+    return _Sums(
+        torch.from_numpy(np.concatenate(rows))[None],
+        torch.from_numpy(starts)[None],
+        torch.from_numpy(np.concatenate(factors)).to(dtype)[None],
+    )
+
+
 @dataclass(frozen=True)
 class Winograd(ConvKernel):
     """Its products go to the matrix library."""
@@ -123,13 +141,8 @@ class Winograd(ConvKernel):
     def form(self, filters: Tensor) -> Any:
         """[points, outputs, kt, in]"""
         outputs, frames, taps, _, channels = filters.shape
-        matrix = torch.from_numpy(_matrices(taps).filters).to(self.dtype)
-        points, terms = len(matrix), outputs * frames * taps**2
-        rows = torch.arange(terms, dtype=torch.int32).repeat(points)
-        starts = torch.arange(0, len(rows), taps**2, dtype=torch.int32)
-        factors = matrix.repeat(1, outputs * frames).view(-1)
-        sums = torch.embedding_bag(filters.view(-1, channels), rows, starts, False, 0, False, factors)[0]
-        return sums.view(points, outputs, frames, channels)
+        sums = _filter_sums(taps, outputs * frames, self.dtype)
+        return sums.over(filters.view(-1, channels), 1).view(-1, outputs, frames, channels)
 
     def form_bytes(self, outputs: int, machine: Machine) -> int:
         return outputs * self.op.filter_size[0] * self._patch_bytes

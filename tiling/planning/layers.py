@@ -18,7 +18,7 @@ from ..ops.base import Figure
 from .candidates import Candidates, of_value
 
 _WORTH_KEEPING = 1.03  # what prepared weights must gain over making them at each use
-_CALLS_PER_PREPARING = 4  # a CPU keeps them for later calls
+_CALLS_PER_PREPARING = 16  # a CPU keeps them for later calls
 
 
 class Allowance(NamedTuple):
@@ -30,7 +30,8 @@ class Allowance(NamedTuple):
 
 class Priced(NamedTuple):
     kernel: Kernel[Any]
-    seconds: Figure
+    seconds: Figure  # with this call's share of preparing its weights
+    first_call_seconds: Figure  # with all of that
     scratch_bytes: Figure
     flops: Figure
     prepared_bytes: int
@@ -114,12 +115,13 @@ class Layers:
             seconds = seconds + faults * work.cells * (
                 kernel.op.channels * machine.itemsize / machine.fresh_bytes_per_second
             )
-        if prepared_bytes:
-            seconds = seconds * _WORTH_KEEPING
-            seconds = seconds + machine.is_cpu * prepared_bytes / machine.fresh_bytes_per_second / _CALLS_PER_PREPARING
         uploaded = 0 if prepared_bytes else self.uploaded_bytes(value)
-        seconds = seconds + work.calls * (uploaded / machine.bus_bytes_per_second)
-        priced = Priced(kernel, seconds, cost.scratch_bytes + uploaded, cost.flops, prepared_bytes)
+        first_call_seconds = seconds = seconds + work.calls * (uploaded / machine.bus_bytes_per_second)
+        if prepared_bytes:
+            preparing = kernel.preparing_seconds(machine)
+            first_call_seconds = seconds + preparing
+            seconds = seconds * _WORTH_KEEPING + preparing / (_CALLS_PER_PREPARING if machine.is_cpu else 1)
+        priced = Priced(kernel, seconds, first_call_seconds, cost.scratch_bytes + uploaded, cost.flops, prepared_bytes)
         return self._priced.setdefault((value, kernel), priced)
 
     def uploaded_bytes(self, value: int) -> int:
@@ -149,12 +151,20 @@ class Layers:
         return StageCost(choices, total, peak, np.maximum(peak, as_loose), prepared)
 
     def _choose(self, options: list[Priced], scratch_bytes: float) -> tuple[np.ndarray, Figure, Figure]:
-        """For each tile, the fastest kernel within the allowance: its index, seconds and scratch."""
+        """For each tile, the fastest kernel within the allowance: its index, seconds and scratch.
+
+        Most calls are first calls. So a kernel is passed over if, with the preparing of its weights, it would be
+        slower than what torch itself would run.
+        """
         if len(options) == 1:
             return np.zeros((1, 1, 1), dtype=np.int64), options[0].seconds, options[0].scratch_bytes
         scratch = np.stack([option.scratch_bytes + self.grid for option in options])
         seconds = np.stack([option.seconds + self.grid for option in options])
-        seconds[scratch > scratch.min(0) + scratch_bytes] = np.inf
+        too_large = scratch > scratch.min(0) + scratch_bytes
+        first_call = np.stack([option.first_call_seconds + self.grid for option in options])
+        first_call[too_large] = np.inf
+        plain_seconds = first_call[[not option.kernel.optional for option in options]].min(0, initial=np.inf)
+        seconds[too_large | (first_call > plain_seconds)] = np.inf
         index = seconds.argmin(0)
         return index, seconds.min(0), np.take_along_axis(scratch, index[None], 0)[0]
 

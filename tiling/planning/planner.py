@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..device.machine import MIB, Machine
-from ..device.memory import Memory, gib_text
+from ..device.memory import Memory
 from ..kernels.patch_conv import matmul_scratch_bytes
 from ..running.prepared import MAX_PREPARED_BYTES
 from .layers import Allowance
@@ -88,11 +88,7 @@ def overdrawn(request: Request, machine: Machine, memory: Memory, limit_bytes: f
             found = leaner
             break
         extra_bytes *= 2
-    note = (
-        f"Only {gib_text(memory.host_bytes)} of host memory was free, so this is the leanest plan, and the system "
-        "may swap. Close other programs to make it faster."
-    )
-    return replace(found, overdrawn=True, notes=(*found.notes, note))
+    return replace(found, overdrawn=True)
 
 
 def smallest(request: Request, machine: Machine, host_bytes: float) -> Plan | None:

@@ -1,5 +1,6 @@
 """The best way to group the stages into segments, each with its tile and its loops, by dynamic programming."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -139,16 +140,18 @@ class Search:
             return
 
         peaks = [*(stages[number].peak_bytes for number in numbers), stages[numbers[-1]].exit_peak_bytes]
-        own_bytes = loops.device_bytes + np.max(peaks, axis=0)[:, None]
-        own_seconds = loops.seconds + np.sum([stages[number].seconds for number in numbers], axis=0)[:, None]
-        # From here on, flat lists of the few that can fit at all, in the order of their time tiles.
-        places = np.nonzero((own_bytes <= room) & (own_seconds < np.inf))
-        own_bytes, own_seconds, parked_bytes = own_bytes[places], own_seconds[places], loops.parked_bytes[places]
-        times = places[0]
+        own_bytes = loops.device_bytes + functools.reduce(np.maximum, peaks)[:, None]
+        own_seconds = loops.seconds + sum(stages[number].seconds for number in numbers)[:, None]  # type: ignore[index]
+        # From here on, flat lists of those that can fit at all, in the order of their time tiles.
+        places = np.flatnonzero((own_bytes <= room) & (own_seconds < np.inf))
+        own_bytes, own_seconds = own_bytes.take(places), own_seconds.take(places)
+        parked_bytes, times = loops.parked_bytes.take(places), places // loops.seconds[0].size
         ends = np.searchsorted(times, range(len(loops.seconds) + 1)).tolist() if mode.chained else [0, len(times)]
         for parked_in, parked_out in itertools.product(self._places(numbers.start), self._places(numbers.stop)):
             slabs = self._slab(numbers.start, parked_in, mode), self._slab(numbers.stop, parked_out, mode)
             on_device, on_host, moving = (first + second for first, second in zip(*slabs, strict=True))
+            if (on_device + lasting.device_bytes).min() > room:
+                continue
             device = own_bytes + (on_device + lasting.device_bytes)[times]
             host, seconds = parked_bytes + (on_host + lasting.host_bytes)[times], own_seconds + moving
             costs = np.where(
@@ -156,7 +159,7 @@ class Search:
             )
             for row, (lo, hi) in enumerate(itertools.pairwise(ends)):
                 if hi > lo and costs[best := lo + int(costs[lo:hi].argmin())] < np.inf:
-                    t, way, h, w = (int(axis[best]) for axis in places)
+                    t, way, h, w = map(int, np.unravel_index(places[best], loops.seconds.shape))
                     figures = float(seconds[best]), float(device[best]), float(host[best])
                     yield (
                         parked_in,

@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import itertools
 import re
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -11,17 +13,22 @@ import comfy.model_management as management
 import comfy.sd
 import nodes
 import torch
+from comfy.cli_args import args
 from comfy.ldm.wan import vae as wan21
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
 from support.models import distance, small_vae
+from tiled_video_vae import Tiling
+from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.nodes import reports
 from tiled_video_vae.nodes.compare import CompareVideoVAEDecode
 from tiled_video_vae.nodes.decode import TiledTemporalDecode, TimestepConditionedDecode
 from tiled_video_vae.nodes.encode import TiledSpatialEncode
+from tiled_video_vae.nodes.lending import Guest
 from tiled_video_vae.nodes.loaders import VideoVAETiling
 from tiled_video_vae.nodes.to_video import TiledDecodeToVideo
+from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.vae.job import Job
 
 from . import stock
@@ -440,3 +447,39 @@ def other_families_run_their_own_code():
         assert len(video.get_components().images) == 3 and torch.equal(last, images[-1:]) and "Not tiled" in text
         picture, report = CompareVideoVAEDecode.execute(z, vae).args
         assert torch.equal(picture[:, : images.shape[1], :32], images) and "Not tiled" in report
+
+
+def wan_conditioning_is_stocks_at_a_third_of_the_work(name):
+    from comfy_extras import nodes_wan
+
+    theirs, text = fresh(name), [[torch.zeros(1, 1, 8), {}]]
+    picture = nodes.LoadImage().load_image("photograph.png")[0]
+    ends = {"start_image": picture, "end_image": picture.flip(2)}
+    uses = [
+        (nodes_wan.WanImageToVideo, {"start_image": picture}, "concat_latent_image", 0.30),
+        (nodes_wan.WanFirstLastFrameToVideo, ends, "concat_latent_image", 0.32),
+        (
+            nodes_wan.WanVaceToVideo,
+            {"strength": 1, "control_video": picture, "reference_image": picture},
+            "vace_frames",
+            0.30,
+        ),
+    ]
+    for node, inputs, key, most in uses:
+        found = []
+        for vae in theirs, tiling(theirs, tile_frames=0, kernels="plain"):
+            with Counter("cpu") as counter:
+                positive = node.execute(text, text, vae, 48, 32, 81, 1, **inputs).args[0]
+            found.append((positive[0][1][key], counter.flops))
+        (expected, their_flops), (result, our_flops) = found
+        assert_same(result, expected, node.__name__)
+        assert 0.1 * their_flops < our_flops <= most * their_flops, (node.__name__, our_flops / their_flops)
+
+
+def nothing_is_pinned_where_the_host_forbids_it(name):
+    describe, vae = abilities.describe, ours(name)
+    with mock.patch.object(abilities, "describe", lambda *given: replace(describe(*given), pinned_copies=True)):
+        for forbidden, lender in itertools.product([False, True], [None, Guest]):
+            with mock.patch.object(args, "disable_pinned_memory", forbidden, create=True):
+                plan = vae.job(vae.latents(z_for(vae)), Tiling(), lender=lender).plan
+            assert plan.machine.pinned_copies != forbidden

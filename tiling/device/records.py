@@ -1,0 +1,48 @@
+"""Small records on disk, by which a process plans as an earlier one did. Any of them may be lost without harm."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+_LOCK_SECONDS = 120  # its holder may be timing the kernels, on a busy machine
+
+
+def folder() -> Path:
+    """In torch's own cache, so that TORCH_HOME moves it."""
+    return Path(torch.hub.get_dir(), "tiled-video-vae")
+
+
+class Record:
+    """One JSON value, in a file that is named after its kind and a digest of what it applies to."""
+
+    def __init__(self, kind: str, applies_to: object) -> None:
+        self.path = folder() / f"{kind}-{_digest(repr(applies_to))}.json"
+
+    def read(self) -> Any:
+        """None if the file is missing, damaged, or being written."""
+        try:
+            stored = json.loads(self.path.read_bytes())
+            return stored["value"] if stored["digest"] == _digest(json.dumps(stored["value"])) else None
+        except (OSError, ValueError, LookupError, TypeError):
+            return None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other writers out. Raises OSError, before the block starts, if the record cannot be written."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path.with_name("lock"), timeout=_LOCK_SECONDS):
+            self.path.open("ab").close()
+            yield
+
+    def write(self, value: Any) -> None:
+        self.path.write_text(json.dumps({"value": value, "digest": _digest(json.dumps(value))}, indent=1))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
