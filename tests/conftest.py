@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 
@@ -8,10 +9,20 @@ import support  # noqa: F401
 from tiled_video_vae.cli import main
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.tiling.device import probe, speeds
+from tiled_video_vae.tiling.planning import planner
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and so do the processes that they start
     torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+
+
+def pytest_collection_finish():
+    """The libraries' millions of objects live to the end, so the garbage collector need not visit them."""
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -47,6 +58,12 @@ def nominal_speeds(request, monkeypatch):
     monkeypatch.setattr(probe, "_SECONDS", 0)
     if "probing" not in request.keywords:
         monkeypatch.setattr(speeds, "measured_for", lambda graph, machine, *_: machine)
+
+
+@pytest.fixture
+def forgetful_planner(monkeypatch):
+    """For a test that changes one of the planner's constants, which a remembered plan would not follow."""
+    monkeypatch.setattr(planner, "plan", planner.plan.__wrapped__)
 
 
 @pytest.fixture

@@ -90,7 +90,7 @@ def test_the_smallest_budgets_of_release_1_0_0_still_work(case):
     assert excess < 4 * 2**20 and (excess > 0) == ("more than memory_gib" in str(plan))
 
 
-def test_prepared_weights_are_capped_and_go_with_the_model(monkeypatch):
+def test_prepared_weights_are_capped_and_go_with_the_model(monkeypatch, forgetful_planner):
     vae = random_vae(narrowed(RELEASED["wan2.1"], 4), "cpu", torch.float32)
     uncapped = vae.plan_decode((1, 16, 3, 8, 8)).prepared_bytes
     for module in planner, executor:

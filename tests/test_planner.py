@@ -45,7 +45,7 @@ def share_of(name, plan):
     return sum(work for kernel, work in convs if kernel.name == name) / sum(work for _, work in convs)
 
 
-def test_a_plan_depends_on_nothing_but_its_arguments():
+def test_a_plan_depends_on_nothing_but_its_arguments(forgetful_planner):
     vae, plans = small_vae("wan2.2", torch.float32, divisor=8), []
     vae.weights.prepared.clear()
     for _ in range(2):

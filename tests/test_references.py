@@ -1,6 +1,7 @@
 """Every full VAE against diffusers. The tiny ones, which diffusers lacks, meet ComfyUI's in the host tests."""
 
 import copy
+import functools
 import json
 
 import pytest
@@ -16,6 +17,7 @@ from tiled_video_vae.vae.families import wan_statistics
 from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.synthetic import RELEASED
 
+pytestmark = pytest.mark.xdist_group("references")  # so that each reference is computed once
 EXACT = 5e-4
 
 
@@ -53,16 +55,22 @@ def test_wide_enough_for_winograd(family, divisor, size):
         assert distance(vae.encode(x, tiling), encoded) < EXACT
 
 
+@functools.cache
+def pooled_clips(family, dtype):
+    """Six latents and six clips, and what diffusers makes of them in this dtype."""
+    theirs = copy.deepcopy(reference(family))
+    theirs.model.to(dtype)
+    vae = reference(family).ours()
+    z, x = latent(vae, 2, 2, 2, 6, dtype=torch.float32), clip(vae, 3, 2, 3, 6, dtype=torch.float32)
+    return (z, x), (theirs.decode(z.to(dtype)), theirs.encode(x.to(dtype)))
+
+
 def assert_no_worse_in(dtype, family, device, tiling):
     """Returns the plans that ran. One clip's ratio scatters from 0.75 to 1.4 with any kernel, so six are pooled."""
-    full, plans = reference(family), []
-    half, vae = copy.deepcopy(full), full.ours(dtype, device)
-    half.model.to(dtype)
-    z, x = latent(vae, 2, 2, 2, 6, dtype=torch.float32), clip(vae, 3, 2, 3, 6, dtype=torch.float32)
-    for ours, theirs, truth in (
-        (decoded(vae, z, tiling, on_plan=plans.append), half.decode(z.to(dtype)), full.decode(z)),
-        (vae.encode(x, tiling, on_plan=plans.append), half.encode(x.to(dtype)), full.encode(x)),
-    ):
+    vae, plans = reference(family).ours(dtype, device), []
+    (z, x), truths = pooled_clips(family, torch.float32)
+    results = decoded(vae, z, tiling, on_plan=plans.append), vae.encode(x, tiling, on_plan=plans.append)
+    for ours, theirs, truth in zip(results, pooled_clips(family, dtype)[1], truths, strict=True):
         assert (ours - truth).norm() <= 1.25 * (theirs - truth).norm()
     return plans
 

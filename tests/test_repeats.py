@@ -64,7 +64,7 @@ def counted_flops(call):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("family", ENCODERS)
-def test_any_runs_under_any_plan_equal_the_whole_graph(monkeypatch, device, family, seed):
+def test_any_runs_under_any_plan_equal_the_whole_graph(monkeypatch, forgetful_planner, device, family, seed):
     if device == "cpu":
         monkeypatch.setattr(executor, "courier_for", LateCourier)
     monkeypatch.setattr(request, "_WORTH_LEAVING_OUT", 0)
@@ -189,7 +189,11 @@ def test_a_reader_that_knows_its_runs_is_not_asked_for_them():
 @ffmpeg.needs_ffmpeg
 @pytest.mark.parametrize(
     ("name", "options", "frame_rate"),
-    [("held.mkv", "-c:v ffv1", 0), ("held.mp4", "-qp 0 -pix_fmt yuv444p", 48), ("held_%03d.png", "", 0)],
+    [
+        ("held.mkv", "-c:v ffv1", 0),
+        ("held.mp4", "-qp 0 -pix_fmt yuv444p -colorspace bt470bg -color_range tv", 48),
+        ("held_%03d.png", "", 0),
+    ],
 )
 def test_a_file_that_stands_still_is_computed_once(tmp_path, name, options, frame_rate):
     vae = small_vae("wan2.1", torch.float32)

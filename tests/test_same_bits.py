@@ -22,7 +22,7 @@ from tiled_video_vae.vae.decoding import Latents, placeholder
 from tiled_video_vae.vae.source import Sink
 from tiled_video_vae.vae.synthetic import RELEASED, random_vae
 
-pytestmark = pytest.mark.probing
+pytestmark = [pytest.mark.probing, pytest.mark.usefixtures("forgetful_planner")]
 CPU = torch.device("cpu")
 SMALL, LARGE = (1, 16, 1, 4, 4), (1, 16, 5, 16, 24)
 

@@ -28,6 +28,7 @@ def editor(server, width=1600, height=1000, browser=None):
 
     settings = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False}
     server.request("/settings", settings | {"LiteGraph.Canvas.MinFontSizeForLOD": 0})
+    server.request("/settings", {"LiteGraph.Canvas.MaximumFps": 5})  # with no GPU, drawing takes a whole core
     with ExitStack() as stack:
         if browser is None:
             arguments = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]

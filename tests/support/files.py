@@ -42,9 +42,11 @@ def save_gguf(path, tensors, kind="F32", merge=False, note_shapes=False):
         stored_kind = gguf.GGMLQuantizationType[kind]
         if values.ndim == 0 or values.shape[-1] % gguf.GGML_QUANT_SIZES[stored_kind][0]:
             stored_kind = gguf.GGMLQuantizationType.F32
-        stored = gguf.quantize(values, stored_kind)
-        writer.add_tensor(name, stored, raw_dtype=stored_kind)
+        stored = gguf.quantize(values.reshape(1, -1), stored_kind)  # it would take short rows a few at a time
         held[name] = torch.tensor(gguf.dequantize(stored, stored_kind)).reshape(tensor.shape)
+        writer.add_tensor(
+            name, stored.reshape(*values.shape[:-1], -1) if values.ndim else values, raw_dtype=stored_kind
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

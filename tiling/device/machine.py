@@ -46,7 +46,7 @@ class Machine:
     fresh_block_bytes: float = math.inf  # the C allocator maps larger blocks afresh each time, and every page faults
 
     # How fast it is. A probe measures the first three.
-    rates: Mapping[str, Rate] = field(default_factory=dict)  # by kernel; one that is missing has its nominal rate
+    rates: Mapping[str, Rate] = field(default_factory=dict, hash=False)  # by kernel; any other has its nominal rate
     seconds_per_launch: float = 1e-5
     memory_bytes_per_second: float = 8e11
     seconds_per_shape: float = 5e-3  # a library plans or compiles each new shape of convolution

@@ -32,6 +32,10 @@ class Graph:
     # whole clip at which each of its frames is due.
     frame_times: dict[int, np.ndarray] = field(default_factory=dict, compare=False)
 
+    def __hash__(self) -> int:
+        """Plans are remembered by their graph, which is never changed once it is built."""
+        return hash((*self.sizes, *self.channels))
+
     @property
     def last(self) -> int:
         return len(self.sizes) - 1

@@ -27,6 +27,7 @@ _WORTH_LONG_SLABS = 1.08  # how much slower a stream may be, if it hands over fe
 _SHARES = (1 / 3, 1 / 4), (1 / 3, 1 / 32), (1 / 10, 1 / 32)  # of a tight room: for scratch, and for prepared weights
 _LEAST_SCRATCH_SHARE = 1 / 64  # with less, kernels would work cell by cell to save next to nothing
 _AMPLE_BYTES = 2.0**40
+_REMEMBERED_PLANS = 32  # a search takes up to a second, and workflows are run again and again
 
 
 class _Found(NamedTuple):
@@ -36,6 +37,7 @@ class _Found(NamedTuple):
     mode: Mode
 
 
+@functools.lru_cache(_REMEMBERED_PLANS)
 def plan(request: Request, machine: Machine, memory: Memory) -> Plan | None:
     """Tiles, loop orders, parking and a kernel for each layer. None if nothing fits."""
     found, short_frames = _plan(request, machine, memory), request.short_slab_frames
@@ -91,6 +93,7 @@ def overdrawn(request: Request, machine: Machine, memory: Memory, limit_bytes: f
     return replace(found, overdrawn=True)
 
 
+@functools.lru_cache(_REMEMBERED_PLANS)
 def smallest(request: Request, machine: Machine, host_bytes: float) -> Plan | None:
     """The plan that takes the least working memory. None if the host's memory is what is short."""
     plans = []

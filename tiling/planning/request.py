@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..graph.graph import Graph, demand, work_of
 from ..graph.overlap import OverlapAxis
@@ -18,7 +18,7 @@ _WORTH_LEAVING_OUT = 0.02  # of the work: restoring repeated frames takes a copy
 @dataclass(frozen=True)
 class Request:
     graph: Graph
-    box: Box  # of the output
+    box: Box = field(hash=False)  # of the output
     cell_pixels: int  # the side of a latent cell
     repeated_frames: frozenset[int] = frozenset()  # of the input: each equals the one before it
 

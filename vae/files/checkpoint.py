@@ -125,7 +125,8 @@ def _open_gguf(path: Path) -> Checkpoint:
     def read(name: str) -> Tensor:
         values, kind = tensors[name].data, tensors[name].tensor_type
         try:
-            plain = values if values.dtype.kind == "f" else gguf.dequantize(values, kind)
+            # As one row, because gguf takes sixteen at a time, and a filter's rows hold three values.
+            plain = values if values.dtype.kind == "f" else gguf.dequantize(values.reshape(1, -1), kind)
         except NotImplementedError as error:
             raise FileError(f"stores {name} as {kind.name}, which gguf cannot read. Use an F16 file.") from error
         return torch.tensor(plain).reshape(shape(name))

@@ -46,7 +46,7 @@ def stock_nodes_stay_within_the_budget(name):
             return result
 
         with mock.patch.object(vae, "encode", measured):
-            WanImageToVideo.execute(text, text, vae, 192, 128, 17, 1, torch.rand(1, 128, 192, 3))
+            WanImageToVideo.execute(text, text, vae, 192, 128, 17, 1, torch.rand(17, 128, 192, 3))
     assert peaks[1] <= 0.008 * GIB < peaks[0] / 4
 
 
