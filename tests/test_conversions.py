@@ -117,7 +117,7 @@ def test_file_to_latent_to_file_in_python(tmp_path):
 
 
 def test_a_latent_of_the_first_release_opens_as_before(run):
-    shutil.copy(ROOT / "tests" / "released" / "padded.latent", "old.latent")
+    shutil.copy(ROOT / "tests" / "released" / "1.0.0" / "padded.latent", "old.latent")
     stored = tvv.read_latent("old.latent")
     assert stored.facts == tvv.ClipFacts(frames=22, frame_rate=NTSC)
     assert torch.equal(stored.samples, load_file("old.latent")["latent_tensor"])

@@ -83,7 +83,7 @@ def test_a_latent_passes_between_the_command_line_and_comfyui(server, client, ru
     for loaded in node("LoadVideoLatent", latent="input/cli.latent"), node("LoadLatent", latent="cli.latent"):
         decode = node("TiledDecodeToVideo", samples=loaded, vae=VAE, frame_rate=0)
         assert seen(through_save_video(server, decode), CLIP) == seen("client.mov", CLIP)
-    shutil.copy(ROOT / "tests" / "released" / "padded.latent", server.base / "input" / "released.latent")
+    shutil.copy(ROOT / "tests" / "released" / "1.0.0" / "padded.latent", server.base / "input" / "released.latent")
     old = node("LoadVideoLatent", latent="input/released.latent")
     frames, rate = server.values(node("TiledTemporalDecode", samples=old, vae=VAE), old[1])
     assert (len(frames), Fraction(rate).limit_denominator(1001)) == (22, Fraction(24000, 1001))

@@ -89,11 +89,11 @@ def newer(server):
         pytest.skip("this editor has no Nodes 2.0, aliases, advanced inputs or error overlay")
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in RELEASED.glob("api/*.json")))
-def test_a_released_workflow_keeps_every_value_and_its_twin_is_valid(server, page, name):
-    if not runs_on(server, name):
+@pytest.mark.parametrize("path", sorted(RELEASED.glob("*/*.json")), ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_released_workflow_keeps_every_value_and_its_twin_is_valid(server, page, path):
+    if not runs_on(server, path.stem):
         pytest.skip("this ComfyUI has no LTX-2")
-    workflow, twin = (json.loads((RELEASED / folder / f"{name}.json").read_text()) for folder in ("", "api"))
+    workflow, twin = (json.loads((path.parent / folder / path.name).read_text()) for folder in ("", "api"))
     prompt, missing = open_and_export(page, workflow)
     assert not missing
     assert_exports_to(server, prompt, twin)

@@ -1,0 +1,63 @@
+"""What programs and files of release 1.1.0 rely on. The workflows are opened by the host tests."""
+
+import inspect
+import json
+import operator
+import re
+from fractions import Fraction
+
+import pytest
+import torch
+
+import tiled_video_vae as tvv
+from support import ROOT
+from tiled_video_vae.cli import parser
+
+FOLDER = ROOT / "tests" / "released" / "1.1.0"
+INTERFACE = json.loads((FOLDER / "python" / "interface.json").read_text())
+
+
+def test_names_and_fields():
+    assert all(hasattr(tvv, name) for name in INTERFACE["names"])
+    for name, released in INTERFACE["fields"].items():
+        kind = getattr(tvv, name)
+        assert set(released) <= set(getattr(kind, "_fields", None) or kind.__dataclass_fields__), name
+    assert list(tvv.LatentFile._fields) == INTERFACE["fields"]["LatentFile"]  # programs may unpack it
+
+
+@pytest.mark.parametrize("name", INTERFACE["calls"])
+def test_a_call_has_gained_only_optional_arguments_at_its_end(name):
+    released = INTERFACE["calls"][name]
+    parameters = inspect.signature(operator.attrgetter(name)(tvv)).parameters.values()
+    found = [
+        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)] for each in parameters
+    ]
+    assert found[: len(released)] == released
+    assert all(default is not None for _, _, default in found[len(released) :])
+
+
+@pytest.mark.parametrize("command", INTERFACE["flags"])
+def test_a_command_has_its_flags(command, capsys):
+    with pytest.raises(SystemExit):
+        parser().parse_args([command, "--help"])
+    assert set(INTERFACE["flags"][command]) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+
+
+def test_a_latent_of_format_version_2_opens_whole():
+    found = tvv.read_latent(FOLDER / "with_audio.latent")
+    assert torch.equal(found.samples, torch.arange(192.0).view(1, 16, 3, 2, 2) / 192)
+    assert torch.equal(found.audio, torch.arange(24.0).view(1, 2, 3, 4))
+    assert found.facts == tvv.ClipFacts(
+        frames=6,
+        width=14,
+        height=12,
+        frame_rate=Fraction(24000, 1001),
+        pixel_aspect=Fraction(4, 3),
+        start_seconds=Fraction(1, 2),
+        colour_primaries="bt2020",
+        colour_transfer="arib-std-b67",
+        colour_matrix="bt2020nc",
+        colour_range="tv",
+        family="Wan 2.1",
+        latent_values="raw",
+    )
