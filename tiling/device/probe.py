@@ -1,4 +1,4 @@
-"""Timing the kernels on the real device, for about a second."""
+"""Timing the kernels on the real device, for about half a second."""
 
 import math
 import time
@@ -17,7 +17,7 @@ from ..ops.norm import NormSiLU
 from .machine import MIB, Machine, Rate
 from .memory import synchronize
 
-_SECONDS = 0.9  # no new round starts after this
+_SECONDS = 0.4  # no new round starts after this
 _MAX_ROUNDS = 30
 
 
