@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 
 from .commands import check, decode, demo, encode, inspect, plan
 from .errors import TiledVAEError, TiledVAEWarning
+from .notices import Audience
 
 _COMMANDS = {"demo": demo, "encode": encode, "decode": decode, "plan": plan, "inspect": inspect, "check": check}
 _JSON_HELP = "Print the result, the plan's figures and the warnings as one JSON object. All else goes to stderr."
@@ -40,8 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.simplefilter("ignore", TiledVAEWarning)  # they are printed with the plan
             result = _COMMANDS[args.command].run(args)
     except TiledVAEError as error:
-        print(f"error: {error}", file=sys.stderr)
-        result = {"ok": False, "error": str(error), "error_class": type(error).__name__}
+        message = error.text(Audience.COMMAND_LINE)
+        print(f"error: {message}", file=sys.stderr)
+        result = {"ok": False, "error": message, "error_class": type(error).__name__}
     except KeyboardInterrupt as stop:
         with suppress(OSError):  # the terminal has hung up
             print("Cancelled.", file=sys.stderr)

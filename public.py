@@ -1,10 +1,10 @@
 """The names that `import tiled_video_vae` offers, apart from the two that need PyAV."""
 
 # ruff: noqa: F401
+from .conversions.latents import LatentFile, read_latent, write_latent
 from .conversions.result import FileResult
 from .errors import BudgetError, FileError, InputError, PrecisionError, TiledVAEError, TiledVAEWarning
 from .media.facts import ClipFacts
-from .media.latents import LatentFile, read_latent, write_latent
 from .tiling.planning.plan import Plan
 from .tiling.settings import Tiling
 from .vae.for_diffusers import for_diffusers

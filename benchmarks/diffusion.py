@@ -18,9 +18,10 @@ from support.models import distance, latent
 from tiled_video_vae import Tiling
 from tiled_video_vae.measuring.measure import measure, timed
 from tiled_video_vae.tiling.graph.span import size_of
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.loading import DTYPES, usable_device
 from tiled_video_vae.vae.source import Sink
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 JOBS = [("decode", (121, 704, 1280), 8), ("decode", (121, 704, 1280), 2), ("stream", (481, 1088, 1920), 3)]
 MAX_FLOPS_RATIO, MAX_ELEMENTS = 1.12, 2**30

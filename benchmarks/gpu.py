@@ -25,9 +25,11 @@ from tiled_video_vae.measuring.measure import measure, timed
 from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.tiling.device.memory import release_cache
 from tiled_video_vae.tiling.device.shortage import shortage_in
+from tiled_video_vae.tiling.kernels import triton_support
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.loading import DTYPES, usable_device
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 FAMILIES = "wan2.1", "wan2.2", "ltx2", "ltx2.3", "ltx2.5-diffusion"
 FLOAT32_LIMIT, HALF_LIMIT = 5e-4, 1.25  # the largest error; and the RMS error over the reference's own
@@ -85,8 +87,12 @@ def pixel_size(vae, cells):
 
 def triton_settings(vae):
     """By label, a function that gives a context to run in."""
-    without = {"no": lambda: mock.patch.object(abilities, "triton_works", return_value=False)}
-    return {"yes": nullcontext, **without} if abilities.describe(vae.device, vae.dtype).triton else without
+    without = {"no": lambda: mock.patch.object(triton_support, "triton_works", return_value=False)}
+    return (
+        {"yes": nullcontext, **without}
+        if triton_support.with_triton(abilities.describe(vae.device, vae.dtype)).triton
+        else without
+    )
 
 
 def errors(result, truth, limit=1):

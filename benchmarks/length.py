@@ -18,10 +18,11 @@ import common
 from support.comfyui import installations
 from support.server import node, prompt_for, running
 from tiled_video_vae import cli
+from tiled_video_vae.conversions.frames import HeldFrames
+from tiled_video_vae.conversions.parts import record
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes
 from tiled_video_vae.media.formats import Encoding
-from tiled_video_vae.media.recording import Film, record
 from tiled_video_vae.media.sound import Sound
 
 FRAMES, HEIGHT, WIDTH = (162, 1620), 190, 254
@@ -36,11 +37,13 @@ def peak_bytes(process="self"):
 def write_clip(path, frames):
     pictures = (moving_shapes(27, HEIGHT, WIDTH, seed=0).movedim(0, 3) + 1) / 2
 
-    def decode(runs):
-        yield from (pictures[number % 27] for run in runs for number in range(frames)[run.frames])
+    class Looped(HeldFrames):
+        def read(self, runs):
+            yield from (pictures[number % 27] for run in runs for number in range(frames)[run.frames])
 
-    film = Film(1, frames, Encoding(Fraction(24)), "", decode, lambda run: 1)
-    record(path, film, path.with_suffix(".parts"), Sound(torch.randn(2, frames * 2000) / 10, 48000))
+    looped = Looped(pictures[:1].expand(frames, -1, -1, -1))
+    sound = Sound(torch.randn(2, frames * 2000) / 10, 48000)
+    record(path, looped, Encoding(Fraction(24)), path.with_suffix(".parts"), sound)
 
 
 def by_commands(video):

@@ -17,8 +17,9 @@ from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.tiling.planning.plan import Segment
 from tiled_video_vae.vae.decoding import Latents
 from tiled_video_vae.vae.encoding import Pixels
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.source import Sink
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 WAN_720P, WAN_22, LTX_1080P = (81, 720, 1280), (121, 704, 1280), (121, 1088, 1920)
 ROOMY = ("wan2.1", "decode", WAN_720P, 4)

@@ -10,9 +10,10 @@ from common import GIB
 from memory import count
 from tiled_video_vae import Tiling
 from tiled_video_vae.vae.decoding import Latents
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.source import Sink
-from tiled_video_vae.vae.synthetic import RELEASED, narrowed, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 REPORTED_GB = {1: 3.3, 2: 5.5, 4: 10.4, 8: 19.7}  # by stable-diffusion.cpp, for these tiles
 
@@ -20,7 +21,7 @@ REPORTED_GB = {1: 3.3, 2: 5.5, 4: 10.4, 8: 19.7}  # by stable-diffusion.cpp, for
 def main():
     latent = torch.randn(1, 128, 17, 16, 16, generator=torch.Generator().manual_seed(0))
     released = random_vae(RELEASED["ltx2.3"], "meta", torch.bfloat16)
-    narrow = random_vae(narrowed(RELEASED["ltx2.3"], 16), "cpu", torch.float32)
+    narrow = random_vae(RELEASED["ltx2.3"].narrowed(16), "cpu", torch.float32)
     source, sink = Latents(released.layout, latent, released.conditioning()), Sink(stream=True)
     untiled_flops, untiled = count(released.job(source, sink, ONE_TILE)).flops, narrow.decode(latent, ONE_TILE)
     common.print_header(

@@ -19,16 +19,17 @@ import torch
 import common
 from common import GIB, MIB
 from tiled_video_vae import Tiling
+from tiled_video_vae.conversions.parts import part_frames, shares_of
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.media.formats import FORMATS, Encoding
 from tiled_video_vae.media.latent_file import write_slabs
-from tiled_video_vae.media.recording import part_frames, shares_of
 from tiled_video_vae.media.video_writer import write_pictures
 from tiled_video_vae.tiling.graph.graph import work_of
 from tiled_video_vae.tiling.planning.stretches import stretches
 from tiled_video_vae.vae.decoding import Latents, placeholder
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.source import Sink
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 # The least that the layers' reach allows for the last frame, frames 40 to 50, and a 256 px square.
 LEAST_SHARES = {
@@ -83,7 +84,9 @@ def host():
     for host_gib in None, 8, 4, 2:
         source = Latents(vae.layout, placeholder(shape), vae.conditioning())
         job = vae.job(source, Sink(torch.device("cpu"), stream=True), Tiling(2, host_gib=host_gib))
-        plans = [job._plan_from(box) for box in stretches(source.box, job.plan.stretch_frames or source.frames)]
+        plans = [
+            job.plan_for(source.items, box) for box in stretches(source.box, job.plan.stretch_frames or source.frames)
+        ]
         flops = sum(plan.flops for plan in plans)
         unlimited = unlimited or flops
         working, held = (max(getattr(plan, name) for plan in plans) / GIB for name in ("working_bytes", "host_bytes"))

@@ -29,9 +29,10 @@ from support.models import METADATA, clip, distance, image_to_video, latent, rel
 from tiled_video_vae import BudgetError, Tiling, load
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.measuring.measure import measure, timed
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.loading import DTYPES, opened, usable_device
 from tiled_video_vae.vae.repeated_frames import repeated_frames_in
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 KINDS = "decode", "encode", "image-to-video"
 IMAGE_TO_VIDEO_SIZE = 81, 64, 96  # for Wan 2.1 alone: the other families' nodes encode no grey frames

@@ -13,17 +13,20 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..measuring.measure import measure
-from ..tiling.device import records, speeds
+from ..tiling.device import records
 from ..tiling.device.abilities import describe
 from ..tiling.device.machine import MIB, Machine
+from ..tiling.kernels import speeds
+from ..tiling.kernels.triton_support import with_triton
 from ..tiling.settings import Tiling
 from ..vae.decoding import Latents
 from ..vae.encoding import Pixels
 from ..vae.families.layout import Layout
+from ..vae.families.registry import RELEASED
 from ..vae.job import ONE_TILE, Job
 from ..vae.loading import DTYPES, default_dtype, usable_device
 from ..vae.source import Sink, Source
-from ..vae.synthetic import RELEASED, random_vae
+from ..vae.synthetic import random_vae
 from ..vae.video_vae import VideoVAE
 from . import data, options
 
@@ -67,7 +70,7 @@ def run(args: Namespace) -> data.Data:
     dtype = DTYPES.get(args.precision) or default_dtype(device)
     tf32 = device.type == "cuda" and dtype == torch.float32 and torch.backends.cudnn.allow_tf32
     limit = _TF32_LIMIT if tf32 else _LIMITS[dtype]
-    report = list(_report(describe(device, dtype, args.kernels != "plain")))
+    report = list(_report(with_triton(describe(device, dtype, args.kernels != "plain"))))
     print(*report, sep="\n")
     print(f"Random weights, narrowed. Error: relative RMS against one float32 tile on the CPU, limit {limit:g}.\n")
     print(f"{'':42}{'error':>9}{'planned':>13}{'measured':>13}")

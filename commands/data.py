@@ -5,6 +5,7 @@ from typing import Any
 
 from ..conversions.result import FileResult
 from ..media.facts import ClipFacts
+from ..notices import Audience, note_texts, warning_texts
 from ..tiling.planning.plan import Plan
 
 Data = dict[str, Any]
@@ -24,8 +25,8 @@ _FIGURES = (
 def of_plan(plan: Plan) -> Data:
     figures = {name: getattr(plan, name) for name in _FIGURES}
     figures |= {"device": str(plan.device), "precision": str(plan.dtype).removeprefix("torch.")}
-    notes = [note for note in plan.notes if note not in plan.warnings]
-    return {"plan": figures, "notes": notes, "warnings": list(plan.warnings)}
+    notes = note_texts(plan.notices, Audience.COMMAND_LINE)
+    return {"plan": figures, "notes": notes, "warnings": warning_texts(plan.notices, Audience.COMMAND_LINE)}
 
 
 def of_facts(facts: ClipFacts) -> Data:

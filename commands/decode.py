@@ -6,9 +6,9 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from ..conversions.decoding import decode_file
+from ..conversions.latents import UNMARKED_SCALE
+from ..conversions.ranks import RANK_LOST, joined, local_rank
 from ..media.formats import FORMATS, NAMES, QUALITIES
-from ..media.latents import UNMARKED_SCALE
-from ..media.team import RANK_LOST, joined, local_rank
 from . import data, options
 
 _PASSED_ON = "format quality frame_rate audio first_number key latent_values timestep noise_scale seed frames crop"
@@ -85,10 +85,10 @@ def _decode(args: Namespace, output: Path) -> data.Data | None:
         resumed.append(text)
         options.print_now(text)
 
-    with joined(vae.device) as team, options.progress_bar("Decoding") as progress:
-        settings |= {"progress": progress, "on_plan": options.print_now, "on_resume": on_resume}
+    with joined(vae.device) as ranks, options.progress_bar("Decoding") as progress:
+        settings |= {"progress": progress, "on_plan": options.print_plan, "on_resume": on_resume}
         result = decode_file(vae, args.latent, output, tiling, across_ranks=True, **settings)
-    if team.rank:
+    if ranks.rank:
         return None
     print(f"Wrote {output}: {result.facts.frames} frames at {float(result.facts.frame_rate or 0):g} per second")
     return data.of_result(result) | {"resumed": bool(resumed)}

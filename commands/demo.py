@@ -16,6 +16,8 @@ from ..media.facts import ClipFacts
 from ..media.formats import FORMATS, Encoding
 from ..media.video_reader import VideoReader
 from ..media.video_writer import write_pictures
+from ..notices import Audience, Notice, note_texts, warning_texts
+from ..pixel_range import to_unit_range_
 from ..tiling.device.memory import GIB
 from ..tiling.settings import Tiling
 from ..vae.decoding import Latents
@@ -46,15 +48,14 @@ def _demonstrate(args: Namespace, output: Path) -> data.Data:
     if not 0 < args.frames <= MAX_FRAMES:
         raise InputError(f"--frames is {args.frames}. Give 1 to {MAX_FRAMES:,}.")
     vae = options.vae_from(args)
-    clip, facts, doubts = _clip(args)
-    encode, runs = Pixels(vae.layout, clip), list[data.Data]()
-    encode.warnings += doubts
-    print(
-        f"{vae.name} on {vae.device}: {clip.shape[1]} frames of {clip.shape[3]} x {clip.shape[2]}",
-        *encode.notes,
-        *encode.warnings,
-        sep="\n",
-    )
+    clip, facts, notices = _clip(args)
+    encode = Pixels(vae.layout, clip)
+    encode.notices += notices
+    warnings = warning_texts(encode.notices, Audience.COMMAND_LINE)
+    print(f"{vae.name} on {vae.device}: {clip.shape[1]} frames of {clip.shape[3]} x {clip.shape[2]}")
+    for text in *note_texts(encode.notices, Audience.COMMAND_LINE), *warnings:
+        print(text)
+    runs: list[data.Data] = []
     if many == Tiling():
         many = _many_tiles(vae, encode)
 
@@ -75,18 +76,18 @@ def _demonstrate(args: Namespace, output: Path) -> data.Data:
     panels = torch.cat([source, one_result[..., :3], many_result[..., :3]], dim=2)
     encoding = Encoding.checked(facts.frame_rate or 16)._replace(pixel_aspect=facts.pixel_aspect, tags=facts.tags)
     strip = captions(["Source", "One tile", "Many tiles"], width)
-    write_pictures(output, (torch.cat([(picture + 1) / 2, strip]) for picture in panels), encoding)
+    write_pictures(output, (torch.cat([picture, strip]) for picture in to_unit_range_(panels)), encoding)
     print(f"Wrote {output}: the source, one tile and many tiles, from left to right")
     gaps = {"latent": latent_gap, "picture": picture_gap}
-    return {"output": str(output), "runs": runs, "largest_difference": gaps, "warnings": encode.warnings}
+    return {"output": str(output), "runs": runs, "largest_difference": gaps, "warnings": warnings}
 
 
-def _clip(args: Namespace) -> tuple[Tensor, ClipFacts, list[str]]:
+def _clip(args: Namespace) -> tuple[Tensor, ClipFacts, list[Notice]]:
     """[1, F, H, W, C], its facts, and what to warn of."""
     if args.video is None:
         return moving_shapes(args.frames, 192, 256, seed=0).movedim(0, 3)[None], ClipFacts(), []
     with VideoReader(args.video, args.frames, options.colour_from(args)) as reader:
-        return reader.frames(0, reader.shape[0])[None], reader.facts, reader.notes
+        return reader.frames(0, reader.shape[0])[None], reader.facts, reader.notices
 
 
 def _many_tiles(vae: VideoVAE, encode: Pixels) -> Tiling:

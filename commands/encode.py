@@ -9,9 +9,10 @@ from typing import Any
 
 from ..conversions import folders
 from ..conversions.encoding import encode_file
+from ..conversions.ranks import is_first_rank, joined
 from ..errors import FileError, TiledVAEError
 from ..media.footage import Selection
-from ..media.team import is_first_rank, joined
+from ..notices import Audience
 from ..vae.video_vae import VideoVAE
 from . import data, options
 
@@ -52,7 +53,7 @@ def _encode(args: Namespace, vae: VideoVAE, video: Path, output: Path, named_by_
         folders.keeping_another_sources(output, video) if named_by_us else nullcontext() as kept,
         options.progress_bar("Encoding") as progress,
     ):
-        more |= {"progress": progress, "on_plan": options.print_now}
+        more |= {"progress": progress, "on_plan": options.print_plan}
         result = encode_file(vae, video, output, options.tiling_from(args), **_settings(args), **more)
     told: data.Data = data.of_result(result) | {"source": str(video)}
     if kept:
@@ -72,8 +73,8 @@ def _encode_folder(args: Namespace, target: Path) -> data.Data | None:
         raise FileError(f"{args.video} is a folder with no video and no numbered pictures. Name a file itself.")
     vae, results = options.vae_from(args), list[data.Data]()
     settings = folders.fingerprint(vae), _settings(args)
-    with joined(vae.device) as team:
-        for source, output in list(latents.items())[team.rank :: team.size]:
+    with joined(vae.device) as ranks:
+        for source, output in list(latents.items())[ranks.rank :: ranks.size]:
             result: data.Data = {"source": str(source), "output": str(output), "status": "skipped", "warnings": []}
             try:
                 if folders.stored(output, "recipe") != (recipe := folders.recipe_of(source, settings)):
@@ -81,11 +82,11 @@ def _encode_folder(args: Namespace, target: Path) -> data.Data | None:
                         "status": "encoded"
                     }
             except TiledVAEError as error:
-                result |= {"status": "failed", "error": str(error)}
-                print(f"{source} failed: {error}", file=sys.stderr)
+                result |= {"status": "failed", "error": error.text(Audience.COMMAND_LINE)}
+                print(f"{source} failed: {result['error']}", file=sys.stderr)
             results.append(result)
-        results = sorted((each for share in team.gather(results) for each in share), key=lambda each: each["source"])
-    return _summary(results, others, target) if team.rank == 0 else None
+        results = sorted((each for share in ranks.gather(results) for each in share), key=lambda each: each["source"])
+    return _summary(results, others, target) if ranks.rank == 0 else None
 
 
 def _summary(results: list[data.Data], others: list[Path], target: Path) -> data.Data:

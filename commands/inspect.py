@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
+from ..conversions.latents import SeveralLatentsError, read_latent
 from ..errors import FileError
 from ..media.latent_file import TENSOR, read_header
-from ..media.latents import CHANNELS, SeveralLatentsError, read_latent
+from ..vae.families.registry import formats_with
 from ..vae.loading import opened, read_weights, recognise
 from ..vae.video_vae import VideoVAE
 from . import data, options
@@ -35,7 +36,7 @@ def run(args: Namespace) -> data.Data:
 
 def _is_another_tools_latent(path: Path) -> bool:
     try:
-        return read_latent(path).samples.shape[1] in CHANNELS
+        return bool(formats_with(read_latent(path).samples.shape[1]))
     except FileError as error:
         return isinstance(error, SeveralLatentsError)
 

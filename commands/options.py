@@ -13,11 +13,13 @@ import torch
 from tqdm import tqdm
 
 from ..conversions.output import check_not_an_input, is_same_file
+from ..conversions.ranks import local_rank
 from ..descriptions import INPUTS
 from ..errors import InputError
 from ..media.colour import MATRICES, RANGES, Colour
 from ..media.facts import LATENT_VALUES
-from ..media.team import local_rank
+from ..notices import Audience, flag_of
+from ..tiling.planning.plan import Plan
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
 from ..vae.encoding import EXTRA_FRAMES, EXTRA_PIXELS
@@ -47,13 +49,9 @@ RUNNING = ("memory_gib", "tile_frames", "tile_size", "host_gib", *DEVICE, "laten
 def add(parser: Any, name: str, described_as: str = "", default_text: str = "", **options: Any) -> None:
     """The flag for an input, with that input's description."""
     options = _SHARED.get(name, {}) | options
-    text = re.sub(r"\b[a-z]+_[a-z_]+\b", lambda word: _flag(word[0]), INPUTS[described_as or name])
+    text = re.sub(r"\b[a-z]+_[a-z_]+\b", lambda word: flag_of(word[0]), INPUTS[described_as or name])
     default = default_text or options.get("default")
-    parser.add_argument(_flag(name), help=text if default is None else f"{text} Default: {default}.", **options)
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+    parser.add_argument(flag_of(name), help=text if default is None else f"{text} Default: {default}.", **options)
 
 
 def add_shared(parser: ArgumentParser, *names: str) -> None:
@@ -93,6 +91,10 @@ def writing_to(args: Namespace, output: Path, *inputs: Path | None) -> AbstractC
 def print_now(value: object) -> None:
     """Before long work, even into a pipe."""
     print(value, flush=True)
+
+
+def print_plan(plan: Plan) -> None:
+    print_now(plan.text(Audience.COMMAND_LINE))
 
 
 @contextmanager

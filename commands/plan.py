@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from ..errors import InputError
+from ..vae.families.registry import RELEASED
 from ..vae.loading import DTYPES, default_dtype, load, usable_device
-from ..vae.synthetic import RELEASED, random_vae
+from ..vae.synthetic import random_vae
 from . import data, options
 
 
@@ -40,5 +41,6 @@ def run(args: Namespace) -> data.Data:
         sides = [math.ceil(side / vae.space_ratio) for side in (args.height, args.width)]
         shape = [1, vae.latent_channels, math.ceil((args.frames - 1) / vae.time_ratio) + 1, *sides]
         plan = vae.plan_decode(shape, tiling, stream=args.stream)
-    print(f"{vae.name}, {'encoding' if args.encode else 'decoding'} {shape}\n{plan}")
+    print(f"{vae.name}, {'encoding' if args.encode else 'decoding'} {shape}")
+    options.print_plan(plan)
     return {"vae": vae.name, "input_shape": shape} | data.of_plan(plan)

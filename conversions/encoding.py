@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
 
-from ..errors import InputError
+from ..errors import InputError, warn_the_caller
 from ..media.colour import Colour
 from ..media.facts import ClipFacts
 from ..media.footage import Selection, footage_of
@@ -14,8 +14,9 @@ from ..media.latent_file import write_slabs
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
 from ..vae.encoding import Pixels
-from ..vae.source import Sink, check_size, warned
-from ..vae.video_vae import OnPlan, VideoVAE
+from ..vae.job import OnPlan
+from ..vae.source import Sink, check_size
+from ..vae.video_vae import VideoVAE
 from .output import check_latent_replaceable, check_not_an_input
 from .result import FileResult
 
@@ -52,8 +53,10 @@ def encode_file(
     if taken := (metadata or {}).keys() & ClipFacts.__dataclass_fields__.keys():
         raise InputError(f"metadata has the key {min(taken)!r}, which is one of the clip's facts. Rename it.")
     with footage_of(video, selection, check_size, Colour.checked(colour_matrix, colour_range)) as footage:
-        source = Pixels(vae.layout, footage, extra_frames, extra_pixels, latent_values).taken_from(footage)
-        job = vae.job(warned(source), Sink(stream=True), tiling)
+        source = Pixels(vae.layout, footage, extra_frames, extra_pixels, latent_values)
+        source.taken_from(footage.facts, footage.notices)
+        warn_the_caller(source.notices)
+        job = vae.job(source, Sink(stream=True), tiling)
         check_latent_replaceable(output)
         batch, *size, channels = source.output_shape
         shape, slabs = (batch, channels, *size), (slab.movedim(4, 1) for slab in job.stream(progress, on_plan))

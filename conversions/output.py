@@ -12,6 +12,7 @@ from ..media.atomic import explaining, mode_of, refuse_protected
 from ..media.formats import Format
 from ..media.latent_file import TENSOR, read_header
 from ..media.sequences import Numbered
+from ..notices import Notice, warning
 
 
 def is_same_file(path: Path, other: Path | str | int) -> bool:
@@ -40,7 +41,7 @@ def check_latent_replaceable(path: Path) -> None:
     _check_kind(path, kinds.SAFETENSORS if path.resolve().suffix.lower() == ".latent" else None, (".latent",))
 
 
-def check_video_replaceable(path: Path, form: Format, first_number: int = 1, frames: int = 0) -> list[str]:
+def check_video_replaceable(path: Path, form: Format, first_number: int = 1, frames: int = 0) -> list[Notice]:
     """Returns a warning if pictures of an earlier sequence will stay."""
     if not form.is_sequence:
         _check_kind(path, form.kind, form.suffixes)
@@ -58,7 +59,9 @@ def check_video_replaceable(path: Path, form: Format, first_number: int = 1, fra
             refuse_protected(each)
             _check_kind(each, form.kind, form.suffixes)
     stale = [pictures.path(number).name for number in present if number not in written]
-    return [f"{len(stale)} earlier pictures of that name stay, from {stale[0]} to {stale[-1]}."] if stale else []
+    if not stale:
+        return []
+    return [warning(f"{len(stale)} earlier pictures of that name stay, from {stale[0]} to {stale[-1]}.")]
 
 
 def _check_kind(path: Path, wanted: str | None, suffixes: tuple[str, ...]) -> None:

@@ -11,6 +11,7 @@ from av.video.reformatter import ColorRange
 from torch import Tensor
 
 from ..errors import FileError, check_choice
+from ..notices import Notice, naming, warning
 from .facts import ClipFacts
 from .tags import HDR_TRANSFERS, LUMA_WEIGHTS, MATRIX_TAGS, PRIMARIES_TAGS, TRANSFER_TAGS, name_of
 
@@ -40,18 +41,21 @@ class Converter:
     def __init__(self, first: av.VideoFrame, asked: Colour, by_comfyui: bool) -> None:
         """Errors are phrased to follow the file's name."""
         self.width, self.height, self.asked = first.width, first.height, asked
-        self.notes, self.guess = list[str](), "bt601"
+        self.notices: list[Notice] = []
+        self.guess = "bt601"
         primaries, transfer = name_of(first.color_primaries, PRIMARIES_TAGS), name_of(first.color_trc, TRANSFER_TAGS)
         if transfer == "linear" and first.format.is_rgb:  # FFmpeg says so of every EXR, and of its own DPX
             transfer = None
         self.facts = ClipFacts(colour_primaries=primaries, colour_transfer=transfer)
         if transfer in HDR_TRANSFERS:
-            self.notes.append(f"The video is HDR, and is read without tone mapping. {_TAGS_KEPT} look flat.")
+            self.notices.append(warning(f"The video is HDR, and is read without tone mapping. {_TAGS_KEPT} look flat."))
         elif primaries in ("bt2020", "smpte431", "smpte432"):
-            self.notes.append(f"The video has a wide gamut, which is not converted. {_TAGS_KEPT} look paler.")
+            self.notices.append(
+                warning(f"The video has a wide gamut, which is not converted. {_TAGS_KEPT} look paler.")
+            )
         if "pf" in first.format.name:
-            self.notes.append(
-                "The pictures hold floats. They are clipped to 0 to 1, and not converted from linear light."
+            self.notices.append(
+                warning("The pictures hold floats. They are clipped to 0 to 1, and not converted from linear light.")
             )
         if not _is_yuv(first):
             return
@@ -61,16 +65,21 @@ class Converter:
             if first.colorspace > 7:
                 raise FileError(
                     f"has a colour matrix that this pack does not convert (number {first.colorspace}, such as YCgCo "
-                    "or ICtCp). Export it in BT.709, or set colour_matrix (--colour-matrix) if the tag is wrong."
+                    "or ICtCp).",
+                    naming("colour_matrix", "Export it in BT.709, or set {} if the tag is wrong."),
                 )
             self.guess, reason = _guess(first, by_comfyui)
-            self.notes.append(
-                f"The video has no colour matrix tag, so {self.guess} is assumed, {reason}. "
-                "colour_matrix (--colour-matrix) overrides it."
+            self.notices.append(
+                warning(
+                    f"The video has no colour matrix tag, so {self.guess} is assumed, {reason}.",
+                    naming("colour_matrix", "{} overrides it."),
+                )
             )
         if not asked.range and first.color_range == ColorRange.UNSPECIFIED and not _is_full(first):
-            self.notes.append(
-                "The video has no range tag, so limited is assumed. colour_range (--colour-range) overrides it."
+            self.notices.append(
+                warning(
+                    "The video has no range tag, so limited is assumed.", naming("colour_range", "{} overrides it.")
+                )
             )
 
     def _coding(self, frame: av.VideoFrame) -> tuple[str | None, bool]:

@@ -61,11 +61,6 @@ class ClipFacts:
         usual = Tags(matrix="bt2020nc" if self.colour_primaries == "bt2020" else "bt709")
         return Tags(*(tag or default for tag, default in zip(found, usual, strict=True)))
 
-    @staticmethod
-    def usual_rate(latent_channels: int) -> Fraction:
-        """Of a family's models."""
-        return Fraction(16 if latent_channels == 16 else 24)
-
     def as_metadata(self) -> dict[str, str]:
         return {_VERSION_KEY: _VERSION} | {name: str(value) for name, value in self.known().items() if value}
 

@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..errors import InputError
+from ..notices import Notice, note, warning
+from ..pixel_range import to_signed_range_
 from .colour import Colour
 from .facts import ClipFacts
 from .rates import checked_rate, is_same_rate
@@ -60,7 +62,8 @@ class Footage:
         """`picture(n)` is [H, W, C] in [0, 1]. `seconds` are the pictures' times where they are unevenly spaced, and
         each of `repeated_pictures` equals the one before."""
         self._repeated_pictures = repeated_pictures
-        self._picture, self.notes, self.warnings = picture, list[str](), list[str]()
+        self._picture = picture
+        self.notices: list[Notice] = []
         rate = facts.frame_rate or (checked_rate(selection.frame_rate) if selection.frame_rate else None)
         self._time: Callable[[int], Any] = seconds.__getitem__ if seconds else (1 / (rate or Fraction(1))).__mul__
         lo, hi = (bisect.bisect_left(range(shape[0]), end - _SLACK_SECONDS, key=self._time) for end in trim)
@@ -69,7 +72,9 @@ class Footage:
         self._sources = range(lo, hi)[selection.first_frame :]
         self._step, count = self._retimed(rate, selection.frame_rate, bool(seconds))
         if selection.frame_count > count:
-            self.warnings.append(f"There are only {count} of the {selection.frame_count} frames that were asked for.")
+            self.notices.append(
+                warning(f"There are only {count} of the {selection.frame_count} frames that were asked for.")
+            )
         size = self._fit(shape[1], shape[2], selection)
         self.shape = min(count, selection.frame_count or count), *size, shape[3]
         if seconds and not self._step and 1 < self.shape[0] < shape[0]:  # the average of the frames that are taken
@@ -84,7 +89,9 @@ class Footage:
         if not (asked and rate) or (is_same_rate(asked, rate) and not uneven):
             return None, len(self._sources)
         step = 1 / checked_rate(asked)
-        self.notes.append(f"From {float(rate):.6g} to {float(asked):.6g} frames per second, by the nearest frame.")
+        self.notices.append(
+            note(f"From {float(rate):.6g} to {float(asked):.6g} frames per second, by the nearest frame.")
+        )
         seconds = self._time(self._sources[-1]) - self._time(self._sources[0]) + 1 / rate
         return step, max(1, round(seconds / step))
 
@@ -94,11 +101,15 @@ class Footage:
         self._scaled = max(1, round(height * scale)), max(1, round(width * scale))
         size = asked.height or self._scaled[0], asked.width or self._scaled[1]
         if scale != 1:
-            self.notes.append(f"Scaled from {width} x {height} to {self._scaled[1]} x {self._scaled[0]} pixels.")
+            self.notices.append(
+                note(f"Scaled from {width} x {height} to {self._scaled[1]} x {self._scaled[0]} pixels.")
+            )
         if size != self._scaled:
-            self.warnings.append(
-                f"Cropped from {self._scaled[1]} x {self._scaled[0]} to {size[1]} x {size[0]} pixels, around the "
-                "centre. Give only a width or a height to keep the whole picture."
+            self.notices.append(
+                warning(
+                    f"Cropped from {self._scaled[1]} x {self._scaled[0]} to {size[1]} x {size[0]} pixels, around the "
+                    "centre. Give only a width or a height to keep the whole picture."
+                )
             )
         return size
 
@@ -109,7 +120,7 @@ class Footage:
             if self._last is None or self._last[0] != number:
                 self._last = number, self._sized(self._picture(number))
             target.copy_(self._last[1])
-        return result.mul_(2).sub_(1)
+        return to_signed_range_(result)
 
     @property
     def repeated_frames(self) -> list[int]:
@@ -157,5 +168,5 @@ def footage_of(
     with VideoReader(path, most, colour, trim[1], on_frame) as reader:
         facts = replace(reader.facts, frame_rate=reader.frame_rate or rate_of_pictures)
         footage = Footage(reader.picture, reader.shape, facts, selection, reader.seconds, trim, reader.repeated_frames)
-        footage.warnings[:0] = reader.notes
+        footage.notices = reader.notices + footage.notices
         yield footage

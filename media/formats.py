@@ -8,6 +8,7 @@ from typing import NamedTuple
 import av
 
 from ..errors import InputError, check_choice
+from ..notices import Notice, warning
 from . import kinds
 from .rates import checked_rate
 from .sequences import Numbered
@@ -100,20 +101,26 @@ class Encoding(NamedTuple):
         """The host memory that writing takes. For H.264 and H.265, it is mostly look-ahead and reference frames."""
         return 32 * 2**20 + self.form.encoder_bytes_per_pixel * height * width
 
-    def warnings(self, height: int, width: int) -> list[str]:
+    def warnings(self, height: int, width: int) -> list[Notice]:
         """What a clip of this size loses. One that cannot be written is refused."""
         if self.format == "h265" and (width < 64 or height < 16):  # x265 corrupts memory on narrower pictures
             raise InputError(f"H.265 needs at least 64 x 16 pixels, not {width} x {height}. Choose another format.")
-        found = []
+        notices = []
         if self.alpha and not self.form.has_alpha:
-            found.append(
-                f"The alpha channel is left out: {self.form.label} has none. ProRes, FFV1, PNG and EXR keep it."
+            notices.append(
+                warning(
+                    f"The alpha channel is left out: {self.form.label} has none. ProRes, FFV1, PNG and EXR keep it."
+                )
             )
         if self.format == "h264" and self.tags.transfer in HDR_TRANSFERS:
-            found.append("The clip is HDR, and H.264's 8 bits may show bands. The other formats have 10 or more.")
+            notices.append(
+                warning("The clip is HDR, and H.264's 8 bits may show bands. The other formats have 10 or more.")
+            )
         if self.format in ("ffv1", "exr") and self.pixel_aspect not in (None, 1):
-            found.append(f"The clip's pixels are not square ({self.pixel_aspect}), which this file will not say.")
-        return found
+            notices.append(
+                warning(f"The clip's pixels are not square ({self.pixel_aspect}), which this file will not say.")
+            )
+        return notices
 
     def pixel_format(self, height: int, width: int) -> str:
         """Subsampled chroma needs even sides."""

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ..errors import InputError
+from ..notices import Notice, note
 from .formats import Encoding
 from .rates import is_same_rate
 from .sequences import Numbered, sequence_at
@@ -26,7 +27,8 @@ class Earlier:
     """A video that a new one follows. It is checked here, before any work."""
 
     def __init__(self, path: Path, height: int, width: int, rate: Fraction) -> None:
-        self.path, self.notes = path, list[str]()
+        self.path = path
+        self.notices: list[Notice] = []
         with VideoReader(path) as reader:
             (self.frames, *size, _), found = reader.shape, reader.frame_rate or rate
             self.is_plain = reader.is_upright and not sequence_at(path)
@@ -46,7 +48,7 @@ class Earlier:
         if self.is_plain and _form(self.path) == _form(part) and stored_size(self.path)[0] == len(_order(self.path)):
             yield self.path
             return
-        self.notes.append("The earlier video is in another format, so it was encoded again.")
+        self.notices.append(note("The earlier video is in another format, so it was encoded again."))
         with tempfile.TemporaryDirectory(dir=part.parent) as folder, VideoReader(self.path) as reader:
             write_pictures(Path(folder, "earlier"), reader.pictures(), encoding)
             yield Path(folder, "earlier")

@@ -29,6 +29,10 @@ class Sound(NamedTuple):
     waveform: Tensor  # [channels, samples]
     sample_rate: int
 
+    def after(self, seconds: Fraction) -> "Sound":
+        """Return the sound without its first so many seconds."""
+        return Sound(self.waveform[:, round(seconds * self.sample_rate) :], self.sample_rate)
+
     def heard(self, seconds: Fraction) -> "Sound":
         """The part that the picture lasts for. Only that has to be sound."""
         if len(self.waveform) not in LAYOUTS or self.sample_rate < 1:

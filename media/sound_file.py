@@ -9,6 +9,7 @@ from typing import Any
 import av
 
 from ..errors import FileError, InputError
+from ..notices import Notice, note, warning
 from .formats import Encoding
 from .sound import Clock, EncodedTrack, decoded, layout_of, picture_start, readable_tracks
 from .timecode import advanced, timecode_of
@@ -25,7 +26,9 @@ class SoundFile:
     def __init__(
         self, path: Path, encoding: Encoding, in_source: tuple[Fraction, Fraction], start: Fraction, seconds: Fraction
     ) -> None:
-        self.path, self.seconds, self.notes, self.warnings = path, seconds, list[str](), list[str]()
+        self.path = path
+        self.seconds = seconds
+        self.notices: list[Notice] = []
         with demuxer(path, "a sound or video file") as container:
             video, tracks, timecode = moving_picture(container), readable_tracks(container), timecode_of(container)
             if not (tracks or timecode):
@@ -36,11 +39,17 @@ class SoundFile:
             self.timecode = timecode and advanced(timecode, rate, self.start, encoding.rate)
             self._check(tracks, encoding)
             if unread := len(container.streams.audio) - len(tracks):
-                self.warnings.append(f"{unread} of the sound tracks of {path.name} cannot be read, and are left out.")
+                self.notices.append(
+                    warning(f"{unread} of the sound tracks of {path.name} cannot be read, and are left out.")
+                )
             if tracks and 0 < length < self.start + seconds - Fraction(1, 10):
-                self.warnings.append(f"{path.name} ends {float(self.start + seconds - length):.1f} s before the video.")
-            self.notes += [f"The sound starts {float(self.start):.3f} s into {path.name}."] * bool(self.start)
-            self.warnings += [f"{path.name} has a timecode, but no sound."] * (not tracks)
+                self.notices.append(
+                    warning(f"{path.name} ends {float(self.start + seconds - length):.1f} s before the video.")
+                )
+            if self.start:
+                self.notices.append(note(f"The sound starts {float(self.start):.3f} s into {path.name}."))
+            if not tracks:
+                self.notices.append(warning(f"{path.name} has a timecode, but no sound."))
 
     def _check(self, tracks: list[av.AudioStream], encoding: Encoding) -> None:
         form = encoding.form
@@ -53,7 +62,7 @@ class SoundFile:
                     f"{self.path} has {stream.channels} channels of {codec}, which cannot go with {form.label}. "
                     "Write a .mov or .mkv file, or mix it down."
                 )
-            self.notes.append(f"Its {codec} sound is encoded as {form.sound_codec}, to go with {form.label}.")
+            self.notices.append(note(f"Its {codec} sound is encoded as {form.sound_codec}, to go with {form.label}."))
 
     def tracks(self, container: av.container.OutputContainer, encoding: Encoding) -> list[Any]:
         made: list[Any] = []

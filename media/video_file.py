@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import av
 
 from ..errors import FileError
+from ..notices import Notice, naming, warning
 from . import kinds
 from .colour import UNTAGGED, is_transparent
 from .rates import as_standard
@@ -138,7 +139,7 @@ class Survey(NamedTuple):
     pixel_aspect: Fraction  # width over height, as stored
     transparent: bool
     by_comfyui: bool
-    notes: list[str]
+    notices: list[Notice]
     seconds: list[float]  # from the first frame to each, if they are unevenly spaced
     repeated_frames: frozenset[int]  # each equals the one before
 
@@ -165,7 +166,7 @@ def survey(path: Path, max_frames: int, max_seconds: float, on_frame: Callable[[
     if pictures := sequence_at(path):
         return _survey_pictures(path, pictures.files()[:max_frames], on_frame)
     with opened(path) as file:
-        first, times, transparent, notes = None, list[Any](), False, []
+        first, times, transparent, notices = None, list[Any](), False, []
         repeats = _Repeats()
         for frame in itertools.islice(file.frames(), max_frames):
             repeats.add(frame)
@@ -182,27 +183,33 @@ def survey(path: Path, max_frames: int, max_seconds: float, on_frame: Callable[[
         rate, varies = _frame_rate(file, times, frame.duration)
         rate = rate and as_standard(rate)
         if first.interlaced_frame:
-            notes.append(
-                f"{path.name} is interlaced, and is encoded as it is. Deinterlace it first, or motion will comb."
+            notices.append(
+                warning(
+                    f"{path.name} is interlaced, and is encoded as it is. Deinterlace it first, or motion will comb."
+                )
             )
         if len(times) < max_frames and stated - read > max(0.1, 1.5 / (rate or 1)):
-            notes.append(
-                f"{path.name} is cut short: it holds {read:.2f} of the {stated:.2f} s that it should. The "
-                f"{len(times)} frames that are there are used; copy or export it again to get the rest."
+            notices.append(
+                warning(
+                    f"{path.name} is cut short: it holds {read:.2f} of the {stated:.2f} s that it should. The "
+                    f"{len(times)} frames that are there are used; copy or export it again to get the rest."
+                )
             )
         elif file.damaged:
-            notes.append(f"{path.name} is damaged, and some frames show it. Copy or export it again.")
+            notices.append(warning(f"{path.name} is damaged, and some frames show it. Copy or export it again."))
         if varies and rate:
-            notes.append(
-                "The frame rate varies, so its average is used: every frame and the duration are "
-                "kept. Set frame_rate (--frame-rate) to resample it to an even one."
+            notices.append(
+                warning(
+                    "The frame rate varies, so its average is used: every frame and the duration are kept.",
+                    naming("frame_rate", "Set {} to resample it to an even one."),
+                )
             )
         by_comfyui = bool({"prompt", "workflow"} & {key.lower() for key in file.container.metadata})
         aspect = stream.sample_aspect_ratio or Fraction(1)
         seconds = [float((time - times[0]) * stream.time_base) for time in times] if varies else []
         uneven = seconds if seconds == sorted(seconds) else []  # a spliced stream's clock starts again
         return Survey(
-            first, len(times), rate, aspect, transparent, by_comfyui, notes, uneven, frozenset(repeats.frames)
+            first, len(times), rate, aspect, transparent, by_comfyui, notices, uneven, frozenset(repeats.frames)
         )
 
 
@@ -220,7 +227,11 @@ def _survey_pictures(path: Path, files: list[Path], on_frame: Callable[[], None]
             )
         transparent = transparent or is_transparent(frame)
     return found._replace(
-        frames=len(files), frame_rate=None, transparent=transparent, notes=[], repeated_frames=frozenset(repeats.frames)
+        frames=len(files),
+        frame_rate=None,
+        transparent=transparent,
+        notices=[],
+        repeated_frames=frozenset(repeats.frames),
     )
 
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from ..errors import FileError
+from ..notices import warning
+from ..pixel_range import to_signed_range_
 from .colour import Colour, Converter
 from .video_file import frames_of, survey
 
@@ -33,8 +35,8 @@ class VideoReader:
         try:
             self._converter = Converter(found.first, colour or Colour(), found.by_comfyui)
         except FileError as error:
-            raise FileError(f"{path} {error}") from None
-        self.path, self.frame_rate, self.notes = path, found.frame_rate, found.notes + self._converter.notes
+            raise error.about(path) from None
+        self.path, self.frame_rate, self.notices = path, found.frame_rate, found.notices + self._converter.notices
         self.seconds, self._on_frame = found.seconds, on_frame
         self.repeated_frames = found.repeated_frames
 
@@ -45,7 +47,7 @@ class VideoReader:
         self._flipped = [axis for axis, sign in enumerate((b, c) if self._transposed else (d, a)) if sign < 0]
         self.is_upright = not (self._transposed or self._flipped)  # as it is stored
         if 1 < math.degrees(math.atan2(abs(b), abs(a))) < 89:
-            self.notes.append("The video is to be shown tilted, and is turned by whole right angles only.")
+            self.notices.append(warning("The video is to be shown tilted, and is turned by whole right angles only."))
         size = found.first.height, found.first.width
         height, width = size[::-1] if self._transposed else size
         self.pixel_aspect = 1 / found.pixel_aspect if self._transposed else found.pixel_aspect
@@ -64,7 +66,7 @@ class VideoReader:
         result = torch.empty(hi - lo, *self.shape[1:])
         for number, target in enumerate(result, lo):
             target.copy_(self.picture(number))
-        return result.mul_(2).sub_(1)
+        return to_signed_range_(result)
 
     def pictures(self) -> Iterator[Tensor]:
         return map(self.picture, range(self.shape[0]))

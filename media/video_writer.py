@@ -16,13 +16,6 @@ from .formats import Encoding
 from .tags import LUMA_WEIGHTS, RANGE_TAGS, Tags
 
 
-def write_video(path: Path, slabs: Iterable[Tensor], frame_rate: float | Fraction, quality: str = "high") -> None:
-    """H.264, from [F, H, W, C] in [-1, 1]."""
-    write_pictures(
-        path, ((picture + 1) / 2 for slab in slabs for picture in slab), Encoding.checked(frame_rate, quality)
-    )
-
-
 def write_pictures(path: Path, pictures: Iterable[Tensor], encoding: Encoding) -> None:
     """Each is [H, W, 3 or 4] in [0, 1]. The file is opened before the first is asked for."""
     with replacing(path) as partial, muxer(partial, encoding.form.container) as container:

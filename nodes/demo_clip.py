@@ -3,8 +3,9 @@
 from comfy_api.latest import io
 
 from ..demo.shapes import moving_shapes
+from ..pixel_range import to_unit_range_
 from . import inputs
-from .progress import Bar
+from .host.progress import Bar
 
 
 class VideoVAEDemoClip(io.ComfyNode):
@@ -25,4 +26,5 @@ class VideoVAEDemoClip(io.ComfyNode):
 
     @classmethod
     def execute(cls, frames: int, width: int, height: int) -> io.NodeOutput:
-        return io.NodeOutput(moving_shapes(frames, height, width, seed=0, progress=Bar()).movedim(0, 3).add(1).div(2))
+        clip = moving_shapes(frames, height, width, seed=0, progress=Bar())
+        return io.NodeOutput(to_unit_range_(clip.movedim(0, 3)))

@@ -1,47 +1,16 @@
 """The nodes that encode: from images, and straight from a video."""
 
-import time
-from dataclasses import replace
 from typing import Any
 
-import nodes as stock_nodes
 from comfy_api.latest import io
 from torch import Tensor
 
 from ..media.colour import Colour
-from ..media.facts import ClipFacts
-from ..media.footage import Footage, Selection
-from ..tiling.settings import Tiling
-from ..vae.decoding import placeholder
-from . import inputs, reports, versions
-from .adoption import as_held, routed
-from .bounded_vae import as_image
-from .latents import marked
-from .progress import Bar
-from .reports import Report
-from .videos import footage_in
-
-_FITTING = {"extra_frames": "trim", "extra_pixels": "crop", "latent_values": "raw"}
-
-
-def _encoded(vae: Any, clip: Tensor | Footage, settings: dict[str, Any]) -> tuple[Tensor, ClipFacts, Report]:
-    """The latent, its facts, and what to show."""
-    started, fitting = time.perf_counter(), {name: settings.pop(name, usual) for name, usual in _FITTING.items()}
-    tiling = Tiling.from_inputs(**settings)
-    vae, obstacle = routed(vae, "encode", clip if isinstance(clip, Tensor) else placeholder(clip.shape))
-    if obstacle:
-        values = fitting.pop("latent_values")
-        ignored = [f"{name} = {value} is ignored." for name, value in fitting.items() if value != _FITTING[name]]
-        samples = as_held(vae, stock_nodes.VAEEncode().encode(vae, as_image(clip))[0]["samples"], "raw", values)
-        facts, doubts = (ClipFacts(), []) if isinstance(clip, Tensor) else (clip.facts, clip.warnings)
-        return (
-            samples,
-            replace(facts, latent_values=values),
-            Report((), [reports.not_tiled(obstacle), *ignored, *doubts]),
-        )
-    source = vae.pixels(clip, **fitting)
-    job = vae.job(source, tiling)
-    return job.run(Bar()).movedim(4, 1), source.facts, reports.of_job(job, started)
+from ..media.footage import Selection
+from . import inputs
+from .host import reports, versions
+from .host.encoding import encode
+from .host.videos import footage_in
 
 
 class TiledSpatialEncode(io.ComfyNode):
@@ -62,8 +31,9 @@ class TiledSpatialEncode(io.ComfyNode):
 
     @classmethod
     def execute(cls, pixels: Tensor, vae: Any, **settings: Any) -> io.NodeOutput:
-        samples, facts, report = _encoded(vae, pixels, settings)
-        return reports.with_text(report, marked(samples, facts))
+        with reports.errors_for_the_editor():
+            encoded = encode(vae, pixels, **settings)
+        return reports.with_text(encoded.report, encoded.latent)
 
 
 class TiledEncodeVideo(io.ComfyNode):
@@ -79,7 +49,8 @@ class TiledEncodeVideo(io.ComfyNode):
             inputs=[
                 *inputs.required("video", "vae"),
                 *inputs.optional("source_first_frame", "source_frame_count", "width", "height", "source_frame_rate"),
-                *inputs.optional(*_FITTING, *inputs.TILING, "host_gib", "colour_matrix", "colour_range"),
+                *inputs.optional("extra_frames", "extra_pixels", "latent_values"),
+                *inputs.optional(*inputs.TILING, "host_gib", "colour_matrix", "colour_range"),
             ],
             outputs=[
                 io.Latent.Output(tooltip="The video latent."),
@@ -95,9 +66,9 @@ class TiledEncodeVideo(io.ComfyNode):
     ) -> io.NodeOutput:
         selection = Selection(**{name: settings.pop(name, 0) for name in Selection.__dataclass_fields__})
         colour = Colour.checked(*(None if value == "auto" else value for value in (colour_matrix, colour_range)))
-        with footage_in(video, selection, colour) as (footage, sound_at):
-            samples, facts, report = _encoded(vae, footage, settings)
-            rate = facts.frame_rate or ClipFacts.usual_rate(samples.shape[1])
-            sound = sound_at(facts.start_seconds or 0, (facts.frames or footage.shape[0]) / rate)
-        audio = sound and {"waveform": sound.waveform[None], "sample_rate": sound.sample_rate}
-        return reports.with_text(report, marked(samples, facts), audio, float(rate))
+        with reports.errors_for_the_editor(), footage_in(video, selection, colour) as (footage, sound_at):
+            encoded = encode(vae, footage, **settings)
+            seconds = (encoded.facts.frames or footage.shape[0]) / encoded.frame_rate
+            sound = sound_at(encoded.facts.start_seconds or 0, seconds)
+        audio = {"waveform": sound.waveform[None], "sample_rate": sound.sample_rate} if sound else None
+        return reports.with_text(encoded.report, encoded.latent, audio, float(encoded.frame_rate))

@@ -1,6 +1,6 @@
 """The nodes' inputs. Their names and order are in users' saved workflows."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from comfy_api.latest import io
 
@@ -9,14 +9,12 @@ from ..errors import InputError
 from ..media.colour import MATRICES, RANGES
 from ..media.facts import LATENT_VALUES
 from ..media.formats import FORMATS, QUALITIES
-from ..tiling.graph.span import Size
 from ..tiling.settings import Tiling
 from ..vae.encoding import EXTRA_FRAMES, EXTRA_PIXELS
 from ..vae.network import Conditioning
-from ..vae.part import Crop, box_of
 from ..vae.source import MAX_FRAMES, MAX_SIDE_PIXELS
 from ..vae.video_vae import KERNELS, LATENT_SCALINGS
-from . import versions
+from .host import versions
 
 CATEGORY = "latent/tiled video VAE"
 PRECISIONS, DEVICES = ("auto", "bfloat16", "float16", "float32"), ("auto", "gpu", "cpu")
@@ -94,37 +92,6 @@ def required(*keys: str) -> list[Any]:
 
 def optional(*keys: str) -> list[Any]:
     return list(map(one, keys))
-
-
-class Part(NamedTuple):
-    """Those inputs, and the frames at its start that repeat an earlier video's."""
-
-    first_frame: int = 0
-    frame_count: int = 0
-    crop_x: int = 0
-    crop_y: int = 0
-    crop_width: int = 0
-    crop_height: int = 0
-    repeated_frames: int = 0
-
-    def of(self, size: Size) -> tuple[slice | None, Crop | None]:
-        """The frames and the crop, of a clip of this size."""
-        _, height, width = size
-        first, x, y = self.first_frame, self.crop_x, self.crop_y
-        lo = box_of(size, slice(first, None), None)[0].start
-        hi = box_of(size, slice(lo, lo + self.frame_count if self.frame_count else None), None)[0].stop
-        if self.repeated_frames >= hi - lo:
-            raise InputError(
-                f"repeated_frames is {self.repeated_frames}, which leaves none of the {hi - lo}. Lower it."
-            )
-        frames = slice(lo + self.repeated_frames, hi) if any(self[:2]) or self.repeated_frames else None
-        return frames, (x, y, self.crop_width or width - x, self.crop_height or height - y) if any(self[2:6]) else None
-
-
-def split(values: dict[str, Any]) -> tuple[Tiling, Part]:
-    """A node's settings."""
-    part = {name: value for name, value in values.items() if name in Part._fields}
-    return Tiling.from_inputs(**{name: value for name, value in values.items() if name not in part}), Part(**part)
 
 
 def plan_output() -> Any:

@@ -5,11 +5,14 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..conversions.latents import read_latent
 from ..errors import FileError
-from ..media.facts import ClipFacts
-from ..media.latents import read_latent
-from . import folders, inputs, latents, reports, versions
-from .reports import Report
+from ..notices import warning
+from ..vae.families.latent_format import USUAL_FRAME_RATE
+from ..vae.families.registry import likely_format
+from . import inputs
+from .host import folders, latents, reports, versions
+from .host.reports import Report
 
 
 class SaveVideoLatent(io.ComfyNode):
@@ -68,12 +71,18 @@ class LoadVideoLatent(io.ComfyNode):
     def execute(cls, latent: str, key: str = "") -> io.NodeOutput:
         if (path := folders.latent_files().get(latent)) is None:
             raise FileError(f"{latent} is not among the latents in input/ or output/. Press R, and choose again.")
-        found = read_latent(path, key or None)
-        video, doubts = found.samples.float(), found.doubts()
+        with reports.errors_for_the_editor():
+            found = read_latent(path, key or None)
+        video = found.samples.float()
+        notices = found.assumptions()
         samples = video if found.audio is None else versions.nested(video, found.audio.float())
         if found.audio is not None and samples is video:
-            doubts.append("The audio part is left out: this ComfyUI has no audio and video latents. Update it.")
-        rate = found.facts.frame_rate or ClipFacts.usual_rate(video.shape[1])
-        line = f"{list(video.shape)}{', with audio' * (samples is not video)}, {float(rate):.5g} frames per second"
+            notices.append(
+                warning("The audio part is left out: this ComfyUI has no audio and video latents. Update it.")
+            )
+        latent_format = likely_format(video.shape[1], found.facts)
+        rate = found.facts.frame_rate or (latent_format.frame_rate if latent_format else USUAL_FRAME_RATE)
+        line = f"{list(video.shape)}{'' if samples is video else ', with audio'}, {float(rate):.5g} frames per second"
         known = "\n".join(f"{name.replace('_', ' ')}: {value}" for name, value in found.facts.known().items())
-        return reports.shown(Report([line], doubts, known), latents.marked(samples, found.facts), float(rate))
+        report = Report([line], details=known).with_notices(notices)
+        return reports.shown(report, latents.marked(samples, found.facts), float(rate))

@@ -13,11 +13,8 @@ from ..descriptions import INPUTS
 from ..errors import FileError, check_choice
 from ..tiling.settings import Tiling
 from ..vae.loading import DTYPES
-from ..vae.video_vae import KERNELS, LATENT_SCALINGS
-from . import inputs, reports, versions
-from .adoption import bounded, from_file, routed
-from .bounded_vae import BoundedVAE
-from .reports import Report
+from . import inputs
+from .host import adoption, reports, versions
 
 _DEVICES = {"auto": management.vae_device, "gpu": management.get_torch_device, "cpu": lambda: torch.device("cpu")}
 
@@ -34,21 +31,6 @@ def _files() -> dict[str, Path]:
             if name.suffix.lower() in suffixes:
                 found.setdefault(name.as_posix(), folder / name)
     return dict(sorted(found.items())) | {DEMO_VAE.name: found.get(DEMO_VAE.name, DEMO_VAE)}
-
-
-def _announce(vae: BoundedVAE) -> io.NodeOutput:
-    obstacles = dict.fromkeys(filter(None, (routed(vae, verb, None)[1] for verb in ("decode", "encode"))))
-    if obstacles:
-        return reports.shown(Report(warnings=[*map(reports.not_tiled, obstacles)]), vae)
-    layout = vae.layout
-    lines = [f"{layout.name}, {str(vae.vae_dtype).removeprefix('torch.')} on {vae.device}", *layout.assumptions]
-    warnings = []
-    if vae.is_adopted and layout.output_scale > 1:
-        warnings.append(
-            "Stock nodes get its 12 channels unshuffled, as from the stock loader. For the picture, decode with "
-            "Tiled Temporal Decode, or load it with Load Tiled Video VAE."
-        )
-    return reports.shown(Report(lines, warnings), vae)
 
 
 class TiledVideoVAELoader(io.ComfyNode):
@@ -81,8 +63,8 @@ class TiledVideoVAELoader(io.ComfyNode):
             raise FileError(f"{vae_name} is not in models/vae or models/vae_approx. Put it there, or choose another.")
         check_choice("precision", precision, inputs.PRECISIONS)  # ComfyUI does not check linked values
         check_choice("device", device, inputs.DEVICES)
-        vae = from_file(path, _DEVICES[device](), DTYPES.get(precision), latent_scaling, kernels)
-        return _announce(vae)
+        vae = adoption.from_file(path, _DEVICES[device](), DTYPES.get(precision), latent_scaling, kernels)
+        return reports.shown(adoption.described(vae), vae)
 
 
 class VideoVAETiling(io.ComfyNode):
@@ -103,14 +85,5 @@ class VideoVAETiling(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, latent_scaling: str = "auto", kernels: str = "auto", **tiling: Any) -> io.NodeOutput:
-        check_choice("latent_scaling", latent_scaling, LATENT_SCALINGS)
-        check_choice("kernels", kernels, KERNELS)
-        settings, (result, obstacle) = Tiling.from_inputs(**tiling), bounded(vae)
-        if obstacle:
-            return reports.shown(Report(warnings=[reports.not_tiled(obstacle)]), vae)
-        result.tiling = settings.over(result.tiling)
-        if latent_scaling != "auto":
-            result.latent_scaling = latent_scaling
-        if kernels != "auto":
-            result.kernels = kernels
-        return _announce(result)
+        result = adoption.with_settings(vae, Tiling.from_inputs(**tiling), latent_scaling, kernels)
+        return reports.shown(adoption.described(result), result)

@@ -8,8 +8,8 @@ import torch
 import support  # noqa: F401
 from tiled_video_vae.cli import main
 from tiled_video_vae.demo import DEMO_VAE
-from tiled_video_vae.tiling.device import probe, speeds
-from tiled_video_vae.tiling.planning import planner
+from tiled_video_vae.tiling.kernels import probe, speeds
+from tiled_video_vae.tiling.planning import policy
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and so do the processes that they start
     torch.set_num_threads(max(1, torch.get_num_threads() // 2))
@@ -63,7 +63,7 @@ def nominal_speeds(request, monkeypatch):
 @pytest.fixture
 def forgetful_planner(monkeypatch):
     """For a test that changes one of the planner's constants, which a remembered plan would not follow."""
-    monkeypatch.setattr(planner, "plan", planner.plan.__wrapped__)
+    monkeypatch.setattr(policy, "within", policy.within.__wrapped__)
 
 
 @pytest.fixture

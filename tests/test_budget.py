@@ -17,10 +17,11 @@ from tiled_video_vae import BudgetError, InputError, Tiling, load
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.tiling.device.memory import GIB
-from tiled_video_vae.tiling.planning import planner
+from tiled_video_vae.tiling.planning import optimiser
 from tiled_video_vae.tiling.running import executor
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.job import ONE_TILE
-from tiled_video_vae.vae.synthetic import RELEASED, narrowed, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 EXACT = 1e-9
 KINDS = ["decode", "stream", "encode"]
@@ -78,7 +79,7 @@ def test_short_tiles_do_not_fall_to_torchs_convolution_that_copies_all_patches()
     "case", json.loads((CONFIGS / "budgets-1.0.0.json").read_text()), ids=lambda case: str([*case.values()])
 )
 def test_the_smallest_budgets_of_release_1_0_0_still_work(case):
-    dry = random_vae(narrowed(RELEASED[case["family"]], case["divisor"]), "meta", getattr(torch, case["dtype"]))
+    dry = random_vae(RELEASED[case["family"]].narrowed(case["divisor"]), "meta", getattr(torch, case["dtype"]))
     vae, tiling, (frames, height, width) = replace(dry, device=torch.device("cpu")), Tiling(case["gib"]), case["size"]
     if case["kind"] == "encode":
         plan = vae.plan_encode(
@@ -91,9 +92,9 @@ def test_the_smallest_budgets_of_release_1_0_0_still_work(case):
 
 
 def test_prepared_weights_are_capped_and_go_with_the_model(monkeypatch, forgetful_planner):
-    vae = random_vae(narrowed(RELEASED["wan2.1"], 4), "cpu", torch.float32)
+    vae = random_vae(RELEASED["wan2.1"].narrowed(4), "cpu", torch.float32)
     uncapped = vae.plan_decode((1, 16, 3, 8, 8)).prepared_bytes
-    for module in planner, executor:
+    for module in optimiser, executor:
         monkeypatch.setattr(module, "MAX_PREPARED_BYTES", uncapped // 3)
     plans = []
     vae.encode(vae.decode(latent(vae, 3, 8, 8), on_plan=plans.append), on_plan=plans.append)

@@ -17,7 +17,7 @@ from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
 from tiled_video_vae.media.latent_file import write_slabs
 from tiled_video_vae.media.video_file import VideoFile
-from tiled_video_vae.tiling.running.courier import Courier
+from tiled_video_vae.tiling.device.copier import Copier
 from tiled_video_vae.vae.synthetic import random_vae
 
 
@@ -163,7 +163,7 @@ def test_a_failed_command_says_why_and_damages_nothing(run, line, message):
 def test_check_passes_here_and_fails_on_a_faulty_backend(run, monkeypatch, device):
     text = run(f"check --family taew2_1 --device {device}")
     assert "All checks passed" in text and "Probed" in text
-    monkeypatch.setattr(Courier, "download", lambda _, target, source: target.zero_())  # which only parking uses here
+    monkeypatch.setattr(Copier, "download", lambda _, target, source: target.zero_())  # which only parking uses here
     text = run("check --family taew2_1 --device cpu --kernels plain", status=1)
     assert (
         re.findall(r"^(.*?) +\w+code .*FAILED: wrong values", text, re.MULTILINE)

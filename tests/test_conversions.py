@@ -21,6 +21,7 @@ from tiled_video_vae.conversions.folders import sources_in
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
 from tiled_video_vae.media.footage import Selection, footage_of
+from tiled_video_vae.notices import warning_texts
 from tiled_video_vae.vae.source import check_size
 
 NTSC = Fraction(24000, 1001)
@@ -58,7 +59,7 @@ def test_the_frames_that_are_taken(tmp_path, selection, trim, expected):
         assert numbers_in(footage) == numbers_in(footage) == expected
         assert footage.facts.frame_rate == (selection.frame_rate or 30)
         assert footage.facts.start_seconds == Fraction(expected[0], 30)
-        assert bool(footage.warnings) == (selection.frame_count > len(expected))
+        assert bool(warning_texts(footage.notices)) == (selection.frame_count > len(expected))
 
 
 def test_an_uneven_rate_is_resampled_by_each_frames_time(tmp_path):
@@ -81,7 +82,7 @@ def test_a_target_size_is_pillows_and_never_stretches(tmp_path, asked, size, lef
     with footage_of(tmp_path / "a.png", Selection(width=asked[0], height=asked[1]), check_size) as footage:
         found = footage.frames(0, 1)[0] * 127.5 + 127.5
     assert distance(found, torch.frombuffer(bytearray(expected.tobytes()), dtype=torch.uint8).view(32, -1, 3)) < 2
-    assert bool(footage.warnings) == bool(left)
+    assert bool(warning_texts(footage.notices)) == bool(left)
 
 
 @pytest.mark.parametrize("family", ["wan2.1", "ltx2.3", "taew2_2"])

@@ -16,27 +16,27 @@ from diffusers import LTX2VideoDiffusionDecoderModel
 import tiled_video_vae as tvv
 from support import CONFIGS
 from support.diffusion import ODD, SMALL, DiffusionReference, noise_for
-from support.files import read_video, save, save_gguf
+from support.files import read_video, save, save_gguf, write_video
 from support.models import clip, distance, latent, small_vae
-from support.plans import LateCourier, pretend, random_plan
+from support.plans import LateCopier, pretend, random_plan
 from support.references import from_tensors, randomise
 from tiled_video_vae import FileError, InputError, Tiling
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.media.latent_file import write_slabs
-from tiled_video_vae.media.video_writer import write_video
-from tiled_video_vae.tiling.device import attention_probe, probe, speeds
 from tiled_video_vae.tiling.device.abilities import describe
 from tiled_video_vae.tiling.device.machine import Rate
+from tiled_video_vae.tiling.graph.ops.noise import normal
 from tiled_video_vae.tiling.graph.span import size_of, whole
-from tiled_video_vae.tiling.ops.noise import normal
+from tiled_video_vae.tiling.kernels import attention_probe, probe, speeds
 from tiled_video_vae.tiling.running import executor
-from tiled_video_vae.tiling.running.lanes import Lanes
+from tiled_video_vae.tiling.running.steps import Steps
 from tiled_video_vae.vae.decoding import Latents
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.files.checkpoint import Checkpoint
 from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.loading import recognise
 from tiled_video_vae.vae.source import Sink
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 FAMILY, CPU = "ltx2.5-diffusion", torch.device("cpu")
 RELEASED_CONFIG = json.loads((CONFIGS / "ltx-2.5-diffusion.metadata.json").read_text())["vae"]
@@ -53,7 +53,7 @@ def reference(name):
 @pytest.mark.parametrize("name", ["small", "odd"])
 def test_seeded_tilings_give_diffusers_picture(monkeypatch, device, name, seed):
     if device == "cpu":
-        monkeypatch.setattr(executor, "courier_for", LateCourier)
+        monkeypatch.setattr(executor, "copier_for", LateCopier)
     rng, theirs = random.Random(f"{name} {seed}"), reference(name)
     vae, wide = theirs.ours(device=device), theirs.ours(torch.float64, device)
     z = latent(vae, rng.randint(2, 4), rng.randint(3, 4), rng.randint(3, 4), batch=1 + seed % 2)
@@ -150,7 +150,7 @@ def test_no_tensor_on_the_device_nears_2_to_the_31(stream, budget_gib):
     graph, axes = plan.graph, plan.request.axes(plan.wiring)
     for segment in plan.segments:
         lengths = [
-            Lanes(axis, tile, segment.values).buffer_lengths for axis, tile in zip(axes, segment.tile, strict=True)
+            Steps(axis, tile, segment.values).buffer_lengths for axis, tile in zip(axes, segment.tile, strict=True)
         ]
         for value in segment.values:
             copies = 2 if hasattr(graph.ops[value], "qkv") else 1  # keys and values are one tensor

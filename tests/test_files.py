@@ -14,7 +14,7 @@ from support import CONFIGS
 from support.files import save, save_gguf
 from support.models import FAMILIES, METADATA, clip, distance, latent, released_config, small_vae
 from support.references import REFERENCES, from_tensors, reference
-from tiled_video_vae.vae.families.wan_statistics import DEVIATIONS, MEANS
+from tiled_video_vae.vae.families.wan_latents import DEVIATIONS, MEANS
 from tiled_video_vae.vae.files import checkpoint
 
 

@@ -14,6 +14,7 @@ from support.models import distance
 from tiled_video_vae import FileError
 from tiled_video_vae.media.colour import Colour
 from tiled_video_vae.media.video_reader import VideoReader
+from tiled_video_vae.notices import warning_texts
 
 
 def noise(frames):
@@ -32,7 +33,7 @@ def read(path, colour=None):
 def test_colours_are_read_rightly(tmp_path, bits, steps, full_range, matrix):
     rgb = flat_frames(33, 51)
     frames, reader = read(save_yuv(tmp_path / "clip.mkv", rgb, bits, full_range, matrix))
-    assert distance(frames, rgb) < steps / 255 and not reader.notes
+    assert distance(frames, rgb) < steps / 255 and not warning_texts(reader.notices)
 
 
 @pytest.mark.parametrize(
@@ -41,14 +42,14 @@ def test_colours_are_read_rightly(tmp_path, bits, steps, full_range, matrix):
 def test_an_untagged_video_is_read_as_players_read_it_and_the_guess_is_told(tmp_path, size, matrix):
     rgb = flat_frames(*size)[2:4]
     frames, reader = read(save_yuv(tmp_path / "clip.mkv", rgb, matrix=matrix, tags=(2, 0)))
-    assert distance(frames, rgb) < 1.5 / 255 and f"{matrix} is assumed" in reader.notes[0]
+    assert distance(frames, rgb) < 1.5 / 255 and f"{matrix} is assumed" in warning_texts(reader.notices)[0]
 
 
 @pytest.mark.parametrize("tags", [(2, 0), (1, 1), (8, 1)], ids=["none", "wrong", "YCgCo"])
 def test_the_users_word_overrides_guesses_and_tags(tmp_path, tags):
     path = save_yuv(tmp_path / "clip.mkv", flat_frames(), full_range=True, matrix="bt2020", tags=tags)
     frames, reader = read(path, Colour("bt2020", "full"))
-    assert distance(frames, flat_frames()) < 1.5 / 255 and not reader.notes
+    assert distance(frames, flat_frames()) < 1.5 / 255 and not warning_texts(reader.notices)
     if tags[0] == 8:
         with pytest.raises(FileError, match="YCgCo.*--colour-matrix"):
             read(path)
@@ -74,7 +75,7 @@ def test_other_codecs_and_pixel_formats(tmp_path, name, codec, form, full_range)
     greys = torch.tensor([0, 64, 200, 255]).view(-1, 1, 1, 1).expand(-1, 18, 34, 3) / 255
     frames, reader = read(save_frames(tmp_path / name, greys, codec, form, full_range=full_range))
     assert distance(frames, greys) < 3 / 255 and reader.frame_rate == 25
-    assert not any("cut short" in note or "varies" in note for note in reader.notes)
+    assert not any("cut short" in note or "varies" in note for note in warning_texts(reader.notices))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def test_a_variable_rate_keeps_its_duration(tmp_path, name, codec):
     form = "yuvj420p" if codec == "mjpeg" else "yuv420p"
     frames, reader = read(save_frames(tmp_path / name, noise(30), codec, form, rate=30, times=times))
     assert len(frames) == 30 and 30 / reader.frame_rate == pytest.approx(58 / 30, abs=0.07)
-    assert any("frame rate varies" in note for note in reader.notes)
+    assert any("frame rate varies" in note for note in warning_texts(reader.notices))
 
 
 @pytest.mark.parametrize("name", ["a.mkv", "a.mp4", "a.avi", "a.flv", "a.ts"])
@@ -120,7 +121,7 @@ def test_a_variable_rate_keeps_its_duration(tmp_path, name, codec):
 def test_a_whole_file_with_longer_sound_keeps_its_rate_and_gets_no_warning(tmp_path, name, rate):
     frames, reader = read(save_frames(tmp_path / name, noise(40), "h264", "yuv420p", rate=rate, sound_seconds=3))
     assert len(frames) == 40 and reader.frame_rate == pytest.approx(rate, rel=1e-3)
-    assert all(" tag" in note for note in reader.notes), reader.notes
+    assert all(" tag" in note for note in warning_texts(reader.notices)), warning_texts(reader.notices)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +132,7 @@ def test_a_file_that_is_cut_short_says_so(tmp_path, name, codec, share):
     path = save_frames(tmp_path / name, noise(60), codec, "yuv420p")
     os.truncate(path, int(share * path.stat().st_size))
     try:
-        said = " ".join(read(path)[1].notes)
+        said = " ".join(warning_texts(read(path)[1].notices))
     except FileError as error:
         said = str(error)
     assert "cut short" in said

@@ -10,11 +10,12 @@ import tiled_video_vae as tvv
 from support.ffmpeg import BEEP, ffmpeg, make, make_hlg_prores, needs_ffmpeg, pictures_in, probe, seen, track_of
 from support.files import beeps
 from support.models import distance
+from tiled_video_vae.conversions.frames import HeldFrames
+from tiled_video_vae.conversions.parts import record
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
 from tiled_video_vae.media.formats import Encoding
 from tiled_video_vae.media.joining import Earlier
-from tiled_video_vae.media.recording import Film, record
 from tiled_video_vae.media.tags import Tags
 from tiled_video_vae.media.timecode import advanced
 from tiled_video_vae.media.video_reader import VideoReader
@@ -35,12 +36,8 @@ OUTPUTS = {
 
 
 def written(path, pictures, earlier=None, **settings):
-    def decode(runs):
-        for run in runs:
-            yield from pictures[run.frames]
-
     encoding = Encoding(NTSC, alpha=pictures.shape[3] == 4, **settings)
-    record(path, Film(1, len(pictures), encoding, "key", decode, lambda run: 1), path.parent / "parts", earlier=earlier)
+    record(path, HeldFrames(pictures), encoding, path.parent / "parts", earlier=earlier)
     return path
 
 
@@ -91,7 +88,7 @@ def test_tags_and_pixel_shape(tmp_path, format):
 def test_an_earlier_video_in_any_format(tmp_path, first, second):
     earlier = Earlier(written(tmp_path / OUTPUTS[first][0], flat(9)[:5], format=first), 18, 66, NTSC)
     path = written(tmp_path / f"both{OUTPUTS[second][0]}", flat(9)[5:], earlier, format=second)
-    assert distance(pictures_in(path), flat(9)) < 5 / 255 and bool(earlier.notes) == (first in ("h264", "png"))
+    assert distance(pictures_in(path), flat(9)) < 5 / 255 and bool(earlier.notices) == (first in ("h264", "png"))
 
 
 def shapes(frames, height, width):

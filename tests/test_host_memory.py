@@ -11,9 +11,10 @@ from tiled_video_vae import BudgetError, Tiling
 from tiled_video_vae.tiling.device import memory
 from tiled_video_vae.tiling.device.memory import GIB, Memory
 from tiled_video_vae.vae.decoding import Latents
-from tiled_video_vae.vae.lender import Lender
+from tiled_video_vae.vae.families.registry import RELEASED
+from tiled_video_vae.vae.memory_provider import MemoryProvider
 from tiled_video_vae.vae.source import Sink
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 
 @pytest.fixture
@@ -30,9 +31,12 @@ def host(monkeypatch, tmp_path):
 def plan_on_a_card(device_gib, host_gib, stream=False):
     """Wan 2.1, 81 x 720 x 1280, whose result takes 0.83 GiB."""
     vae = random_vae(RELEASED["wan2.1"], "meta", torch.bfloat16)
-    lender, source = Lender(vae.device), Latents(vae.layout, torch.zeros(1, 16, 21, 90, 160), vae.conditioning())
-    lender.offer = lambda: Memory(device_gib * GIB, host_gib * GIB)
-    return vae.job(source, Sink(stream=stream), lender=lender).plan
+    provider, source = (
+        MemoryProvider(vae.device),
+        Latents(vae.layout, torch.zeros(1, 16, 21, 90, 160), vae.conditioning()),
+    )
+    provider.offer = lambda: Memory(device_gib * GIB, host_gib * GIB)
+    return vae.job(source, Sink(stream=stream), provider=provider).plan
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -64,10 +68,10 @@ def test_swap_counts_and_only_what_cannot_fit_is_refused(host):
 
 def test_a_budget_that_is_too_small_costs_no_cached_results():
     vae = small_vae("wan2.1")
-    lender = Lender(vae.device)
-    lender.release_host_memory = pytest.fail
+    provider = MemoryProvider(vae.device)
+    provider.release_host_memory = pytest.fail
     with pytest.raises(BudgetError, match="memory_gib"):
-        vae.job(Latents(vae.layout, latent(vae, 2, 2, 2), vae.conditioning()), tiling=Tiling(1e-9), lender=lender)
+        vae.job(Latents(vae.layout, latent(vae, 2, 2, 2), vae.conditioning()), tiling=Tiling(1e-9), provider=provider)
 
 
 def test_on_a_card_the_memory_that_is_short_is_named(host):

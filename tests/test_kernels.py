@@ -11,14 +11,15 @@ from support.models import CORE_FAMILIES, distance, job_for, small_vae
 from support.plans import with_half_convolutions
 from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.tiling.device import abilities
+from tiled_video_vae.tiling.graph.ops.attention import FrameAttention
+from tiled_video_vae.tiling.graph.ops.conv import Conv, PairedConv, channels_last, fold_upsampling
+from tiled_video_vae.tiling.graph.ops.noise import NOISE
+from tiled_video_vae.tiling.graph.ops.norm import NormSiLU
 from tiled_video_vae.tiling.graph.span import POINT, Span, whole
 from tiled_video_vae.tiling.graph.weight import Weight
 from tiled_video_vae.tiling.kernels import KERNELS, norm, offers
 from tiled_video_vae.tiling.kernels.base import Lengths, Work
-from tiled_video_vae.tiling.ops.attention import FrameAttention
-from tiled_video_vae.tiling.ops.conv import Conv, PairedConv, channels_last, fold_upsampling
-from tiled_video_vae.tiling.ops.noise import NOISE
-from tiled_video_vae.tiling.ops.norm import NormSiLU
+from tiled_video_vae.tiling.kernels.triton_support import with_triton
 from tiled_video_vae.tiling.running.tensors import Tensors
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16]
@@ -39,21 +40,21 @@ class Stored(dict):
 
 
 def machine_for(device, dtype, **fields):
-    return replace(abilities.describe(torch.empty(0, device=device).device, dtype), **fields)
+    return replace(with_triton(abilities.describe(torch.empty(0, device=device).device, dtype)), **fields)
 
 
 def results(op, stored, machine, window, size):
-    """Of every kernel on offer, loose and into a part of a buffer. Each is also fitted to a larger box."""
+    """Of every kernel on offer, unbuffered and into a part of a buffer. Each is also fitted to a larger box."""
     lookup, window = Tensors(stored.__getitem__, {}, machine), window.to(machine.device, machine.dtype)
     offered = {kernel for scratch in SCRATCH_BYTES for kernel in offers(op, machine, scratch)}
     larger = size[0] + 1, size[1] + 5, size[2] + 3
     for kernel in {kernel.fitted(largest, machine) for kernel in offered for largest in (size, larger)}:
         if getattr(kernel, "cells", 99) * getattr(kernel, "outputs", 99) > 16:  # the leanest are only slow
             prepared, buffer = kernel.prepare(lookup, machine), window.new_zeros(*(n + 2 for n in size), op.channels)
-            loose = kernel.run(lookup, prepared, whole(size), None, window)
+            unbuffered = kernel.run(lookup, prepared, whole(size), None, window)
             kernel.run(lookup, prepared, whole(size), buffer[2:, 1:-1, 1:-1], window)
-            assert loose.is_contiguous()
-            yield kernel, loose.cpu().double()
+            assert unbuffered.is_contiguous()
+            yield kernel, unbuffered.cpu().double()
             yield kernel, buffer[2:, 1:-1, 1:-1].cpu().double()
             assert not buffer[:2].any() and not buffer[:, :, 0].any() and not buffer[:, -1].any()
 

@@ -8,16 +8,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.files import COLOURS, disk_full_after, flat_frames, read_video, record_frames
+from support.files import COLOURS, disk_full_after, flat_frames, read_video, record_frames, write_video
 from support.models import distance
 from tiled_video_vae import ClipFacts, FileError, InputError
+from tiled_video_vae.conversions.frames import HeldFrames
+from tiled_video_vae.conversions.latents import read_latent
+from tiled_video_vae.conversions.parts import record
 from tiled_video_vae.demo.shapes import moving_shapes
 from tiled_video_vae.media.formats import Encoding
 from tiled_video_vae.media.latent_file import write_slabs
-from tiled_video_vae.media.latents import read_latent
-from tiled_video_vae.media.recording import Film, record
 from tiled_video_vae.media.sound import Sound
-from tiled_video_vae.media.video_writer import write_video
 
 
 def test_a_written_video_is_bt709_and_says_so(tmp_path):
@@ -78,9 +78,12 @@ def test_bad_settings_are_refused_before_any_frame_is_made(tmp_path, settings, n
 
 @pytest.mark.parametrize("bad", [torch.nan, -1e20, 1e6])
 def test_bad_sound_is_refused_before_any_frame_is_made(tmp_path, bad):
-    film = Film(1, 9, Encoding.checked(24, "high"), "", pytest.fail, pytest.fail)
+    frames = HeldFrames(torch.zeros(9, 16, 16, 3))
+    frames.read = pytest.fail
     with pytest.raises(InputError, match="audio"):
-        record(tmp_path / "out.mp4", film, tmp_path / "parts", Sound(torch.full((1, 9), bad), 8000))
+        record(
+            tmp_path / "out.mp4", frames, Encoding.checked(24), tmp_path / "parts", Sound(torch.full((1, 9), bad), 8000)
+        )
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,10 @@ import torch
 
 from support import ROOT
 from support.files import read_video, save_yuv
+from tiled_video_vae.conversions.latents import read_latent
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.media.atomic import replacing
 from tiled_video_vae.media.latent_file import write_slabs
-from tiled_video_vae.media.latents import read_latent
 
 COMMAND = [sys.executable, "-c", "import sys, support, tiled_video_vae.cli as cli; sys.exit(cli.main())"]
 LINES = {"encode": "encode clip.mkv --vae DEMO", "decode": "decode z.latent --vae DEMO"}

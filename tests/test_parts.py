@@ -13,9 +13,10 @@ from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.tiling.device.memory import GIB
 from tiled_video_vae.vae.decoding import Latents
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.source import Sink
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 EXACT = 1e-9
 

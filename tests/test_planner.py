@@ -13,14 +13,16 @@ from support.plans import first_call_peak, pretend
 from tiled_video_vae import InputError, Tiling
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.measuring.measure import allocator_peak
-from tiled_video_vae.tiling.device import abilities, probe
+from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.tiling.device.machine import Machine, Rate
 from tiled_video_vae.tiling.device.memory import GIB, Memory
+from tiled_video_vae.tiling.kernels import probe, triton_support
 from tiled_video_vae.tiling.kernels.base import machine_seconds
-from tiled_video_vae.tiling.planning import planner
-from tiled_video_vae.vae import lender
+from tiled_video_vae.tiling.planning import policy
+from tiled_video_vae.vae import memory_provider
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.job import ONE_TILE
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 CPU, META, CUDA = map(torch.device, ("cpu", "meta", "cuda"))
 DRY = Machine(META, torch.bfloat16)
@@ -51,7 +53,7 @@ def test_a_plan_depends_on_nothing_but_its_arguments(forgetful_planner):
     for _ in range(2):
         vae.decode(latent(vae, 2, 3, 3), on_plan=plans.append)
     with Counter("cpu") as counter:
-        again = planner.plan(plans[0].request, plans[0].machine, Memory())
+        again = policy.within(plans[0].request, plans[0].machine, Memory())
     assert plans[0].prepared_bytes and counter.launches == counter.peak_bytes == 0
     assert len({(plan.segments, tuple(plan.kernels.values()), plan.working_bytes) for plan in (*plans, again)}) == 1
 
@@ -67,13 +69,13 @@ def test_a_plan_depends_on_nothing_but_its_arguments(forgetful_planner):
 def test_each_layers_kernel_follows_the_measured_rates(rates, winner):
     rates = {name: Rate(rate, 1e10, 1e-4) for name, rate in rates.items()}
     machine = replace(Machine.cpu(torch.float32, 2), onednn=True, library_dims=frozenset({2, 3}), rates=rates)
-    assert share_of(winner, planner.plan(request_for((5, 16, 24)), machine, Memory())) > 0.8
+    assert share_of(winner, policy.within(request_for((5, 16, 24)), machine, Memory())) > 0.8
 
 
 def test_the_kernel_depends_on_the_tile():
     machine = replace(Machine.cpu(torch.float32, 2), onednn=True, library_dims=frozenset({2, 3}))
     large, small = (
-        planner.plan(request_for((3, 8, 8), t, "wan2.2"), machine, Memory()) for t in (ONE_TILE, Tiling(None, 1, 16))
+        policy.within(request_for((3, 8, 8), t, "wan2.2"), machine, Memory()) for t in (ONE_TILE, Tiling(None, 1, 16))
     )
     assert share_of("patches", large) < 0.3 < share_of("patches", small)
 
@@ -82,7 +84,7 @@ def test_the_kernel_depends_on_the_tile():
 def test_time_winograd_is_used_only_where_tolerated_and_measured_faster(family, size, most):
     request, others = request_for(size, Tiling(2), family), {"library": Rate(3e13), "patches": Rate(1e13)}
     rates = [{}, *(others | {"time Winograd": Rate(share * 3e13)} for share in (0.6, 1))]
-    unmeasured, slower, faster = (planner.plan(request, replace(DRY, rates=each), Memory()) for each in rates)
+    unmeasured, slower, faster = (policy.within(request, replace(DRY, rates=each), Memory()) for each in rates)
     assert share_of("time Winograd", unmeasured) == share_of("time Winograd", slower) == 0
     assert 0.7 * most < share_of("time Winograd", faster) < most and faster.flops < 0.9 * slower.flops
     assert all(kernel.op.tolerant for kernel in faster.kernels.values() if kernel.name == "time Winograd")
@@ -90,17 +92,17 @@ def test_time_winograd_is_used_only_where_tolerated_and_measured_faster(family, 
 
 def test_another_model_is_evicted_only_for_a_much_faster_plan():
     request = request_for((21, 90, 160))
-    fastest = planner.plan(request, DRY, Memory(24 * GIB))
-    spared, evicting = (planner.plan(request, DRY, Memory(free * GIB, math.inf, 20 * GIB)) for free in (1, 0.05))
+    fastest = policy.within(request, DRY, Memory(24 * GIB))
+    spared, evicting = (policy.within(request, DRY, Memory(free * GIB, math.inf, 20 * GIB)) for free in (1, 0.05))
     assert spared.working_bytes <= GIB < fastest.working_bytes and spared.seconds <= 1.1 * fastest.seconds
     assert 0.05 * GIB < evicting.working_bytes <= fastest.working_bytes and evicting.seconds <= 1.1 * fastest.seconds
 
 
 def test_the_reserve_is_used_only_rather_than_refuse():
     request = request_for((21, 90, 160))
-    assert planner.plan(request, DRY, Memory(0.2 * GIB, reserve_bytes=GIB)).working_bytes <= 0.2 * GIB
-    assert planner.plan(request, DRY, Memory(0, reserve_bytes=GIB)).working_bytes <= GIB
-    assert planner.plan(request, DRY, Memory(0)) is None
+    assert policy.within(request, DRY, Memory(0.2 * GIB, reserve_bytes=GIB)).working_bytes <= 0.2 * GIB
+    assert policy.within(request, DRY, Memory(0, reserve_bytes=GIB)).working_bytes <= GIB
+    assert policy.within(request, DRY, Memory(0)) is None
 
 
 def test_the_flops_of_the_largest_clips_do_not_overflow():
@@ -134,11 +136,9 @@ def test_a_probe_recovers_the_rates_behind_its_timings():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("dry", [False, True])
 def test_a_probe_measures_every_kernel_within_its_own_memory(device, dtype, dry):
-    machine = (
-        Machine(META, dtype, fused_norm=True)
-        if dry
-        else abilities.describe(torch.empty(0, device=device).device, dtype)
-    )
+    machine = Machine(META, dtype, fused_norm=True)
+    if not dry:
+        machine = triton_support.with_triton(abilities.describe(torch.empty(0, device=device).device, dtype))
     with allocator_peak(machine.device) as peak:
         rates = probe.probe(machine)["rates"]
     assert peak.size_bytes <= probe.peak_bytes(machine)
@@ -157,9 +157,9 @@ def test_a_first_call_repays_the_weights_that_it_prepares(family):
         return plan.seconds + sum(kernel.preparing_seconds(machine) for kernel in kept)
 
     small, large = (request_for(size, None, family) for size in ((3, 8, 8), (16, 40, 40)))
-    plain = planner.plan(small, replace(machine, optional_kernels=False), Memory())
-    assert first_call_seconds(planner.plan(small, machine, Memory())) <= first_call_seconds(plain)
-    assert share_of("Winograd", planner.plan(large, machine, Memory())) > 0.5
+    plain = policy.within(small, replace(machine, optional_kernels=False), Memory())
+    assert first_call_seconds(policy.within(small, machine, Memory())) <= first_call_seconds(plain)
+    assert share_of("Winograd", policy.within(large, machine, Memory())) > 0.5
 
 
 def card(monkeypatch, dtype, capability, backend, efficient_attention, optional_kernels=True):
@@ -176,8 +176,8 @@ def card(monkeypatch, dtype, capability, backend, efficient_attention, optional_
         patch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         patch.setattr(torch._C, "_select_conv_backend", select)
         patch.setattr(torch.backends.cuda, "can_use_efficient_attention", lambda _: efficient_attention)
-        patch.setattr(abilities, "triton_works", lambda *_: capability >= (8, 0))
-        machine = abilities.describe(CUDA, dtype, optional_kernels)
+        patch.setattr(triton_support, "triton_works", lambda *_: capability >= (8, 0))
+        machine = triton_support.with_triton(abilities.describe(CUDA, dtype, optional_kernels))
     assert all(x.dtype == dtype and x.stride(1) == 1 for x in asked) and len(asked) == 2
     return machine
 
@@ -196,10 +196,10 @@ def test_an_old_card_in_bfloat16_gets_kernels_whose_memory_is_planned(monkeypatc
 def test_a_new_card_gets_the_library_triton_and_a_margin_unless_plain(monkeypatch):
     request = request_for((2, 30, 30), ONE_TILE)
     machines = (card(monkeypatch, torch.bfloat16, (8, 9), "Cudnn", True, optional) for optional in (True, False))
-    auto, plain = (planner.plan(request, machine, Memory()) for machine in machines)
+    auto, plain = (policy.within(request, machine, Memory()) for machine in machines)
     assert {kernel.name for kernel in auto.kernels.values()} >= {"library", "Triton", "fused attention"}
     assert not any(kernel.optional for kernel in plain.kernels.values()) and not plain.machine.pinned_copies
-    assert plain.working_bytes > planner.plan(request, DRY, Memory()).working_bytes / 0.9
+    assert plain.working_bytes > policy.within(request, DRY, Memory()).working_bytes / 0.9
 
 
 def test_torch_answers_the_questions_that_describe_a_card():
@@ -225,7 +225,7 @@ def test_a_still_is_within_its_budget_on_a_card_whose_norm_is_a_composite(monkey
 def test_apple_gpus_share_the_hosts_memory_and_need_a_recent_torch(monkeypatch):
     vae = replace(released(), device=torch.device("mps"))
     monkeypatch.setattr(torch, "__version__", "2.6.0")
-    monkeypatch.setattr(lender, "free_bytes", lambda _: 1.5 * GIB)
+    monkeypatch.setattr(memory_provider, "free_bytes", lambda _: 1.5 * GIB)
     plan = vae.plan_decode((1, 16, 21, 60, 104))
     assert plan.parked_bytes == 0 and plan.working_bytes + 81 * 480 * 832 * 12 <= 1.5 * GIB
     monkeypatch.setattr(torch, "__version__", "2.5.1")

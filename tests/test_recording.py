@@ -19,13 +19,13 @@ from support import ROOT
 from support.files import beeps, disk_full_after, read_video, record_frames, save, save_frames
 from support.models import distance, small_vae
 from tiled_video_vae import FileError, InputError
+from tiled_video_vae.conversions.parts import shares_of
+from tiled_video_vae.conversions.ranks import joined
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
 from tiled_video_vae.media.joining import Earlier
 from tiled_video_vae.media.latent_file import write_slabs
-from tiled_video_vae.media.recording import shares_of
 from tiled_video_vae.media.sound import Sound
-from tiled_video_vae.media.team import joined
 
 FRAMES = 257
 DECODE = "decode z.latent --vae DEMO --tile-frames 1 --device cpu --kernels plain"
@@ -105,7 +105,7 @@ def test_parts_serve_only_the_same_latent_weights_and_settings(run, monkeypatch,
     tensors, line = vae.weights.plain_tensors(), "decode z.latent --vae vae.safetensors"
     write_slabs(Path("z.latent"), z.shape, [z]), save(Path("vae.safetensors"), tensors)
     with monkeypatch.context() as patch:
-        patch.setattr("tiled_video_vae.media.recording.join", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr("tiled_video_vae.conversions.parts.join", lambda *_: signal.raise_signal(signal.SIGTERM))
         run(line, status=128 + signal.SIGTERM)
     z[0, 3, 20, 1, 1] += change == "latent"
     name = next(name for name in tensors if name.startswith("decoder") and name.endswith("bias"))
@@ -160,7 +160,7 @@ def test_a_video_follows_an_earlier_one(tmp_path, first_quality):
     assert times == pytest.approx([n / 24 for n in range(65)]) and duration / 1e6 == pytest.approx(65 / 24, abs=0.03)
     assert min(psnr_db(error) for error in pixels / 127.5 - 2 * frames) > 22
     assert beeps(out) == pytest.approx([1, 33 / 24 + 0.5][not first_quality :], abs=0.003)
-    assert (packets(out)[:33] == packets(first)) == bool(first_quality) == (not earlier.notes)
+    assert (packets(out)[:33] == packets(first)) == bool(first_quality) == (not earlier.notices)
 
 
 def test_an_earlier_video_of_another_size_or_rate_is_refused(tmp_path):
@@ -195,8 +195,8 @@ def free_port():
 
 def test_two_ranks_share_a_decode_and_resume_after_one_dies(run, start):
     run(f"{DECODE} -o unbroken.mp4")
-    team = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
-    first, second = (start(f"tiled_video_vae {DECODE} -o out.mp4", **team, RANK=n, LOCAL_RANK=n) for n in "01")
+    ranks = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    first, second = (start(f"tiled_video_vae {DECODE} -o out.mp4", **ranks, RANK=n, LOCAL_RANK=n) for n in "01")
     wait_for_part(10, second)
     second.kill()
     text = first.communicate(timeout=120)[0]
@@ -215,8 +215,8 @@ def test_two_ranks_share_a_folder(start):
     for number in range(3):
         record_frames(Path(f"in/{number}.mp4"), torch.zeros(5, 16, 16, 3))
     Path("in/3.mp4").write_text("no video")
-    team = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
-    ranks = [start("tiled_video_vae encode in --vae DEMO --device cpu", **team, RANK=n, LOCAL_RANK=n) for n in "01"]
+    ranks = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    ranks = [start("tiled_video_vae encode in --vae DEMO --device cpu", **ranks, RANK=n, LOCAL_RANK=n) for n in "01"]
     first, second = (rank.communicate(timeout=120)[0] for rank in ranks)
     assert [re.findall(r"Wrote in.latents/(\d)", text) for text in (first, second)] == [["0", "2"], ["1"]]
     assert "3 encoded, 0 already done, 1 failed" in first and "error: in/3.mp4" in first and ranks[0].returncode == 1
@@ -239,8 +239,8 @@ except Exception as error:
 
 def test_a_rank_that_raises_ends_the_job_on_every_rank(start):
     Path("path", "failing_rank.py").write_text(FAILING_RANK)
-    team = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
-    ranks = [start("failing_rank", **team, RANK=n, LOCAL_RANK=n) for n in "01"]
+    ranks = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    ranks = [start("failing_rank", **ranks, RANK=n, LOCAL_RANK=n) for n in "01"]
     first, second = (rank.communicate(timeout=60)[0] for rank in ranks)
     assert "Another rank has failed" in first and "ZeroDivisionError" in second
     assert [rank.returncode for rank in ranks] == [0, 0]

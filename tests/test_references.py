@@ -13,9 +13,8 @@ from support.plans import pretend, with_half_convolutions
 from support.references import REFERENCES, diffusers_model, from_tensors, reference
 from tiled_video_vae import Tiling
 from tiled_video_vae.tiling.device.machine import Rate
-from tiled_video_vae.vae.families import wan_statistics
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.job import ONE_TILE
-from tiled_video_vae.vae.synthetic import RELEASED
 
 pytestmark = pytest.mark.xdist_group("references")  # so that each reference is computed once
 EXACT = 5e-4
@@ -120,8 +119,8 @@ def test_the_released_layouts_are_recognised_from_shapes_alone(family):
     assert {**vars(layout), "assumptions": ()} == vars(RELEASED[family])
 
 
-@pytest.mark.parametrize(("channels", "config"), [(16, "wan-2.1"), (48, "wan-2.2")])
-def test_wan_statistics_are_the_published_ones(channels, config):
+@pytest.mark.parametrize(("family", "config"), [("wan2.1", "wan-2.1"), ("wan2.2", "wan-2.2")])
+def test_wan_statistics_are_the_published_ones(family, config):
     published = json.loads((CONFIGS / f"{config}.diffusers.json").read_text())
-    assert list(wan_statistics.MEANS[channels]) == published["latents_mean"]
-    assert list(wan_statistics.DEVIATIONS[channels]) == published["latents_std"]
+    assert list(RELEASED[family].latent_format.means) == published["latents_mean"]
+    assert list(RELEASED[family].latent_format.deviations) == published["latents_std"]

@@ -9,23 +9,24 @@ import torch
 
 from support import ffmpeg
 from support.models import FAMILIES, clip, distance, small_vae
-from support.plans import LateCourier, fail_layers, first_call_peak, random_plan, smallest_gib
+from support.plans import LateCopier, fail_layers, first_call_peak, random_plan, smallest_gib
 from tiled_video_vae import Tiling, encode_file, read_latent
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.media.footage import Selection, footage_of
 from tiled_video_vae.tiling.device.memory import GIB
 from tiled_video_vae.tiling.graph.graph import Graph
+from tiled_video_vae.tiling.graph.ops.noise import PixelNoise
+from tiled_video_vae.tiling.graph.ops.resample import DepthToSpace
 from tiled_video_vae.tiling.graph.repeats import without_repeats
 from tiled_video_vae.tiling.graph.span import POINT, Span
-from tiled_video_vae.tiling.ops.noise import PixelNoise
-from tiled_video_vae.tiling.ops.resample import DepthToSpace
 from tiled_video_vae.tiling.planning import request
 from tiled_video_vae.tiling.running import executor
 from tiled_video_vae.vae.encoding import Pixels
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.repeated_frames import repeated_frames_in
 from tiled_video_vae.vae.source import Sink
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dropped the last")
 EXACT = 1e-9
@@ -66,7 +67,7 @@ def counted_flops(call):
 @pytest.mark.parametrize("family", ENCODERS)
 def test_any_runs_under_any_plan_equal_the_whole_graph(monkeypatch, forgetful_planner, device, family, seed):
     if device == "cpu":
-        monkeypatch.setattr(executor, "courier_for", LateCourier)
+        monkeypatch.setattr(executor, "copier_for", LateCopier)
     monkeypatch.setattr(request, "_WORTH_LEAVING_OUT", 0)
     rng, vae = random.Random(f"runs {family} {seed}"), small_vae(family, device=device)
     frames = rng.randint(20, 130 if seed == 0 else 60)

@@ -14,13 +14,15 @@ from support import ROOT
 from support.models import job_for, small_vae
 from support.plans import first_call_peak
 from tiled_video_vae import Tiling
-from tiled_video_vae.tiling.device import abilities, probe, records, speeds
+from tiled_video_vae.tiling.device import abilities, records
 from tiled_video_vae.tiling.device.machine import Rate
 from tiled_video_vae.tiling.device.memory import GIB, Memory
-from tiled_video_vae.vae import lender
+from tiled_video_vae.tiling.kernels import probe, speeds
+from tiled_video_vae.vae import memory_provider
 from tiled_video_vae.vae.decoding import Latents, placeholder
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.source import Sink
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 pytestmark = [pytest.mark.probing, pytest.mark.usefixtures("forgetful_planner")]
 CPU = torch.device("cpu")
@@ -95,7 +97,7 @@ def test_a_cache_that_cannot_be_written_is_read_and_else_speeds_are_nominal(vae,
 def test_a_file_in_the_place_of_the_cache_does_no_harm(vae, timings, tmp_path, monkeypatch):
     (tmp_path / "hub").touch()
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    monkeypatch.setattr(lender, "free_bytes", lambda _: 0.3 * GIB)
+    monkeypatch.setattr(memory_provider, "free_bytes", lambda _: 0.3 * GIB)
     assert vae.plan_decode(LARGE).working_bytes < 0.3 * GIB and not timings
 
 
@@ -120,11 +122,11 @@ def test_check_measures_afresh(vae, timings, run):
 @pytest.mark.parametrize("freed_gib", [0, 0.8])
 def test_the_probe_runs_only_in_memory_that_has_really_been_freed(vae, timings, monkeypatch, freed_gib):
     free = [0]
-    monkeypatch.setattr(lender, "free_bytes", lambda _: free[-1])
-    host = lender.Lender(CPU)
+    monkeypatch.setattr(memory_provider, "free_bytes", lambda _: free[-1])
+    host = memory_provider.MemoryProvider(CPU)
     host.offer = lambda: Memory(0.8 * GIB)  # counting what it could unload
-    host.lend = lambda _: free.append(freed_gib * GIB)
-    vae.job(Latents(vae.layout, placeholder(LARGE), vae.conditioning()), Sink(CPU), lender=host)
+    host.reserve = lambda _: free.append(freed_gib * GIB)
+    vae.job(Latents(vae.layout, placeholder(LARGE), vae.conditioning()), Sink(CPU), provider=host)
     assert bool(timings) == bool(freed_gib)
 
 
@@ -138,7 +140,7 @@ def test_a_plan_with_measured_speeds_holds_its_budget_from_the_first_call(monkey
 def plan_in(memory, tiling=None):
     """What decides the bits of a tiny VAE's 1080p decode on a GPU."""
     vae = random_vae(RELEASED["taew2_1"], "meta", torch.bfloat16)
-    host = lender.Lender(vae.device)
+    host = memory_provider.MemoryProvider(vae.device)
     host.offer = lambda: memory
     source = Latents(vae.layout, placeholder((1, 16, 9, 135, 240)), vae.conditioning())
     plan = vae.job(source, Sink(CPU), tiling, host).plan

@@ -11,9 +11,10 @@ from support.plans import fail_layers
 from tiled_video_vae import BudgetError, Tiling
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.tiling.kernels.conv import ConvKernel
-from tiled_video_vae.vae import lender
+from tiled_video_vae.vae import memory_provider
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.job import ONE_TILE, Job
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 EXACT = 1e-9
 
@@ -51,7 +52,7 @@ def test_a_resumed_stream_reads_only_what_it_needs_and_is_exact(monkeypatch, dev
 def test_a_retry_does_not_count_the_output_a_second_time(monkeypatch):
     job = job_for(small_vae("wan2.1"), "decode", (3, 6, 6), ONE_TILE)
     expected = job.run()
-    monkeypatch.setattr(lender, "free_bytes", lambda _: job.output_bytes / 2)  # the output has taken the rest
+    monkeypatch.setattr(memory_provider, "free_bytes", lambda _: job.output_bytes / 2)  # the output has taken the rest
     fail_layers(monkeypatch, {5})
     assert distance(job.run(), expected) < EXACT
 

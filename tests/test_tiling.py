@@ -8,16 +8,17 @@ import pytest
 import torch
 
 from support.models import CORE_FAMILIES, FAMILIES, clip, distance, job_for, latent, small_vae
-from support.plans import LateCourier, random_plan
+from support.plans import LateCopier, random_plan
 from tiled_video_vae import Tiling
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.tiling.graph.graph import Graph
+from tiled_video_vae.tiling.graph.ops.pointwise import Add, Pointwise, relu
+from tiled_video_vae.tiling.graph.ops.resample import SpaceToDepth
 from tiled_video_vae.tiling.graph.span import POINT, Span, size_of
-from tiled_video_vae.tiling.ops.pointwise import Add, Pointwise, relu
-from tiled_video_vae.tiling.ops.resample import SpaceToDepth
-from tiled_video_vae.tiling.running import executor, moves
+from tiled_video_vae.tiling.running import executor, views
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.job import ONE_TILE
-from tiled_video_vae.vae.synthetic import RELEASED, narrowed, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 EXACT = 1e-9
 
@@ -27,7 +28,7 @@ EXACT = 1e-9
 )
 def test_any_plan_equals_one_tile(monkeypatch, device, family, seed):
     if device == "cpu":
-        monkeypatch.setattr(executor, "courier_for", LateCourier)
+        monkeypatch.setattr(executor, "copier_for", LateCopier)
     rng, vae = random.Random(f"{family} {seed}"), small_vae(family, device=device)
     size = rng.randint(1, 4), rng.randint(2, 4), rng.randint(2, 4)
     for kind in "decode", "encode":
@@ -79,8 +80,8 @@ def test_tiles_of_one_cell_multiply_nothing_twice(family):
 
 
 def test_tiles_that_are_alike_are_worked_out_once(monkeypatch):
-    vae, worked_out, work_out = small_vae("taew2_1"), [], moves.Buffers.moves
-    monkeypatch.setattr(moves.Buffers, "moves", lambda *arguments: worked_out.append(1) or work_out(*arguments))
+    vae, worked_out, work_out = small_vae("taew2_1"), [], views.Buffers.moves
+    monkeypatch.setattr(views.Buffers, "moves", lambda *arguments: worked_out.append(1) or work_out(*arguments))
     counts = []
     for frames in 4, 12:
         list(vae.decode_stream(latent(vae, frames, 2, 2), Tiling(tile_frames=1, tile_size=8)))
@@ -154,7 +155,7 @@ def test_a_stream_may_leave_inference_mode():
 @pytest.mark.parametrize(("family", "divisor"), [("wan2.1", 48), ("taew2_1", 32)])
 def test_a_portrait_clip_at_full_size(device, family, divisor):
     """In float32, for time's sake, so at float32's bound for exactness."""
-    vae = random_vae(narrowed(RELEASED[family], divisor), device, torch.float32)
+    vae = random_vae(RELEASED[family].narrowed(divisor), device, torch.float32)
     x = clip(vae, 3, 104, 60)
     untiled = vae.encode(x, ONE_TILE)
     assert untiled.shape == (1, 16, 3, 104, 60)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support import ROOT
-from tiled_video_vae.tiling.device import triton_support
+from tiled_video_vae.tiling.kernels import triton_support
 
 triton = pytest.importorskip("triton")
 PROGRAMS = "tiled_video_vae.tiling.kernels.triton_programs"
@@ -18,7 +18,7 @@ import support, pytest, torch
 from support.models import distance, job_for, small_vae
 from support.plans import pretend
 from tiled_video_vae import Tiling
-from tiled_video_vae.tiling.device.triton_support import triton_works
+from tiled_video_vae.tiling.kernels.triton_support import triton_works
 
 assert triton_works(torch.device("cpu"), torch.float32) and triton_works(torch.device("cpu"), torch.float16)
 jobs = ("wan2.1", "decode", (2, 1, 2)), ("ltx0.9.5", "decode", (2, 2, 2)), ("wan2.2", "encode", (1, 2, 1))

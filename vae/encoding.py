@@ -1,31 +1,28 @@
 """The source of an encode: fitting a clip to the VAE's ratios, and reading it tile by tile."""
 
 import math
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError, TiledVAEWarning, check_choice
+from ..errors import InputError, check_choice, warn_the_caller
 from ..media.facts import LATENT_VALUES, ClipFacts
+from ..notices import Notice, Wording, note, warning
+from ..pixel_range import to_signed_range_
+from ..tiling.graph.ops.pointwise import Pointwise, inverse_affine
 from ..tiling.graph.span import Box
-from ..tiling.ops.pointwise import Pointwise, inverse_affine
+from ..tiling.kernels.base import rounded_up
 from ..tiling.running.executor import Reader
 from .families.layout import Layout
-from .families.wan_statistics import statistics_of
 from .network import Network
 from .repeated_frames import repeated_frames_in
-from .source import Source, check_size, first_bad_frame, gradient_warnings, plain_floats, repeating_the_last
-
-if TYPE_CHECKING:  # tensors are encoded without PyAV
-    from ..media.footage import Footage
+from .source import NO_GRADIENT, Source, check_size, first_bad_frame, needs_gradient, plain_floats, repeating_the_last
 
 EXTRA_FRAMES, EXTRA_PIXELS = ("trim", "pad", "error"), ("crop", "pad")
-PAD_REMEDY = "Set {} to pad to keep them."
 _FAR_OUT = 4  # past any overshoot of resizing or sharpening
 _Fetch = Callable[[tuple[range, ...]], list[Tensor]]  # gives [F, H, W, C] for each of these ranges of frames
 
@@ -47,7 +44,10 @@ class FrameReader(Protocol):
 
 class Pixels(Source):
     verb = "encode"
-    too_long_remedy = "Encode from a file with Tiled Encode Video (encode_file in Python), or free memory."
+    too_long_remedy = Wording(
+        python="Encode from a file with encode_file (Tiled Encode Video in ComfyUI), or free memory.",
+        editor="Encode from a file with Tiled Encode Video, or free memory.",
+    )
     channels_first = True
 
     def __init__(
@@ -63,72 +63,75 @@ class Pixels(Source):
         check_choice("extra_frames", extra_frames, EXTRA_FRAMES)
         check_choice("extra_pixels", extra_pixels, EXTRA_PIXELS)
         check_choice("latent_values", latent_values, LATENT_VALUES)
-        found = gradient_warnings(clips) if isinstance(clips, Tensor) else []  # and what does not reach the latent
-        clips = plain_floats(clips) if isinstance(clips, Tensor) else clips
-        self.clips, self.unit_range = clips, unit_range
-        if not layout.has_encoder:
-            raise InputError(f"This file holds only the decoder of {layout.name}. Encode with the whole VAE.")
-        batch, self.length, height, width, channels = clips.shape if isinstance(clips, Tensor) else (1, *clips.shape)
-        check_size(self.length, height, width)
-        if channels < min(3, layout.input_channels) or channels > 4:
-            raise InputError(f"The clip has {channels} channels, but {layout.name} takes RGB or RGBA. Convert it.")
-        if min(batch, self.length) < 1 or min(height, width) < (layout.space_ratio if extra_pixels == "crop" else 1):
-            raise InputError(
-                f"The clip has {self.length} frames of {width} x {height} pixels, but {layout.name} needs at least "
-                f"one of {layout.space_ratio} x {layout.space_ratio}. Use a larger one."
-            )
-        if isinstance(clips, Tensor):
-            found += _range_warnings(_check_pixels(clips, 1, 0), unit_range)
+        self.clips = plain_floats(clips) if isinstance(clips, Tensor) else clips
+        self.unit_range = unit_range
+        shape = clips.shape if isinstance(clips, Tensor) else (1, *clips.shape)
+        _check_clip(layout, shape, extra_frames, extra_pixels)
+        batch, self.length, height, width, channels = shape
 
-        if channels > layout.input_channels:
-            found.append(f"The alpha channel is left out: {layout.name} takes RGB. An RGBA VAE would keep it.")
-        self.padded, self.dropped_frames = False, 0
-        latent_frames = self._fit_time(layout, extra_frames)
-        if self.dropped_frames:
-            found.append(
-                f"Dropped the last {self.dropped_frames} of {self.length} frames: this VAE takes "
-                f"{layout.time_ratio}n + 1. {PAD_REMEDY.format('extra_frames')}"
-            )
+        # What is kept of the clip, and the size that this is padded to.
         ratio = layout.space_ratio
-        self.height, self.width = (side - side % ratio * (extra_pixels == "crop") for side in (height, width))  # kept
-        self.top, self.left = (height - self.height) // 2, (width - self.width) // 2
-        size = (
-            layout.encoder_frames(latent_frames),
-            self.height + -self.height % ratio,
-            self.width + -self.width % ratio,
-        )
-        if (self.height, self.width) != (height, width):
-            found.append(
-                f"Cropped from {width} x {height} to {size[2]} x {size[1]} pixels, around the centre: "
-                f"sides must be multiples of {ratio}. {PAD_REMEDY.format('extra_pixels')}"
-            )
+        extra = (self.length - 1) % layout.time_ratio
+        kept_frames = self.length - extra if extra_frames == "trim" else self.length
+        latent_frames = math.ceil((kept_frames - 1) / layout.time_ratio) + 1
+        self.height = height - height % ratio if extra_pixels == "crop" else height
+        self.width = width - width % ratio if extra_pixels == "crop" else width
+        self.top = (height - self.height) // 2
+        self.left = (width - self.width) // 2
+        size = layout.encoder_frames(latent_frames), rounded_up(self.height, ratio), rounded_up(self.width, ratio)
+
         net = Network(size, layout.input_channels, (layout.time_ratio, ratio, ratio))
         layout.encoder(net)
-        if latent_values == "normalised" and layout.normalises:
-            statistics = statistics_of(layout.latent_channels)
+        if latent_values == "normalised" and layout.latent_format.normalises:
+            statistics = layout.latent_format.gain_and_shift()
             net.add(Pointwise(layout.latent_channels, inverse_affine, statistics), net.graph.last)
-        like = clips if isinstance(clips, Tensor) else torch.empty(0, dtype=torch.float32)
+        like = self.clips if isinstance(self.clips, Tensor) else torch.empty(0, dtype=torch.float32)
         super().__init__(layout, net.graph, batch, like.device, like.dtype)
-        self.warnings += found
         self.facts = ClipFacts(
-            frames=self.length - self.dropped_frames,
-            height=self.height,
-            width=self.width,
-            family=layout.family,
-            latent_values=latent_values,
+            frames=kept_frames, height=self.height, width=self.width, family=layout.family, latent_values=latent_values
         )
-        if size[1:] != (self.height, self.width):
-            self.notes.append(f"Padded to {size[2]} x {size[1]} pixels; decoding gives {width} x {height} back.")
-        if self.padded:
-            added = layout.pixel_frames(latent_frames) - self.length
-            self.notes.append(f"The last frame was repeated {added} times; decoding gives {self.length} frames back.")
-        self.frame_bytes = 0 if isinstance(clips, Tensor) else height * width * channels * 4
-        # Rescaling, filling up and adding alpha each make a copy of a tile.
-        self.tile_copies = (unit_range or not isinstance(clips, Tensor)) + (
-            size[0] > self.length or size[1] > height or size[2] > width
-        ) * 2
-        self.tile_copies += (channels < layout.input_channels) * 2
+
+        if isinstance(clips, Tensor) and needs_gradient(clips):
+            self.notices.append(NO_GRADIENT)
+        if isinstance(self.clips, Tensor):
+            self.notices += _range_warnings(_check_pixels(self.clips, 1, 0), unit_range)
+        else:
+            self.frame_bytes = height * width * channels * 4
+        self.notices += self._changes_to_the_clip(height, width, channels, kept_frames, latent_frames)
+
+        # Rescaling, filling up and adding alpha each copy a tile.
+        if unit_range or not isinstance(clips, Tensor):
+            self.tile_copies += 1
+        if size[0] > self.length or size[1] > height or size[2] > width:
+            self.tile_copies += 2
+        if channels < layout.input_channels:
+            self.tile_copies += 2
         self._repeated_frames = [self._find_repeated_frames(item) for item in self.items]
+
+    def _changes_to_the_clip(
+        self, height: int, width: int, channels: int, kept_frames: int, latent_frames: int
+    ) -> Iterator[Notice]:
+        """Yield a warning for all that is left out of a clip of this size, and a note for all that is added."""
+        layout = self.layout
+        _, padded_height, padded_width = self.graph.sizes[0]
+        if channels > layout.input_channels:
+            yield warning(f"The alpha channel is left out: {layout.name} takes RGB. An RGBA VAE would keep it.")
+        if kept_frames < self.length:
+            yield warning(
+                f"Dropped the last {self.length - kept_frames} of {self.length} frames: this VAE takes "
+                f"{layout.time_ratio}n + 1.",
+                _pad_remedy("extra_frames"),
+            )
+        if (self.height, self.width) != (height, width):
+            yield warning(
+                f"Cropped from {width} x {height} to {self.width} x {self.height} pixels, around the centre: "
+                f"sides must be multiples of {layout.space_ratio}.",
+                _pad_remedy("extra_pixels"),
+            )
+        if (padded_height, padded_width) != (self.height, self.width):
+            yield note(f"Padded to {padded_width} x {padded_height} pixels; decoding gives {width} x {height} back.")
+        if (added := layout.pixel_frames(latent_frames) - self.length) > 0:
+            yield note(f"The last frame was repeated {added} times; decoding gives {self.length} frames back.")
 
     def _find_repeated_frames(self, item: int) -> frozenset[int]:
         read_frames = self.graph.sizes[0][0]
@@ -147,24 +150,11 @@ class Pixels(Source):
         rows, columns = slice(self.top, self.top + self.height), slice(self.left, self.left + self.width)
         return frames[:, rows, columns, : self.layout.input_channels]
 
-    def taken_from(self, footage: "Footage") -> "Pixels":
-        """Adds what is known of the source."""
-        self.facts = replace(footage.facts, **self.facts.known())
-        self.notes, self.warnings = footage.notes + self.notes, footage.warnings + self.warnings
+    def taken_from(self, facts: ClipFacts, notices: list[Notice]) -> "Pixels":
+        """Add what is known about the file or video that the frames come from, and return this source."""
+        self.facts = replace(facts, **self.facts.known())
+        self.notices = notices + self.notices
         return self
-
-    def _fit_time(self, layout: Layout, extra_frames: str) -> int:
-        ratio = layout.time_ratio
-        extra = (self.length - 1) % ratio
-        fitting = self.length - extra
-        if extra and extra_frames == "error":
-            raise InputError(
-                f"The clip has {self.length} frames, but {layout.name} takes {ratio}n + 1. Give it {fitting} or "
-                f"{fitting + ratio}, or set extra_frames to trim or pad."
-            )
-        self.dropped_frames = extra * (extra_frames == "trim")
-        self.padded = bool(extra) and extra_frames == "pad"
-        return math.ceil(fitting / ratio) + self.padded
 
     def reader(self, item: int, dtype: torch.dtype, frames: np.ndarray | None = None) -> Reader:
         clips, channels = self.clips, self.layout.input_channels
@@ -180,14 +170,42 @@ class Pixels(Source):
             pieces = [self._kept_pixels(each)[:, top : rows.stop, left : columns.stop] for each in fetch(ranges)]
             pixels = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
             if self.unit_range or pixels.dtype == torch.uint8:
-                gain = 2 / 255 if pixels.dtype == torch.uint8 else 2
-                pixels = pixels.to(torch.float32 if pixels.is_mps else wide, copy=True).mul_(gain).sub_(1)
+                white = 255 if pixels.dtype == torch.uint8 else 1
+                pixels = to_signed_range_(pixels.to(torch.float32 if pixels.is_mps else wide, copy=True), white)
             pixels = repeating_the_last(pixels, box)
             if pixels.shape[3] < channels:
                 pixels = torch.cat([pixels, torch.ones_like(pixels[..., :1])], dim=3)  # opaque
             return pixels
 
         return read
+
+
+def _check_clip(layout: Layout, shape: Sequence[int], extra_frames: str, extra_pixels: str) -> None:
+    """Refuse a clip [B, F, H, W, C] that this VAE cannot encode with these settings."""
+    batch, frames, height, width, channels = shape
+    if not layout.has_encoder:
+        raise InputError(f"This file holds only the decoder of {layout.name}. Encode with the whole VAE.")
+    check_size(frames, height, width)
+    if channels < min(3, layout.input_channels) or channels > 4:
+        raise InputError(f"The clip has {channels} channels, but {layout.name} takes RGB or RGBA. Convert it.")
+    if min(batch, frames) < 1 or min(height, width) < (layout.space_ratio if extra_pixels == "crop" else 1):
+        raise InputError(
+            f"The clip has {frames} frames of {width} x {height} pixels, but {layout.name} needs at least "
+            f"one of {layout.space_ratio} x {layout.space_ratio}. Use a larger one."
+        )
+    ratio = layout.time_ratio
+    if (extra := (frames - 1) % ratio) and extra_frames == "error":
+        raise InputError(
+            f"The clip has {frames} frames, but {layout.name} takes {ratio}n + 1. Give it {frames - extra} or "
+            f"{frames - extra + ratio}, or set extra_frames to trim or pad."
+        )
+
+
+def _pad_remedy(setting: str) -> Wording:
+    return Wording(
+        python=f"Set {setting} to pad to keep them.",
+        stock_node=f"To keep them, encode with Tiled Spatial Encode and set its {setting} to pad.",
+    )
 
 
 def _consecutive(numbers: np.ndarray) -> tuple[range, ...]:
@@ -203,14 +221,13 @@ def _slicing(clip: Tensor) -> _Fetch:
 def _remembering(reader: FrameReader) -> _Fetch:
     """All tiles of one time step ask for the same frames."""
     held: dict[tuple[range, ...], list[Tensor]] = {}
-    warned: list[str] = []
+    warned: list[Notice] = []
 
     def read(frames: range) -> Tensor:
         pixels = _check_pixels(reader.frames(frames.start, frames.stop), 0, frames.start)
         if not warned:
             warned.extend(_range_warnings(pixels, unit_range=False))
-            for text in warned:
-                warnings.warn(text, TiledVAEWarning, stacklevel=2)
+            warn_the_caller(warned)
         return pixels
 
     def fetch(ranges: tuple[range, ...]) -> list[Tensor]:
@@ -222,13 +239,13 @@ def _remembering(reader: FrameReader) -> _Fetch:
     return fetch
 
 
-def _range_warnings(pixels: Tensor, unit_range: bool) -> list[str]:
+def _range_warnings(pixels: Tensor, unit_range: bool) -> list[Notice]:
     if pixels.is_meta or not pixels.is_floating_point():
         return []
     least, most = float(pixels.amin()), float(pixels.amax())
     wanted, scaling = ("[0, 1]", "x / 255") if unit_range else ("[-1, 1]", "x / 127.5 - 1")
     text = f"The pixels run from {least:.3g} to {most:.3g}, but the range is {wanted}. For 0 to 255, give {scaling}."
-    return [text] if max(most, -least) > _FAR_OUT else []
+    return [warning(text)] if max(most, -least) > _FAR_OUT else []
 
 
 def _check_pixels(pixels: Tensor, time_axis: int, first_frame: int) -> Tensor:

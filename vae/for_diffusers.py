@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from ..errors import FileError, InputError, check_choice
 from ..tiling.settings import Tiling
 from .families.layout import Layout
+from .families.registry import FAMILIES
 from .files.checkpoint import Checkpoint
 from .loading import read_weights, recognise
 from .video_vae import KERNELS, VideoVAE
 from .weights import Weights
 
-_CLASSES = ("AutoencoderKLWan", "AutoencoderKLLTXVideo", "AutoencoderKLLTX2Video")
 _SWITCHES = ("enable_tiling", "disable_tiling", "enable_slicing", "disable_slicing")
 
 
@@ -25,8 +25,9 @@ def for_diffusers(vae: Any, tiling: Tiling | None = None, kernels: str = "auto")
     check_choice("kernels", kernels, KERNELS)
     if isinstance(vae, DiffusersVAE):
         return DiffusersVAE(vae, vae.layout, vae.weights, tiling, kernels)
-    if not any(kind.__name__ in _CLASSES for kind in type(vae).__mro__):
-        raise InputError(f"for_diffusers got a {type(vae).__name__}. Give it an {' or an '.join(_CLASSES)}.")
+    classes = [name for family in FAMILIES for name in family.diffusers_classes]
+    if not any(kind.__name__ in classes for kind in type(vae).__mro__):
+        raise InputError(f"for_diffusers got a {type(vae).__name__}. Give it an {' or an '.join(classes)}.")
     if any(tensor.is_meta for tensor in vae.parameters()):
         raise InputError("This VAE's weights are offloaded. Call for_diffusers before you turn offloading on.")
     checkpoint = Checkpoint.of_tensors("diffusers", vae.state_dict(), dict(vae.config))
@@ -35,7 +36,7 @@ def for_diffusers(vae: Any, tiling: Tiling | None = None, kernels: str = "auto")
         weights = read_weights(checkpoint, layout, vae.device, vae.dtype)
     except FileError as error:
         raise InputError(
-            f"This VAE is not built like a released one, so keep the original. It {str(error).split('. ')[0]}."
+            f"This VAE is not built like a released one, so keep the original. It {error.cause}"
         ) from error
     for name, value in zip(layout.statistics or (), (1, 0), strict=False):  # in diffusers, the pipeline applies them
         weights.tensor(name).fill_(value)
@@ -122,5 +123,6 @@ class DiffusersVAE(nn.Module):
             for part, (step, _) in zip(z.split([count for _, count in runs]), runs, strict=True)
         ]
         sample = clips[0] if len(clips) == 1 else torch.cat(clips)
-        sample = sample if self.layout.statistics else sample.clamp_(-1, 1)  # as diffusers does for Wan alone
+        if self.layout.diffusers_clamps:
+            sample.clamp_(-1, 1)
         return DecoderOutput(sample=sample) if return_dict else (sample,)

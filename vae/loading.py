@@ -57,9 +57,9 @@ def opened(path: Path) -> Iterator[tuple[Checkpoint, str]]:
         with open_checkpoint(file) as checkpoint:
             yield replace(checkpoint, config=checkpoint.config or config_beside(file, file != path)), name
     except FileError as error:
-        raise FileError(f"{name} {error}") from error.__cause__
+        raise error.about(name) from error.__cause__
     except OSError as error:
-        raise FileError(f"{name} cannot be read ({error.strerror}). Check the path and its permissions.") from error
+        raise FileError(f"{name} cannot be read ({error.strerror}).", "Check the path and its permissions.") from error
 
 
 def recognise(checkpoint: Checkpoint, name: str) -> Layout:
@@ -73,7 +73,7 @@ def read_weights(checkpoint: Checkpoint, layout: Layout, device: torch.device, d
     def read(original: str, shape: tuple[int, ...]) -> Tensor:
         tensor = torch.empty(shape, device="meta") if device.type == "meta" else stored.read(original)
         if not tensor.is_floating_point():
-            raise FileError(f"stores {original} as {tensor.dtype}, not as floats. Use the original release.")
+            raise FileError(f"stores {original} as {tensor.dtype}, not as floats.", "Use the original release.")
         return own_copy(tensor.reshape(shape), device, dtype)
 
     return Weights({original: read(original, shape) for original, shape in layout.tensor_shapes().items()})

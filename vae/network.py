@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from ..tiling.graph.graph import Graph
+from ..tiling.graph.ops.base import Op
+from ..tiling.graph.ops.conv import Conv, fold_upsampling
 from ..tiling.graph.span import Size, Spans
 from ..tiling.graph.weight import Setting, Weight
-from ..tiling.ops.base import Op
-from ..tiling.ops.conv import Conv, fold_upsampling
 
 TIMESTEP, SEED = Setting("timestep"), Setting("seed")  # fields of `Conditioning`
 

@@ -1,16 +1,16 @@
 """Where a job's input comes from, and where its result goes."""
 
 import copy
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError, TiledVAEWarning
+from ..errors import InputError
+from ..notices import Notice, Wording, note, warning
 from ..tiling.graph.graph import Graph
 from ..tiling.graph.span import Box, extent, size_of, whole
 from ..tiling.running.executor import Reader
@@ -18,7 +18,9 @@ from .families.layout import Layout
 
 MAX_FRAMES = 100_000
 MAX_SIDE_PIXELS = 16_384
-ASource = TypeVar("ASource", bound="Source")
+NO_GRADIENT = warning(
+    "The input requires a gradient, but none flows through this pack. For a loss, use the model's own code."
+)
 
 
 class Sink(NamedTuple):
@@ -34,20 +36,25 @@ class Source(ABC):
     """A checked input, and the graph that it goes through."""
 
     verb: str
-    too_long_remedy: str
+    too_long_remedy: Wording  # for a result that does not fit in memory
     channels_first = False  # the memory order that the result's users expect
 
     def __init__(self, layout: Layout, graph: Graph, batch: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.layout, self.graph, self.device, self.dtype = layout, graph, device, dtype
-        self.items, self.box = range(batch), whole(graph.sizes[-1])  # what is wanted of the result
+        self.layout = layout
+        self.graph = graph
+        self.device = device
+        self.dtype = dtype
+        self.items = range(batch)  # the batch items that are wanted
+        self.box = whole(graph.sizes[-1])  # the part of the result that is wanted
         self.conditioning = layout.conditioning
-        self.notes = list(layout.assumptions)
-        self.noises: Sequence[Tensor] = ()  # for each batch item, as in `Bindings`
-        self.departure = ""  # as in `Plan`
-        self.warnings: list[str] = []  # notes on what is lost, or may be a mistake
-        # What a reader allocates: in host memory for the whole item, and for each frame of a time step; and how many
-        # copies of a tile, where the input lies.
-        self.copy_bytes = self.frame_bytes = self.tile_copies = 0
+        self.noises: Sequence[Tensor] = ()  # one for each batch item, as in `Bindings`
+        self.notices = [note(text) for text in layout.assumptions]
+        self.why_inexact = ""  # set where the result is not that of the VAE as it was given
+
+        # What a reader allocates, as in `InputMemory`.
+        self.copy_bytes = 0
+        self.frame_bytes = 0
+        self.tile_copies = 0
 
     @property
     def batch(self) -> int:
@@ -80,16 +87,13 @@ class Source(ABC):
         """The frames of the graph's input that are known to equal the one before."""
         return frozenset()
 
-    def overlap(self, asked: int | None) -> tuple[int | None, str | None]:
-        """The temporal overlap that applies, and what to tell the user about it."""
-        return None, None
+    def repeated_in_all(self, items: range) -> frozenset[int]:
+        """Return the frames that equal the one before in all these batch items."""
+        return frozenset.intersection(*map(self.repeated_frames, items))
 
-
-def warned(source: ASource) -> ASource:
-    """For the public calls."""
-    for text in source.warnings:
-        warnings.warn(text, TiledVAEWarning, stacklevel=3)
-    return source
+    def overlap(self, asked: int | None) -> tuple[int | None, list[Notice]]:
+        """Return the temporal overlap that applies, and what to tell the user about it."""
+        return None, []
 
 
 def check_size(frames: int, height: int, width: int, padding_frames: int = 0) -> None:
@@ -100,9 +104,8 @@ def check_size(frames: int, height: int, width: int, padding_frames: int = 0) ->
         )
 
 
-def gradient_warnings(values: Tensor) -> list[str]:
-    text = "The input requires a gradient, but none flows through this pack. For a loss, use the model's own code."
-    return [text] if values.requires_grad and torch.is_grad_enabled() else []
+def needs_gradient(values: Tensor) -> bool:
+    return values.requires_grad and torch.is_grad_enabled()
 
 
 def plain_floats(values: Tensor) -> Tensor:

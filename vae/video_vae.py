@@ -1,30 +1,28 @@
 """The loaded model, as Python users see it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from ..errors import InputError, check_choice
+from ..errors import InputError, check_choice, warn_the_caller
 from ..tiling.planning.plan import Plan
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
 from .decoding import Latents, placeholder
 from .encoding import FrameReader, Pixels
 from .families.layout import Layout
-from .job import Engine, Job
-from .lender import Lender
+from .job import Engine, Job, OnPlan
+from .memory_provider import MemoryProvider
 from .network import Conditioning
 from .part import Crop
-from .source import Sink, Source, warned
+from .source import Sink, Source
 from .weights import Weights
 
 LATENT_SCALINGS = ("auto", "raw", "normalised")
 KERNELS = ("auto", "plain")
 _HOST = torch.device("cpu")
-
-OnPlan = Callable[[Plan], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +66,7 @@ class VideoVAE:
         source: Source,
         sink: Sink | None = None,
         tiling: Tiling | None = None,
-        lender: Lender | None = None,
+        provider: MemoryProvider | None = None,
         at_most: bool = False,
     ) -> Job:
         """The front door, which the methods below, the nodes and the commands all go through. It plans at once.
@@ -76,7 +74,7 @@ class VideoVAE:
         With `at_most`, the tile sizes are only upper limits.
         """
         engine = Engine(self.weights, self.device, self.dtype, self.kernels != "plain")
-        return Job(engine, source, sink or Sink(), tiling or Tiling(), lender or Lender(self.device), at_most)
+        return Job(engine, source, sink or Sink(), tiling or Tiling(), provider or MemoryProvider(self.device), at_most)
 
     def encode(
         self,
@@ -95,7 +93,8 @@ class VideoVAE:
         `frames=F`), or refused ("error"). Ragged sides are cut around the centre ("crop") or filled up ("pad"; then
         decode with `crop=(0, 0, W, H)`). `latent_values="normalised"` gives what the diffusion model sees.
         """
-        source = warned(Pixels(self.layout, _channels_last_clips(x), extra_frames, extra_pixels, latent_values))
+        source = Pixels(self.layout, _channels_last_clips(x), extra_frames, extra_pixels, latent_values)
+        warn_the_caller(source.notices)
         return self.job(source, Sink(), tiling).run(progress, on_plan).movedim(4, 1)
 
     def encode_stream(
@@ -110,7 +109,8 @@ class VideoVAE:
         latent_values: str = "raw",
     ) -> Iterator[Tensor]:
         """Like `encode`, for a clip that is read in pieces. Yields float32 [1, C, t, h, w] on the CPU, in order."""
-        source = warned(Pixels(self.layout, reader, extra_frames, extra_pixels, latent_values))
+        source = Pixels(self.layout, reader, extra_frames, extra_pixels, latent_values)
+        warn_the_caller(source.notices)
         return _channels_first(self.job(source, Sink(stream=True), tiling).stream(progress, on_plan))
 
     def decode(
@@ -134,7 +134,8 @@ class VideoVAE:
         what that part needs is computed. For a diffusion decoder, `noise` [B, 3, F, H, W] replaces the seeded noise.
         """
         conditioning = self.conditioning(timestep, noise_scale, seed)
-        source = warned(Latents(self.layout, z, conditioning, frames, noise, crop, latent_values=latent_values))
+        source = Latents(self.layout, z, conditioning, frames, noise, crop, latent_values=latent_values)
+        warn_the_caller(source.notices)
         return self.job(source, Sink(), tiling).run(progress, on_plan).movedim(4, 1)
 
     def decode_stream(
@@ -154,7 +155,8 @@ class VideoVAE:
     ) -> Iterator[Tensor]:
         """Like `decode`, but yields [B, 3, f, H, W] in order, so that memory does not grow with the clip."""
         conditioning = self.conditioning(timestep, noise_scale, seed)
-        source = warned(Latents(self.layout, z, conditioning, frames, noise, crop, latent_values=latent_values))
+        source = Latents(self.layout, z, conditioning, frames, noise, crop, latent_values=latent_values)
+        warn_the_caller(source.notices)
         return _channels_first(self.job(source, Sink(stream=True), tiling).stream(progress, on_plan))
 
     def plan_decode(

@@ -1,12 +1,13 @@
 """The loaded tensors of one VAE."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from ..tiling.ops.conv import channels_last
-from ..tiling.running.prepared import PreparedStore
+from ..tiling.graph.ops.conv import channels_last
+from ..tiling.kernels.prepared import PreparedStore
 
 
 class _Branch(nn.Module):
@@ -36,6 +37,10 @@ class Weights(nn.Module):
         owner, leaf = self._owners[name]
         return getattr(owner, leaf).data
 
+    def in_memory_order(self) -> list[Tensor]:
+        """Return the tensors with the channels of filters last, as they are stored, so that flattening copies none."""
+        return [tensor.movedim(1, -1) if tensor.ndim >= 4 else tensor for tensor in self.parameters()]
+
     def are_on(self, device: torch.device) -> bool:
         found = max(self.parameters(), key=Tensor.numel).device
         return found.type == device.type and (found.type == "cpu" or device.index in (None, found.index))
@@ -51,3 +56,19 @@ def own_copy(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor
     like = torch.empty(tensor.shape, device="meta")
     strides = (channels_last(like) if like.ndim >= 4 else like).stride()
     return torch.empty_strided(tensor.shape, strides, device=device, dtype=dtype).copy_(tensor.detach())
+
+
+def fingerprint(tensors: Iterable[Tensor], dtype: torch.dtype | None = None, sampled: bool = False) -> str:
+    """Return a digest of the tensors' values in `dtype`, whatever device they are on.
+
+    With `sampled`, only a few hundred values of each large tensor are read. A merge or a LoRA still changes that.
+    """
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        if tensor.is_meta:
+            continue
+        values = tensor.detach().reshape(-1)
+        if sampled and len(values) > 4096:
+            values = values[:: len(values) // 256 | 1]
+        digest.update(values.to("cpu", dtype).contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -2,13 +2,11 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
-const CATEGORY = "latent/tiled video VAE";
 const WIDGET = "tiled_video_vae_plan";
-const WARNING = "Warning: ";
 const MARGIN_PX = 24; // the host's, around a widget
 
 const owners = new Map(); // a run's id: its workflow
-const results = new WeakMap(); // a workflow: by execution id, the node's type and its text
+const results = new WeakMap(); // a workflow: by execution id, the node's type and its report
 let queueing = Promise.resolve(); // a run's first events can overtake the answer that gives its id
 
 const activeWorkflow = () => app.extensionManager.workflow.activeWorkflow;
@@ -41,18 +39,19 @@ function addWidget(node) {
   return widget;
 }
 
-// All after the first empty line is detail.
-function show(node, text) {
-  const widget = node.widgets?.find((each) => each.name === WIDGET) ?? (text && addWidget(node));
-  if (!widget || widget.shownText === text) return;
-  widget.shownText = text;
-  const [head, ...details] = text.split("\n\n");
-  const lines = head.split("\n").map((line) => element("div", line, line.startsWith(WARNING) ? "color: #e8a317" : ""));
-  if (details.length) {
-    lines.push(element("details", details.join("\n\n"), "font-size: 11px; opacity: 0.8"));
-    lines.at(-1).prepend(element("summary", "Details", "cursor: pointer"));
+// A report has `warnings` and `lines`, which are lists, and `details`, which is folded away.
+function show(node, report) {
+  const widget = node.widgets?.find((each) => each.name === WIDGET) ?? (report && addWidget(node));
+  if (!widget || widget.shownReport === report) return;
+  widget.shownReport = report;
+  const { warnings = [], lines = [], details = "" } = report ?? {};
+  const rows = warnings.map((text) => element("div", `Warning: ${text}`, "color: #e8a317"));
+  rows.push(...lines.map((line) => element("div", line)));
+  if (details) {
+    rows.push(element("details", details, "font-size: 11px; opacity: 0.8"));
+    rows.at(-1).prepend(element("summary", "Details", "cursor: pointer"));
   }
-  widget.element.firstChild.replaceChildren(...lines);
+  widget.element.firstChild.replaceChildren(...rows);
 }
 
 function* nodesIn(graph, prefix = "") {
@@ -65,7 +64,10 @@ function* nodesIn(graph, prefix = "") {
 function refresh() {
   if (!activeWorkflow()) return;
   const found = resultsOf(activeWorkflow());
-  for (const [id, node] of nodesIn(app.graph)) show(node, found.get(id)?.type === node.type ? found.get(id).text : "");
+  for (const [id, node] of nodesIn(app.graph)) {
+    const result = found.get(id);
+    show(node, result?.type === node.type ? result.report : undefined);
+  }
 }
 
 // `change` gets the results of the run's workflow, and the types of its nodes.
@@ -96,12 +98,11 @@ function followRuns() {
   });
   on("executed", ({ node, display_node, output }, found, types) => {
     const id = String(display_node ?? node);
-    const ours = LiteGraph.registered_node_types[types.get(id)]?.nodeData?.category === CATEGORY;
-    if (ours && output?.text) found.set(id, { type: types.get(id), text: output.text.join("\n") });
+    if (output?.tiled_video_vae) found.set(id, { type: types.get(id), report: output.tiled_video_vae.at(-1) });
   });
   on("tiled_video_vae.warning", ({ node, text }, found, types) => {
-    const lines = new Set([...(found.get(node)?.text.split("\n") ?? []), WARNING + text]);
-    found.set(node, { type: types.get(node), text: [...lines].join("\n") });
+    const warnings = new Set([...(found.get(node)?.report.warnings ?? []), text]);
+    found.set(node, { type: types.get(node), report: { warnings: [...warnings] } });
   });
   for (const end of ["execution_success", "execution_error", "execution_interrupted"])
     on(end, ({ prompt_id }) => owners.delete(prompt_id));

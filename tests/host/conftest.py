@@ -10,7 +10,8 @@ from support.files import save, save_gguf
 from support.models import FAMILIES, METADATA, released_config, small_vae
 from support.server import running
 from tiled_video_vae.vae.families.ltx import Block, LTXLayout
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+from tiled_video_vae.vae.families.registry import RELEASED
+from tiled_video_vae.vae.synthetic import random_vae
 
 
 def slim_ltx():

@@ -186,7 +186,7 @@ def test_an_error_opens_with_its_cause_and_the_quoted_budget_can_be_typed(server
     open_prompt(page, round_trip(frames=13, memory_gib=0.0001))
     run_in_editor(page)
     shown = error_shown(page, "smallest that works")
-    assert "No plan for this decode fits in memory_gib = 0.0001: The smallest that works is" in shown
+    assert "No plan for this decode fits in memory_gib = 0.0001. The smallest that works is" in shown
     set_widget(page, 5, "memory_gib", float(re.search(r"works is ([\d.]+)", shown)[1]))
     assert run_in_editor(page)[-1]["type"] == "execution_success"
 

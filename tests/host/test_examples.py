@@ -9,11 +9,10 @@ import pytest
 from support import ROOT, examples
 from support.comfyui import NEWER
 from support.examples import EXAMPLES, SMALL_VAES, api_twin, number, runs_on, vae_part
-from support.files import read_video
+from support.files import read_video, write_video
 from support.models import distance
 from support.server import Failed, Link, node
 from tiled_video_vae.demo.shapes import moving_shapes
-from tiled_video_vae.media.video_writer import write_video
 
 
 @pytest.fixture(scope="module", autouse=True)

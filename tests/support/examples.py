@@ -6,11 +6,11 @@ import torch
 
 from support import ROOT
 from support.comfyui import NEWER
+from support.files import write_video
 from support.server import Link, node, prompt_for
 from tiled_video_vae import write_latent
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes
-from tiled_video_vae.media.video_writer import write_video
 
 FOLDER = ROOT / "example_workflows"
 EXAMPLES = sorted(path.stem for path in FOLDER.glob("api/*.json"))

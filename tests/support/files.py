@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
+from tiled_video_vae.conversions.frames import HeldFrames
+from tiled_video_vae.conversions.parts import record
 from tiled_video_vae.media.formats import Encoding
-from tiled_video_vae.media.recording import Film, record
+from tiled_video_vae.media.video_writer import write_pictures
 
 COLOURS = torch.tensor([[0, 0, 0], [1, 1, 1], [0.9, 0.1, 0.1], [0.1, 0.8, 0.2], [0.2, 0.3, 0.9], [0.5, 0.5, 0.5]])
 
@@ -74,14 +76,17 @@ def disk_full_after(size_bytes):
 def record_frames(path, frames, rate=24, sound=None, earlier=None, quality="high", on_frame=lambda number: None):
     """`frames` are [F, H, W, 3] in [0, 1]."""
 
-    def decode(runs):
-        for run in runs:
-            for number in range(len(frames))[run.frames]:
-                on_frame(number)
-                yield frames[number]
+    class Watched(HeldFrames):
+        def key(self):
+            return "key"
 
-    film = Film(1, len(frames), Encoding.checked(rate, quality), "key", decode, lambda run: 1)
-    record(path, film, path.with_suffix(".parts"), sound, earlier)
+        def read(self, runs):
+            for run in runs:
+                for number in range(len(frames))[run.frames]:
+                    on_frame(number)
+                    yield frames[number]
+
+    record(path, Watched(frames), Encoding.checked(rate, quality), path.with_suffix(".parts"), sound, earlier)
     return path
 
 
@@ -147,3 +152,9 @@ def set_display_matrix(path, a, b, c, d):
     data[start : start + 36] = (np.array([a, b, 0, c, d, 0, 0, 0, 1 << 14]) << 16).astype(">i4").tobytes()
     path.write_bytes(data)
     return path
+
+
+def write_video(path, slabs, frame_rate, quality="high"):
+    """H.264, from slabs [F, H, W, C] in [-1, 1]."""
+    pictures = ((picture + 1) / 2 for slab in slabs for picture in slab)
+    write_pictures(path, pictures, Encoding.checked(frame_rate, quality))

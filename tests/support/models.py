@@ -12,9 +12,10 @@ from support import CONFIGS
 from tiled_video_vae.vae.decoding import Latents
 from tiled_video_vae.vae.encoding import Pixels
 from tiled_video_vae.vae.families.ltx import LTXLayout
+from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.noise import block_noise, latent_noise
 from tiled_video_vae.vae.source import Sink
-from tiled_video_vae.vae.synthetic import RELEASED, narrowed, random_vae
+from tiled_video_vae.vae.synthetic import random_vae
 
 FAMILIES = list(RELEASED)
 # Between them, they have every operation.
@@ -36,7 +37,7 @@ def released_config(family):
 @functools.cache
 def small_vae(family, dtype=torch.float64, device="cpu", divisor=32, shallow=True):
     """`shallow` keeps one res block of each LTX stack, which has every operation at a third of the time."""
-    layout = narrowed(RELEASED[family], min(divisor, 16) if family.startswith(("ltx", "tae")) else divisor)
+    layout = RELEASED[family].narrowed(min(divisor, 16) if family.startswith(("ltx", "tae")) else divisor)
     if shallow and isinstance(layout, LTXLayout):
         halves = {half: getattr(layout, half) for half in ("encoder_blocks", "decoder_blocks")}
         layout = replace(

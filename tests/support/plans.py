@@ -10,9 +10,9 @@ from support.models import ORDERS
 from tiled_video_vae import BudgetError, Tiling
 from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.tiling.device import abilities
+from tiled_video_vae.tiling.device.copier import Copier
 from tiled_video_vae.tiling.kernels import offers
 from tiled_video_vae.tiling.planning.plan import Segment
-from tiled_video_vae.tiling.running.courier import Courier
 from tiled_video_vae.tiling.running.tiles import SegmentRun
 
 
@@ -36,7 +36,7 @@ def random_plan(plan, rng):
     return replace(plan, segments=tuple(segments), chained=chained, keeps_buffers=rng.random() < 0.5, kernels=kernels)
 
 
-class LateCourier(Courier):
+class LateCopier(Copier):
     """Lets a CPU park: what is sent to the host is NaN until the rules say that it must have arrived."""
 
     def __init__(self, machine):
@@ -84,7 +84,7 @@ def first_call_peak(job):
     with allocator_peak(job.plan.device) as peak:
         for _ in job.stream() if job.sink.stream else [job.run()]:
             pass
-    return peak.size_bytes - job.plan.request.output_device_bytes
+    return peak.size_bytes - job.plan.request.output.device_bytes
 
 
 def smallest_gib(planning):

@@ -10,7 +10,6 @@ from torch.nn import functional
 from ...errors import InputError
 from .machine import Machine
 from .memory import shares_host_memory
-from .triton_support import triton_works
 
 
 def describe(device: torch.device, dtype: torch.dtype, optional_kernels: bool = True) -> Machine:
@@ -56,7 +55,6 @@ def _cuda(device: torch.device, dtype: torch.dtype, optional_kernels: bool) -> M
         library_dims=frozenset(dims for dims in (2, 3) if _library_convolves(device, dtype, dims)),
         fused_attention=torch.version.cuda is not None and _attends_fused(device, dtype),  # AMD fails on a wide head
         fused_norm=_norms_fused(device, dtype),
-        triton=optional_kernels and dtype != torch.float64 and triton_works(device, dtype),
         usable_share=0.85,
         pinned_copies=optional_kernels,
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import InputError
-from ..ops.base import Op
+from .ops.base import Op
 from .span import Box, Size, Spans, size_of
 from .weight import Weight
 

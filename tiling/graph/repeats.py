@@ -11,8 +11,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..ops.repeat import RepeatFrames
 from .graph import Graph
+from .ops.repeat import RepeatFrames
 from .span import RepeatingSpan, Span
 
 Runs = np.ndarray  # [runs, 2]: the first frame of each and its end. A run keeps its row in all values, even when empty

@@ -3,15 +3,15 @@
 import math
 from dataclasses import replace
 
-from ..ops.conv import Conv
-from ..ops.norm import NormSiLU
-from ..ops.pointwise import Add
 from .graph import Graph
+from .ops.conv import Conv
+from .ops.norm import NormSiLU
+from .ops.pointwise import Add
 
 
 class Wiring:
     """A value that is read late, or with its neighbours, has a buffer: its tails, its block and its padding, side by
-    side in one of a few slots. Any other is loose: a tensor of its own, from its layer to its last reader.
+    side in one of a few slots. Any other is unbuffered: a tensor of its own, from its layer to its last reader.
 
     With `fused`, a convolution's bias moves to the layer that reads it, and a sum also writes the norm after it.
     """
@@ -63,12 +63,12 @@ class Wiring:
         return slots
 
     def overwrites(self, value: int) -> bool:
-        """Whether this value, where it is loose, takes over the tensor of its first input."""
+        """Whether this value, where it is unbuffered, takes over the tensor of its first input."""
         source = self.graph.sources(value)[0]
         return self.graph.ops[value].in_place and source not in self.buffered and self.readers[source] == [value]
 
     def dying(self, value: int) -> list[int]:
-        """The loose values that nothing reads after this layer."""
+        """The unbuffered values that nothing reads after this layer."""
         return [s for s in self.graph.sources(value) if s not in self.buffered and self.readers[s][-1] == value]
 
     def has_dense_window(self, value: int) -> bool:

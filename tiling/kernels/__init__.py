@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..device.machine import Machine
-from ..ops.base import Op
+from ..graph.ops.base import Op
 from .attention import ChunkedAttention, FusedAttention
 from .base import Kernel
 from .direct import Direct

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..device.machine import Machine, Rate
+from ..graph.ops.attention import FrameAttention
+from ..graph.ops.base import Figure, Op
 from ..graph.span import Box
 from ..graph.weight import Lookup
-from ..ops.attention import FrameAttention
-from ..ops.base import Figure, Op
 from .base import Cost, Kernel, Work
 from .norm import norm_constants, normalise
 from .patch_conv import matmul_rate, matmul_scratch_bytes

@@ -11,9 +11,9 @@ import numpy as np
 from torch import Tensor
 
 from ..device.machine import Machine, Rate
+from ..graph.ops.base import Figure, Op
 from ..graph.span import Box, Size, Spans
 from ..graph.weight import Lookup
-from ..ops.base import Figure, Op
 
 AnOp = TypeVar("AnOp", bound=Op)
 MAX_TENSOR_ELEMENTS = 2**30  # backends slow down or fail near 2^31
@@ -54,7 +54,7 @@ class Work:
 class Cost(NamedTuple):
     """Totals over a call, apart from `scratch_bytes`."""
 
-    # Never below what one run allocates besides a loose result, library copies included. The tests hold it to that.
+    # Never below what one run allocates besides its own result, library copies included. The tests hold it to that.
     scratch_bytes: Figure = 0
     flops: Figure = 0
     # At the kernel's own rate:

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from ..device.machine import Machine
+from ..graph.ops.base import Figure
+from ..graph.ops.conv import Conv
 from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
-from ..ops.base import Figure
-from ..ops.conv import Conv
 from .base import Cost, Kernel, even_step
 
 AConvKernel = TypeVar("AConvKernel", bound="ConvKernel")
 
 
-class Bank(NamedTuple):
+class FilterGroup(NamedTuple):
     """The filters of some output channels."""
 
     outputs: slice
@@ -28,10 +28,10 @@ class Bank(NamedTuple):
 
 @dataclass(frozen=True)
 class ConvKernel(Kernel[Conv]):
-    """Making one bank at a time lets a fast form be used in a budget that could not hold all of it."""
+    """Making one group at a time lets a fast form be used in a budget that could not hold all of it."""
 
     dtype: torch.dtype  # that it computes in
-    outputs: int = 1  # in one bank
+    outputs: int = 1  # in one group
     kept: bool = False
 
     @abstractmethod
@@ -54,17 +54,17 @@ class ConvKernel(Kernel[Conv]):
         widened = outputs * (self.op.depth + 1) * self.dtype.itemsize if self.dtype != machine.dtype else 0
         return self.op.filter_bytes(outputs, machine.itemsize) + widened + self.forming_bytes(outputs, machine)
 
-    def _bank_bytes(self, outputs: int, machine: Machine) -> int:
+    def _group_bytes(self, outputs: int, machine: Machine) -> int:
         if not self._making_bytes(outputs, machine):
             return 0
         bias = outputs * self.dtype.itemsize
         return bias + (self.form_bytes(outputs, machine) or outputs * self.op.depth * self.dtype.itemsize)
 
     def variants(self: AConvKernel, machine: Machine, scratch_bytes: float) -> Iterator[AConvKernel]:
-        """With its banks kept, and with each made when it is used."""
+        """With its groups kept, and with each made when it is used."""
         channels, sample = self.op.channels, min(self.op.channels, 192)
         making, using = self._making_bytes(sample, machine) / sample, self.use_bytes(sample, machine) / sample
-        largest = max(self._bank_bytes(sample, machine) / sample, using, 1)
+        largest = max(self._group_bytes(sample, machine) / sample, using, 1)
         rearranging = self.op.filter_bytes(sample, machine.itemsize) / sample
 
         def sized(kept: bool, bytes_per_output: float) -> AConvKernel:
@@ -81,20 +81,20 @@ class ConvKernel(Kernel[Conv]):
             yield sized(False, making + using)
 
     @property
-    def bank_count(self) -> int:
+    def group_count(self) -> int:
         return -(-self.op.channels // self.outputs)
 
     def prepared_bytes(self, machine: Machine) -> int:
         whole, rest = divmod(self.op.channels, self.outputs)
         return self.kept * (
-            whole * self._bank_bytes(self.outputs, machine) + (rest and self._bank_bytes(rest, machine))
+            whole * self._group_bytes(self.outputs, machine) + (rest and self._group_bytes(rest, machine))
         )
 
     def preparing_bytes(self, machine: Machine) -> int:
         return self.kept * self._making_bytes(self.outputs, machine)
 
     def preparing_seconds(self, machine: Machine) -> float:
-        once = replace(self, kept=False).with_banks(Cost(), 1, machine)
+        once = replace(self, kept=False).with_groups(Cost(), 1, machine)
         making = once.launches * machine.seconds_per_launch + once.traffic_bytes / machine.memory_bytes_per_second
         return super().preparing_seconds(machine) + float(making)
 
@@ -105,28 +105,28 @@ class ConvKernel(Kernel[Conv]):
     def prepare(self, lookup: Lookup, machine: Machine) -> Any:
         return list(self._make(lookup)) if self.kept else None
 
-    def banks(self, lookup: Lookup, prepared: Any) -> Iterable[Bank]:
+    def groups(self, lookup: Lookup, prepared: Any) -> Iterable[FilterGroup]:
         """Let go of each before asking for the next."""
         return prepared or self._make(lookup)
 
-    def _make(self, lookup: Lookup) -> Iterator[Bank]:
+    def _make(self, lookup: Lookup) -> Iterator[FilterGroup]:
         op = self.op
         stored, bias = lookup(op.weight), lookup(op.bias) if op.bias else None
         for lo in range(0, op.channels, self.outputs):
             outputs = slice(lo, min(lo + self.outputs, op.channels))
-            yield Bank(
+            yield FilterGroup(
                 outputs,
                 self.form(op.filters(stored, outputs).to(self.dtype)),
                 None if bias is None else bias[outputs].to(self.dtype),
             )
 
-    def with_banks(self, cost: Cost, uses: Figure, machine: Machine) -> Cost:
-        """`cost`, with that of going through all banks so many times."""
+    def with_groups(self, cost: Cost, uses: Figure, machine: Machine) -> Cost:
+        """`cost`, with that of going through all groups so many times."""
         making = 0 if self.kept else self._making_bytes(self.outputs, machine)
         return cost._replace(
             scratch_bytes=cost.scratch_bytes + making + self.use_bytes(self.outputs, machine),
-            launches=cost.launches + uses * self.bank_count * (30 if making else 0),
-            traffic_bytes=cost.traffic_bytes + uses * self.bank_count * 4 * making,
+            launches=cost.launches + uses * self.group_count * (30 if making else 0),
+            traffic_bytes=cost.traffic_bytes + uses * self.group_count * 4 * making,
         )
 
     def target(self, box: Box, into: Tensor | None, window: Tensor) -> Tensor:

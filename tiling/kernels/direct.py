@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from ..device.machine import Machine
+from ..graph.ops.base import Op, SimpleOp
 from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
-from ..ops.base import Op, SimpleOp
 from .base import Cost, Kernel, Work
 from .triton_fused import TritonAdd
 

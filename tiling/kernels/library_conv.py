@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..device.machine import MIB, Machine, Rate
+from ..graph.ops.base import Figure, Op
+from ..graph.ops.conv import Conv
 from ..graph.span import Box, Size
 from ..graph.weight import Lookup
-from ..ops.base import Figure, Op
-from ..ops.conv import Conv
 from .base import Cost, Work, rounded_up
 from .conv import ConvKernel
 
@@ -86,7 +86,7 @@ class LibraryConv(ConvKernel):
 
     def cost(self, work: Work, machine: Machine) -> Cost:
         op, itemsize, window_cells = self.op, machine.itemsize, work.window_cells(self.op.reach)
-        copied = work.buffered or self.bank_count > 1
+        copied = work.buffered or self.group_count > 1
         held = copied * self.outputs * work.box_cells + (not work.dense) * op.in_channels * window_cells
         held = held + transposes_results(machine) * self.outputs * work.box_cells
         late_bias = op.bias is not None and not machine.is_cpu  # torch adds it after cuDNN
@@ -94,23 +94,23 @@ class LibraryConv(ConvKernel):
         cost = Cost(
             scratch_bytes=held * itemsize + workspace_bytes(op, window_cells, machine),
             flops=work.cells * (2 * op.depth * op.channels),
-            work=work.cells * padded_flops(op, machine) * (1 + 8 / self.outputs * (self.bank_count > 1)),
+            work=work.cells * padded_flops(op, machine) * (1 + 8 / self.outputs * (self.group_count > 1)),
             weight_bytes=work.calls * weight_bytes * (4 if weight_bytes > machine.cache_bytes else 1),
-            calls=work.calls * self.bank_count,
-            launches=work.calls * (copied * self.bank_count),
+            calls=work.calls * self.group_count,
+            launches=work.calls * (copied * self.group_count),
             traffic_bytes=work.cells * (op.channels * itemsize * 2 * (copied + late_bias))
             + work.calls * window_cells * (op.in_channels * itemsize * 2 * (not work.dense)),
             shapes=work.shapes,
         )
-        return self.with_banks(cost, work.calls, machine)
+        return self.with_groups(cost, work.calls, machine)
 
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
         window, stride = windows[0].contiguous(), self.op.stride
         if into is None and self.outputs == self.op.channels:
-            (bank,) = self.banks(lookup, prepared)
-            return convolve(window, bank.form, bank.bias, stride)
+            (group,) = self.groups(lookup, prepared)
+            return convolve(window, group.form, group.bias, stride)
         into = self.target(box, into, window)
-        for bank in self.banks(lookup, prepared):
-            into[..., bank.outputs] = convolve(window, bank.form, bank.bias, stride)
-            del bank
+        for group in self.groups(lookup, prepared):
+            into[..., group.outputs] = convolve(window, group.form, group.bias, stride)
+            del group
         return into

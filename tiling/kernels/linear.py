@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..device.machine import Machine, Rate
+from ..graph.ops.base import Figure, Op
+from ..graph.ops.resample import spread
+from ..graph.ops.transformer import AddLinear, GatedMLP, Linear, Norm
 from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
-from ..ops.base import Figure, Op
-from ..ops.resample import spread
-from ..ops.transformer import AddLinear, GatedMLP, Linear, Norm
 from .base import Cost, Kernel, Work, chunk_size, chunks
 from .norm import norm_constants, normalise
 from .patch_conv import matmul_rate, matmul_scratch_bytes

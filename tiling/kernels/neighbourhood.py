@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..device.machine import MIB, Machine, Rate
+from ..graph.ops.base import Figure, Op
+from ..graph.ops.transformer import NeighbourhoodAttention
 from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
-from ..ops.base import Figure, Op
-from ..ops.transformer import NeighbourhoodAttention
 from . import box_attention
 from .base import MAX_TENSOR_ELEMENTS, Cost, Kernel, Work, chunk_size, chunks
 from .linear import Matmuls, Normer, norm_bytes

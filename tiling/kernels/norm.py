@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..device.machine import MIB, Machine, Rate
+from ..graph.ops.base import Op
+from ..graph.ops.norm import NormSiLU
 from ..graph.span import Box
 from ..graph.weight import Lookup
-from ..ops.base import Op
-from ..ops.norm import NormSiLU
 from .base import Cost, Kernel, Work, chunk_size, chunks
 
 

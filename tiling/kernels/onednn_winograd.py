@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..device.machine import Machine, Rate
+from ..graph.ops.base import Figure, Op
 from ..graph.span import Size
-from ..ops.base import Figure, Op
 from .base import Cost, Work, rounded_up
 from .library_conv import packed_outputs
 from .winograd import PATCH, Winograd, fewest_chunks

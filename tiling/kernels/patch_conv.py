@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..device.machine import MIB, Machine, Rate
+from ..graph.ops.base import Figure, Op
+from ..graph.ops.conv import Conv
 from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
-from ..ops.base import Figure, Op
-from ..ops.conv import Conv
 from .base import Cost, Work, chunk_size, chunks, rounded_up
-from .conv import Bank, ConvKernel
+from .conv import ConvKernel, FilterGroup
 from .library_conv import LibraryConv, convolve, padded_flops
 
 _MIN_SWAPPED = 128  # output channels
@@ -85,14 +85,14 @@ class PatchConv(ConvKernel):
             flops=work.cells * (2 * op.depth * op.channels),
             work=work.cells * padded_flops(op, machine) * (1 + 8 / self.outputs),
             weight_bytes=pieces * (op.depth * op.channels * itemsize),
-            calls=(pieces * self.bank_count + 3 * work.calls) / 4,
-            launches=pieces * (1 + self.bank_count),
+            calls=(pieces * self.group_count + 3 * work.calls) / 4,
+            launches=pieces * (1 + self.group_count),
             traffic_bytes=work.cells * (((not as_it_lies) * op.depth + 2 * op.channels) * itemsize),
         )
-        return self.with_banks(cost, pieces, machine)
+        return self.with_groups(cost, pieces, machine)
 
-    def _multiply(self, rows: Tensor, bank: Bank) -> Tensor:
-        return functional.linear(rows, bank.form, bank.bias)
+    def _multiply(self, rows: Tensor, group: FilterGroup) -> Tensor:
+        return functional.linear(rows, group.form, group.bias)
 
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
         op, (window,), size = self.op, windows, size_of(box)
@@ -101,15 +101,15 @@ class PatchConv(ConvKernel):
         patches = window.as_strided((*size, *op.filter_size, op.in_channels), (*starts, *strides))
         alone = math.prod(size) <= self.cells and self.outputs == op.channels
         if into is None and alone and self.dtype == window.dtype:
-            (bank,) = self.banks(lookup, prepared)
-            return self._multiply(patches.reshape(-1, op.depth), bank).contiguous().view(*size, -1)
+            (group,) = self.groups(lookup, prepared)
+            return self._multiply(patches.reshape(-1, op.depth), group).contiguous().view(*size, -1)
         into = self.target(box, into, window)
         for part in chunks(size, chunk_size(size, self.cells)):
             rows = patches[part].to(self.dtype, memory_format=torch.contiguous_format).reshape(-1, op.depth)
-            for bank in self.banks(lookup, prepared):
-                target = into[(*part, bank.outputs)]
-                target.copy_(self._multiply(rows, bank).view(target.shape))
-                del bank
+            for group in self.groups(lookup, prepared):
+                target = into[(*part, group.outputs)]
+                target.copy_(self._multiply(rows, group).view(target.shape))
+                del group
             del rows
         return into
 
@@ -148,11 +148,11 @@ class SwappedPatchConv(PatchConv):
         packed_bytes = (cells + 63) * depth_bytes + machine.threads * MIB
         return cost._replace(
             scratch_bytes=cost.scratch_bytes + packed_bytes + cells * self.outputs * 4,
-            traffic_bytes=cost.traffic_bytes + work.cells * (self.bank_count * 16 * depth_bytes),
+            traffic_bytes=cost.traffic_bytes + work.cells * (self.group_count * 16 * depth_bytes),
             shapes=work.shapes,
         )
 
-    def _multiply(self, rows: Tensor, bank: Bank) -> Tensor:
+    def _multiply(self, rows: Tensor, group: FilterGroup) -> Tensor:
         as_filters = rows.view(-1, 1, 1, self.op.depth).movedim(3, 1)
-        product = convolve(bank.form[None, None], as_filters, None, (1, 1, 1))[0, 0].T
-        return product if bank.bias is None else product.add_(bank.bias)
+        product = convolve(group.form[None, None], as_filters, None, (1, 1, 1))[0, 0].T
+        return product if group.bias is None else product.add_(group.bias)

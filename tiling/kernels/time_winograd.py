@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from ..device.machine import Machine
+from ..graph.ops.base import Op
+from ..graph.ops.conv import Conv
 from ..graph.span import Box
 from ..graph.weight import Lookup
-from ..ops.base import Op
-from ..ops.conv import Conv
 from .base import Cost, Work
-from .conv import Bank, ConvKernel
+from .conv import ConvKernel, FilterGroup
 from .library_conv import convolve, library_form, padded_flops, repacked_bytes, transposes_results, workspace_bytes
 
 _STEP = (1, 1, 1)
@@ -62,32 +62,32 @@ class TimeWinograd(ConvKernel):
             * itemsize
             + workspace_bytes(op, inputs, machine),
             flops=convolved * (18 * op.in_channels * op.channels),
-            work=convolved * padded_flops(op, machine) / 3 * (1 + 8 / self.outputs * (self.bank_count > 1)),
+            work=convolved * padded_flops(op, machine) / 3 * (1 + 8 / self.outputs * (self.group_count > 1)),
             weight_bytes=work.calls * self.form_bytes(op.channels, machine),
-            calls=work.calls * self.bank_count,
-            traffic_bytes=work.cells * ((6 * op.in_channels * self.bank_count + 8 * op.channels) * itemsize),
+            calls=work.calls * self.group_count,
+            traffic_bytes=work.cells * ((6 * op.in_channels * self.group_count + 8 * op.channels) * itemsize),
             shapes=work.shapes * (1 + (odd > 0)),
         )
-        return self.with_banks(cost, work.calls, machine)
+        return self.with_groups(cost, work.calls, machine)
 
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
         into = self.target(box, into, windows[0])
-        for bank in self.banks(lookup, prepared):
-            self._run_bank(windows[0], bank, into[..., bank.outputs])
-            del bank
+        for group in self.groups(lookup, prepared):
+            self._run_group(windows[0], group, into[..., group.outputs])
+            del group
         return into
 
-    def _run_bank(self, window: Tensor, bank: Bank, into: Tensor) -> None:
+    def _run_group(self, window: Tensor, group: FilterGroup, into: Tensor) -> None:
         """even = m1 + m2 + m3, and odd = m2 - m3 - m4."""
         even, odd, frames = into[0::2], into[1::2], len(into)
         d0, d1, d2 = (window[first : first + frames : 2] for first in range(3))
         d3, pairs = window[3::2], len(odd)
         mixed = window.new_empty(d0.shape)
-        even.copy_(convolve(torch.add(d1, d2, out=mixed), bank.form[1], bank.bias, _STEP))
-        m3 = convolve(torch.sub(d2, d1, out=mixed), bank.form[2], None, _STEP)
+        even.copy_(convolve(torch.add(d1, d2, out=mixed), group.form[1], group.bias, _STEP))
+        m3 = convolve(torch.sub(d2, d1, out=mixed), group.form[2], None, _STEP)
         torch.sub(even[:pairs], m3[:pairs], out=odd)
         even.add_(m3)
         del m3
-        even.add_(convolve(torch.sub(d0, d2, out=mixed), bank.form[0], None, _STEP))
+        even.add_(convolve(torch.sub(d0, d2, out=mixed), group.form[0], None, _STEP))
         if pairs:
-            odd.sub_(convolve(torch.sub(d1[:pairs], d3, out=mixed[:pairs]), bank.form[3], None, _STEP))
+            odd.sub_(convolve(torch.sub(d1[:pairs], d3, out=mixed[:pairs]), group.form[3], None, _STEP))

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..device.machine import Machine
+from ..graph.ops.base import Op
+from ..graph.ops.norm import NormSiLU
+from ..graph.ops.pointwise import Add
 from ..graph.span import Box, size_of, whole
 from ..graph.weight import Lookup, Weight
-from ..ops.base import Op
-from ..ops.norm import NormSiLU
-from ..ops.pointwise import Add
 from .base import AnOp, Cost, Kernel, Work
 
 

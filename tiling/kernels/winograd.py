@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from ..device.machine import Machine, Rate
+from ..graph.ops.base import Figure, Op
+from ..graph.ops.conv import Conv
 from ..graph.span import Box, Size, size_of
 from ..graph.weight import Lookup
-from ..ops.base import Figure, Op
-from ..ops.conv import Conv
 from .base import Cost, Work, chunks, even_step, rounded_up
 from .conv import ConvKernel
 
@@ -134,7 +134,7 @@ class Winograd(ConvKernel):
 
     @property
     def _row_bytes(self) -> int:
-        """A chunk's peak for each input patch: the input twice, or once beside a bank's products and their sums."""
+        """A chunk's peak for each input patch: the input twice, or once beside a group's products and their sums."""
         sums = (self._side + PATCH) * self._side * self.outputs * self.dtype.itemsize
         return self._patch_bytes + max(self._patch_bytes, sums) + _TABLE_BYTES
 
@@ -170,14 +170,14 @@ class Winograd(ConvKernel):
         cost = Cost(
             scratch_bytes=np.minimum(box_rows, self.rows) * self._row_bytes + 2**14,
             flops=products * op.channels,
-            work=products * (rounded_up(op.channels, 8) + 12 * self.bank_count),
+            work=products * (rounded_up(op.channels, 8) + 12 * self.group_count),
             weight_bytes=pieces * self.form_bytes(op.channels, machine),
-            calls=(pieces * (1 + self.bank_count) + work.calls) / 3,
+            calls=(pieces * (1 + self.group_count) + work.calls) / 3,
             traffic_bytes=patches
             * ((step + self._halo) / step * op.in_channels + op.channels)
             * (2.5 * self._side**2 * self.dtype.itemsize),
         )
-        return self.with_banks(cost, pieces, machine)
+        return self.with_groups(cost, pieces, machine)
 
     def _chunk(self, size: Size) -> Size:
         """For a box of this size: frames, patches down and patches across."""
@@ -197,9 +197,9 @@ class Winograd(ConvKernel):
         for t, y, x in chunks(size_of(box), (step, down * PATCH, across * PATCH)):
             source = window[t.start : t.stop + halo, y.start : y.stop + margin, x.start : x.stop + margin]
             inputs = self._transform(source, *sums[:2])
-            for bank in self.banks(lookup, prepared):
-                self._finish(inputs, bank.form, bank.bias, into[t, y, x, bank.outputs], *sums[2:])
-                del bank
+            for group in self.groups(lookup, prepared):
+                self._finish(inputs, group.form, group.bias, into[t, y, x, group.outputs], *sums[2:])
+                del group
             del inputs
         return into
 

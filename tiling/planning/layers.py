@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..device.machine import Machine
+from ..graph.ops.base import Figure
 from ..graph.wiring import Wiring
 from ..kernels import offers
 from ..kernels.base import MAX_TENSOR_ELEMENTS, Kernel, Work, machine_seconds
-from ..ops.base import Figure
 from .candidates import Candidates, of_value
 
 _WORTH_KEEPING = 1.03  # what prepared weights must gain over making them at each use
@@ -45,8 +45,8 @@ class Choice(NamedTuple):
 class StageCost(NamedTuple):
     choices: dict[int, Choice]  # by layer
     seconds: np.ndarray
-    peak_bytes: np.ndarray  # of loose values and scratch
-    exit_peak_bytes: np.ndarray  # the same where a segment ends here, so that the last value is loose
+    peak_bytes: np.ndarray  # of unbuffered values and scratch
+    exit_peak_bytes: np.ndarray  # the same where a segment ends here, so that the last value is unbuffered
     prepared_bytes: int  # with any tile
 
 
@@ -131,8 +131,8 @@ class Layers:
 
     def _stage(self, layers: range, options: dict[int, list[Priced]], scratch_bytes: float) -> StageCost:
         wiring, entry = self.wiring, layers.start - 1
-        loose = {} if entry in wiring.buffered else {entry: self.block_bytes(entry)}
-        peak = self.grid + sum(loose.values()) + (0 if entry else self._input_bytes)
+        unbuffered = {} if entry in wiring.buffered else {entry: self.block_bytes(entry)}
+        peak = self.grid + sum(unbuffered.values()) + (0 if entry else self._input_bytes)
         total, choices, prepared = self.grid, {}, 0
         for value in layers:
             index, seconds, scratch = self._choose(options[value], scratch_bytes)
@@ -140,15 +140,15 @@ class Layers:
             prepared += max(
                 options[value][chosen].prepared_bytes for chosen in set(np.flatnonzero(np.bincount(index.ravel())))
             )
-            held = sum(loose.values()) + scratch
-            as_loose = held if wiring.overwrites(value) else held + self.block_bytes(value)
+            held = sum(unbuffered.values()) + scratch
+            as_unbuffered = held if wiring.overwrites(value) else held + self.block_bytes(value)
             if value not in wiring.buffered:
-                held, loose[value] = as_loose, self.block_bytes(value)
+                held, unbuffered[value] = as_unbuffered, self.block_bytes(value)
             peak, total = np.maximum(peak, held), total + seconds + self._padding_seconds(value)
             total = np.where(self.block_bytes(value) > MAX_TENSOR_ELEMENTS * self.machine.itemsize, np.inf, total)
             for source in wiring.dying(value):
-                del loose[source]
-        return StageCost(choices, total, peak, np.maximum(peak, as_loose), prepared)
+                del unbuffered[source]
+        return StageCost(choices, total, peak, np.maximum(peak, as_unbuffered), prepared)
 
     def _choose(self, options: list[Priced], scratch_bytes: float) -> tuple[np.ndarray, Figure, Figure]:
         """For each tile, the fastest kernel within the allowance: its index, seconds and scratch.

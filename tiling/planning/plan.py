@@ -3,19 +3,20 @@
 import collections
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from ...notices import Audience, Notice, warning_texts
 from ..device.machine import Machine
 from ..device.memory import gib_text
 from ..graph.graph import Graph
+from ..graph.ops.conv import Conv
+from ..graph.ops.transformer import NeighbourhoodAttention
 from ..graph.span import Size
 from ..graph.wiring import Wiring
 from ..kernels.base import Kernel
-from ..ops.conv import Conv
-from ..ops.transformer import NeighbourhoodAttention
 from .request import Request
 
 
@@ -48,7 +49,7 @@ class Plan:
     flops: float
     tiles: int  # of the segment that has most
     seconds: float  # good for comparing plans, not for telling the time
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # all of `notices`, worded for Python
 
     kernels: Mapping[int, Kernel[Any]] = field(kw_only=True, repr=False)  # by layer
     keeps_buffers: bool = field(kw_only=True)  # a segment holds on to its buffers while the others run
@@ -57,6 +58,7 @@ class Plan:
     overdrawn: bool = field(kw_only=True, default=False)  # it takes more host memory than was free
     departure: str = field(kw_only=True, default="")  # why the result is not that of the VAE as it was given
     warnings: tuple[str, ...] = field(kw_only=True, default=())  # the notes on what is lost, or may be a mistake
+    notices: tuple[Notice, ...] = field(kw_only=True, default=(), repr=False)
     request: Request = field(kw_only=True, repr=False)
     machine: Machine = field(kw_only=True, repr=False)
     wiring: Wiring = field(kw_only=True, repr=False)
@@ -65,7 +67,19 @@ class Plan:
     def exact(self) -> bool:
         return self.overlap is None and not self.departure
 
+    def with_notices(self, *notices: Notice) -> "Plan":
+        """Return this plan with these notices in place of its own."""
+        notes = tuple(notice.text() for notice in notices)
+        return replace(self, notices=notices, notes=notes, warnings=tuple(warning_texts(notices)))
+
     def __str__(self) -> str:
+        return self.text(Audience.PYTHON)
+
+    def text(self, audience: Audience) -> str:
+        return "\n".join([*self.description(), *(notice.text(audience) for notice in self.notices)])
+
+    def description(self) -> list[str]:
+        """Describe the result, the memory, the tiles and the kernels, in lines of text."""
         result = "Exact" if self.exact else f"Approximate ({self.departure or f'temporal_overlap {self.overlap}'})"
         precision = str(self.dtype).removeprefix("torch.")
         tiles = "1 tile" if self.tiles == 1 else f"{self.tiles} tiles"
@@ -79,7 +93,7 @@ class Plan:
         lines.append(memory)
         if self.saved_share:
             lines.append(f"Repeated frames are computed once, which saves {self.saved_share:.0%} of the work.")
-        return "\n".join([*lines, *map(self._segment_text, self.segments), self._kernel_text(), *self.notes])
+        return [*lines, *map(self._segment_text, self.segments), self._kernel_text()]
 
     def _segment_text(self, segment: Segment) -> str:
         first, last = segment.values[0], segment.values[-1]
@@ -97,7 +111,8 @@ class Plan:
             counts = collections.Counter(kernel.name for kernel in self.kernels.values() if isinstance(kernel.op, kind))
             if counts:
                 parts.append(f"{label}: " + ", ".join(f"{count} {name}" for name, count in counts.most_common()))
-        parts += ["norms in Triton"] * any(kernel.name == "Triton" for kernel in self.kernels.values())
+        if any(kernel.name == "Triton" for kernel in self.kernels.values()):
+            parts.append("norms in Triton")
         return "; ".join([*parts, f"{'measured' if self.machine.rates else 'nominal'} speeds"])
 
 

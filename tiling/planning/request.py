@@ -12,40 +12,66 @@ from ..graph.schedule import Axis
 from ..graph.span import Box, whole
 from ..graph.wiring import Wiring
 
-_WORTH_LEAVING_OUT = 0.02  # of the work: restoring repeated frames takes a copy before each res block
+_WORTH_LEAVING_OUT = 0.02  # a share of the work. Restoring repeated frames takes a copy before each res block
+
+
+@dataclass(frozen=True)
+class Stream:
+    """How the output is handed over, where it is streamed. Lengths are in latent frames."""
+
+    slab_frames: int  # the most to hand over at once, unless the user gave a tile length
+    short_slab_frames: int  # fewer, which are preferred where they cost little time
+    progressive: bool  # frames should come as the job goes, so that a kill loses few
+
+
+@dataclass(frozen=True)
+class OutputMemory:
+    frame_bytes: int = 0  # one frame of one batch item
+    itemsize: int = 4
+    host_bytes: int = 0  # the whole output, where it lies in host memory
+    device_bytes: int = 0  # what is allocated for it on the device before the first tile
+    sink_bytes: int = 0  # host memory that the output's consumer holds, such as a video encoder
+
+
+@dataclass(frozen=True)
+class InputMemory:
+    copy_bytes: int = 0  # host memory that the source holds
+    frame_bytes: int = 0  # what it holds besides, for each frame that one time step reads
+    tile_copies: int = 0  # how often it copies each tile before it hands it over
+    element_bytes: int = 0  # what each element of such a copy takes on the device
 
 
 @dataclass(frozen=True)
 class Request:
     graph: Graph
-    box: Box = field(hash=False)  # of the output
+    box: Box = field(hash=False)  # the part of the output that is wanted
     cell_pixels: int  # the side of a latent cell
-    repeated_frames: frozenset[int] = frozenset()  # of the input: each equals the one before it
+    repeated_frames: frozenset[int] = frozenset()  # the input frames that equal the one before
 
     budget_bytes: float = math.inf
     host_budget_bytes: float = math.inf
-    tile_frames: int | None = None  # latent cells
+    tile_frames: int | None = None  # in latent cells
     tile_side: int | None = None
     at_most: bool = False  # those two are upper limits
     overlap: int | None = None  # with it, tile_frames is given and is never a limit
 
-    slab_frames: int | None = None  # when streaming: the most latent frames to hand over at once, unless given
-    short_slab_frames: int | None = None  # fewer, which are preferred where they cost little time
-    progressive: bool = False  # a stream whose frames should come as it goes, so that a kill loses few
-    streams: int = 1  # batch items that run in lockstep
-    output_frame_bytes: int = 0  # of one frame of one batch item
-    output_itemsize: int = 4
-    sink_bytes: int = 0  # host memory that the output's taker holds
-    output_host_bytes: int = 0  # of the whole output, where it lies in host memory
-    output_device_bytes: int = 0  # of what is allocated for it on the device before the first tile
-    input_copy_bytes: int = 0  # host memory that the source holds
-    input_frame_bytes: int = 0  # and what it holds for each frame that one time step reads
-    input_copies: int = 0  # that it makes of each tile before it hands it over
-    input_element_bytes: int = 0  # what each element of such a copy takes on the device
+    stream: Stream | None = None  # None where the output is returned whole
+    lockstep_items: int = 1  # how many batch items run together
+    output: OutputMemory = OutputMemory()
+    input: InputMemory = InputMemory()
+
+    @property
+    def has_host_budget(self) -> bool:
+        return self.host_budget_bytes < math.inf
+
+    @property
+    def result_host_bytes(self) -> int:
+        """The host memory that the result takes under any plan. A stream is never held whole, so it takes none."""
+        return 0 if self.stream else self.output.host_bytes
 
     @functools.cached_property
     def computed_graph(self) -> Graph:
-        """The graph that runs: without the repeated frames, where that saves enough."""
+        """The graph that runs. It leaves the repeated frames out, where that saves enough."""
         if not self.repeated_frames:
             return self.graph
         short = without_repeats(self.graph, self.repeated_frames)
@@ -53,19 +79,20 @@ class Request:
 
     @functools.cached_property
     def saved_share(self) -> float:
-        """Of the work, by computing repeated frames once."""
+        """The share of the work that is saved by computing repeated frames once."""
         return 0.0 if self.computed_graph is self.graph else self._share_saved_by(self.computed_graph)
 
     def _share_saved_by(self, short: Graph) -> float:
-        # Of the whole output, so that every part of it runs the same graph.
+        # The share is that of the whole output, so that every part of it runs the same graph.
         everything = whole(self.graph.sizes[-1])
         return 1 - work_of(short, everything) / work_of(self.graph, everything)
 
     def boxes(self) -> list[Box]:
-        """Of each value, the part that is computed."""
+        """Return the part of each value that is computed."""
         return demand(self.computed_graph, self.box if self.overlap is None else whole(self.graph.sizes[-1]))
 
     def axes(self, wiring: Wiring) -> list[Axis]:
+        """Return the schedules along time, height and width."""
         boxes = self.boxes()
         time: Axis
         if self.overlap is not None:

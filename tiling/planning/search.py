@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..device.copier import PINNED_BYTES, STAGING_BYTES
 from ..device.machine import MIB, Machine
 from ..graph.span import Size, extent
 from ..graph.wiring import Wiring
 from ..kernels.base import MAX_TENSOR_ELEMENTS
-from ..running.courier import DOCK_BYTES, PINNED_BYTES
 from .candidates import Candidates
 from .layers import Allowance, Layers, StageCost
 from .plan import Plan, Segment
 from .request import Request
 from .segments import Loops, Mode, Segments
+
+# Allows for the rounding of floats, so that a plan is found again in exactly its own working memory.
+_ROUNDING_BYTES = 1e-3
 
 Score = Callable[[np.ndarray, np.ndarray], np.ndarray]  # from a segment's seconds and its bytes on the device
 
@@ -49,14 +52,14 @@ class Search:
         self.wiring = Wiring(request.computed_graph, machine.triton)
         self.graph, self.boxes = self.wiring.graph, request.boxes()
         self.candidates = [Candidates(request, axis, number) for number, axis in enumerate(request.axes(self.wiring))]
-        input_copies = request.input_copies + (1 if self.graph.frame_times else 0)  # frames on both sides of a gap
-        self.layers = Layers(self.wiring, self.candidates, machine, input_copies * request.input_element_bytes)
+        input_copies = request.input.tile_copies + (1 if self.graph.frame_times else 0)  # frames on both sides of a gap
+        self.layers = Layers(self.wiring, self.candidates, machine, input_copies * request.input.element_bytes)
         self.segments = Segments(self.wiring, self.candidates, machine)
         self._stages: dict[Allowance, list[StageCost]] = {}
 
         made = [weight.elements * (8 if weight.indices else machine.itemsize) for weight in self.graph.made_weights()]
         scalars = 16 * len(self.graph.ops) + 24 * extent(self.boxes[-1][0])  # the norms' constants; the check for NaN
-        self._constant_bytes = sum(made) + scalars + DOCK_BYTES * machine.pinned_copies
+        self._constant_bytes = sum(made) + scalars + STAGING_BYTES * machine.pinned_copies
         self._making_bytes = 4 * max(made, default=0)
 
     def modes(self) -> list[Mode]:
@@ -70,22 +73,22 @@ class Search:
         if allowance not in self._stages:
             self._stages[allowance] = self.layers.stages(allowance)
         stages, lasting = self._stages[allowance], self._lasting(mode)
-        usable = (room_bytes - 1) * self.machine.usable_share
+        usable = (float(np.floor(room_bytes)) + _ROUNDING_BYTES) * self.machine.usable_share
         route = self._route(stages, mode, lasting, usable - sum(s.prepared_bytes for s in stages), host_bytes, score)
         plan = self._assemble(route, stages, mode, lasting, usable) if route else None
         return plan if plan and plan.working_bytes <= room_bytes else None
 
     def _lasting(self, mode: Mode) -> _Lasting:
         request, machine, time = self.request, self.machine, self.candidates[0].block
-        tails = self.segments.time_tail_bytes() * request.streams * mode.chained
-        handed_over = tails * 0 + (request.output_host_bytes if request.slab_frames else 0)
+        tails = self.segments.time_tail_bytes() * request.lockstep_items * mode.chained
+        handed_over = tails * 0 + (request.output.host_bytes if request.stream else 0)
         if mode.chained:  # the caller still holds one slab while the next is written
             handed_over = handed_over * 2 * time.most[-1].ravel() / extent(self.boxes[-1][0])  # type: ignore[index]
         parked = tails * mode.parks_time
         read_frames = time.most[0].ravel() if mode.chained else self.graph.sizes[0][0]  # type: ignore[index]
-        host = parked + handed_over + request.input_copy_bytes + request.input_frame_bytes * read_frames
+        host = parked + handed_over + request.input.copy_bytes + request.input.frame_bytes * read_frames
         device = self._constant_bytes + tails - parked + (0 if machine.separate_memory else host)
-        host = host + PINNED_BYTES * machine.pinned_copies + (0 if request.slab_frames else request.output_host_bytes)
+        host = host + PINNED_BYTES * machine.pinned_copies + request.result_host_bytes
         return _Lasting(device, host, parked)
 
     def _slab(self, boundary: int, parked: bool, mode: Mode) -> tuple[np.ndarray, ...]:
@@ -112,8 +115,8 @@ class Search:
         """Empty if nothing fits. Chained, there is one route for each time tile; else a single one."""
         request, tiles = self.request, self.candidates[0].tiles
         rows = len(tiles) if mode.chained else 1
-        if mode.chained and request.slab_frames and (request.tile_frames is None or request.at_most):
-            rows = max(1, sum(tile <= request.slab_frames for tile in tiles))
+        if mode.chained and request.stream and (request.tile_frames is None or request.at_most):
+            rows = max(1, sum(tile <= request.stream.slab_frames for tile in tiles))
         routes: list[dict[tuple[int, bool], tuple[float, list[_Pick]]]] = [{(0, False): (0, [])} for _ in range(rows)]
         for first, end in itertools.combinations(range(len(stages) + 1), 2):
             for parked_in, row, cost, pick in self._picks(stages, range(first, end), mode, lasting, room, host, score):
@@ -215,7 +218,7 @@ class Search:
             mode.chained,
             self.request.overlap,
             self.request.cell_pixels,
-            working_bytes=math.ceil(device / machine.usable_share),
+            working_bytes=math.ceil(device / machine.usable_share - _ROUNDING_BYTES),
             host_bytes=math.ceil(max(pick.host_bytes for pick in route)),
             parked_bytes=math.ceil(parked + lasting.parked_bytes[route[0].tile[0]]),
             prepared_bytes=prepared,

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..device.machine import Machine
+from ..graph.ops.base import Figure
 from ..graph.span import Size
 from ..graph.wiring import Wiring
 from ..kernels.base import MAX_TENSOR_ELEMENTS
-from ..ops.base import Figure
 from .candidates import Candidates, of_value
 
 ORDERS: tuple[Size, ...] = ((0, 1, 2), (0, 2, 1), (2, 1, 0), (1, 2, 0))

@@ -32,10 +32,9 @@ class _Spare(NamedTuple):
 class SteadyMemory:
     def __init__(self, request: Request, machine: Machine, memory: Memory) -> None:
         self.request, self.machine, self.memory = request, machine, memory
-        device_bytes = memory.device_bytes - request.output_device_bytes
-        self._result_host_bytes = 0 if request.slab_frames else request.output_host_bytes
+        device_bytes = memory.device_bytes - request.output.device_bytes
         self._spare = _Spare(
-            device_bytes, device_bytes + memory.reclaimable_bytes, memory.host_bytes - self._result_host_bytes
+            device_bytes, device_bytes + memory.reclaimable_bytes, memory.host_bytes - request.result_host_bytes
         )
 
     def is_ample_for(self, plan: Plan) -> bool:
@@ -44,7 +43,7 @@ class SteadyMemory:
 
     def holds(self, plan: Plan, memory: Memory) -> bool:
         """A budget that the user gave is kept to even if another model must go, so that it settles the plan."""
-        room_bytes = memory.device_bytes - self.request.output_device_bytes
+        room_bytes = memory.device_bytes - self.request.output.device_bytes
         if self.request.budget_bytes < math.inf:
             room_bytes += memory.reclaimable_bytes
         return plan.working_bytes <= room_bytes and plan.host_bytes <= memory.host_bytes
@@ -67,12 +66,13 @@ class SteadyMemory:
     def _as_memory(self, spare: _Spare) -> Memory:
         rounded = replace(
             self.memory,
-            device_bytes=spare.device + self.request.output_device_bytes,
-            host_bytes=spare.host + self._result_host_bytes,
+            device_bytes=spare.device + self.request.output.device_bytes,
+            host_bytes=spare.host + self.request.result_host_bytes,
             reclaimable_bytes=max(0, spare.evicting - spare.device) if self.memory.reclaimable_bytes else 0,
         )
-        is_limited = self.request.host_budget_bytes < math.inf  # the user's own figure needs no rounding
-        return replace(rounded, host_bytes=self.memory.host_bytes) if is_limited else rounded
+        if self.request.has_host_budget:  # the user's own figure needs no rounding
+            return replace(rounded, host_bytes=self.memory.host_bytes)
+        return rounded
 
     def _record(self) -> Record:
         request, graph = self.request, self.request.computed_graph

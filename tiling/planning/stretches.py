@@ -4,79 +4,92 @@ A stretch keeps nothing from the one before. It warms up again: each layer first
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from ...notices import note
 from ..device.machine import Machine
-from ..device.memory import Memory
 from ..graph.graph import work_of
 from ..graph.span import Box, extent
-from . import planner
 from .plan import Plan
 from .request import Request
 
 HANDED_FRAMES = 4  # a stream hands over a finished stretch in copies of so many frames
-_TRIALS = 7
+_BISECTIONS = 6
+
+
+PlanStretch = Callable[[Request], Plan | None]
 
 
 def stretches(box: Box, frames: int) -> Iterator[Box]:
+    """Cut a box along time into stretches of so many frames."""
     time, rows, columns = box
     return ((slice(lo, min(lo + frames, time.stop)), rows, columns) for lo in range(time.start, time.stop, frames))
 
 
-def request_for(request: Request, box: Box, machine: Machine) -> Request:
-    """Of one stretch. A stream's is held whole, in no wider a dtype than it is computed in."""
-    if request.slab_frames is None:
-        return replace(request, box=box)
-    frame_bytes = request.streams * request.output_frame_bytes
-    narrowing = min(1, machine.itemsize / request.output_itemsize)
-    held = math.ceil(frame_bytes * (extent(box[0]) * narrowing + 2 * HANDED_FRAMES))
-    on_host = request.output_host_bytes > 0
-    on_device = not (on_host and machine.separate_memory)
-    return replace(
-        request, box=box, slab_frames=None, output_host_bytes=held * on_host, output_device_bytes=held * on_device
-    )
+def best_plan(request: Request, machine: Machine, plan_stretch: PlanStretch) -> Plan | None:
+    """Search for the best length of stretch. Longer ones repeat less work, but leave less room.
 
-
-def plan(request: Request, machine: Machine, memory: Memory) -> Plan | None:
-    """The plan of the dearest stretch, with the figures of them all. Longer ones repeat less, but leave less room."""
-    frames, found = extent(request.box[0]), list[Plan]()
+    Returns the plan of the costliest stretch, with the FLOPs, tiles and seconds of them all.
+    """
+    frames = extent(request.box[0])
     if request.overlap is not None or frames < 2:
         return None
-    fewest, most = 1, frames  # stretches that are known not to fit, and that may
-    for trial in range(_TRIALS):
-        count = most if trial == 0 else round(math.sqrt(fewest * most))
-        if trial and not fewest < count < most:
+    shortest = _plan_with_length(1, request, machine, plan_stretch)
+    if shortest is None:
+        return None
+    found = [shortest]
+    too_few = 1  # a number of stretches that is known not to fit
+    enough = frames
+    for _ in range(_BISECTIONS):
+        count = round(math.sqrt(too_few * enough))
+        if not too_few < count < enough:
             break
-        if fitting := _in_stretches(request, machine, memory, math.ceil(frames / count)):
+        if fitting := _plan_with_length(math.ceil(frames / count), request, machine, plan_stretch):
             found.append(fitting)
-            most = count
-        elif trial == 0:
-            return None
+            enough = count
         else:
-            fewest = count
+            too_few = count
     # The longest that fits may do so only with poor tiles.
-    found += filter(None, [_in_stretches(request, machine, memory, math.ceil(0.8 * frames / most))])
-    return min(found, key=lambda each: each.seconds)
+    if shorter := _plan_with_length(math.ceil(0.8 * frames / enough), request, machine, plan_stretch):
+        found.append(shorter)
+    return min(found, key=lambda plan: plan.seconds)
 
 
-def _in_stretches(request: Request, machine: Machine, memory: Memory, frames: int) -> Plan | None:
+def _plan_with_length(frames: int, request: Request, machine: Machine, plan_stretch: PlanStretch) -> Plan | None:
     boxes = list(stretches(request.box, frames))
     sampled = boxes[:: max(1, len(boxes) // 32)]
     works = [work_of(request.computed_graph, box) for box in sampled]
-    dearest = planner.plan(request_for(request, sampled[works.index(max(works))], machine), machine, memory)
-    if dearest is None:
+    costliest = plan_stretch(_request_for(sampled[works.index(max(works))], request, machine))
+    if costliest is None:
         return None
-    times = sum(works) / max(works) * len(boxes) / len(sampled)
-    repeated = sum(works) * len(boxes) / len(sampled) / work_of(request.computed_graph, request.box)
-    note = (
-        f"To stay within the host memory, it runs in {len(boxes)} stretches of time, at {repeated:.2f} times the work."
-    )
-    return replace(
-        dearest,
+    total_work = sum(works) * len(boxes) / len(sampled)
+    times_the_costliest = total_work / max(works)
+    times_the_whole = total_work / work_of(request.computed_graph, request.box)
+    plan = replace(
+        costliest,
         stretch_frames=frames,
-        flops=dearest.flops * times,
-        seconds=dearest.seconds * times,
-        tiles=dearest.tiles * len(boxes),
-        notes=(*dearest.notes, note),
+        flops=costliest.flops * times_the_costliest,
+        seconds=costliest.seconds * times_the_costliest,
+        tiles=costliest.tiles * len(boxes),
     )
+    text = (
+        f"To stay within the host memory, it runs in {len(boxes)} stretches of time, at {times_the_whole:.2f} times "
+        "the work."
+    )
+    return plan.with_notices(*plan.notices, note(text))
+
+
+def _request_for(stretch: Box, request: Request, machine: Machine) -> Request:
+    """Make the request of one stretch. A stream's stretch is held whole, in no wider a dtype than it is computed in."""
+    if request.stream is None:
+        return replace(request, box=stretch)
+    frame_bytes = request.lockstep_items * request.output.frame_bytes
+    narrowing = min(1, machine.itemsize / request.output.itemsize)
+    held_bytes = math.ceil(frame_bytes * (extent(stretch[0]) * narrowing + 2 * HANDED_FRAMES))
+    on_host = request.output.host_bytes > 0
+    on_device = not (on_host and machine.separate_memory)
+    output = replace(
+        request.output, host_bytes=held_bytes if on_host else 0, device_bytes=held_bytes if on_device else 0
+    )
+    return replace(request, box=stretch, stream=None, output=output)

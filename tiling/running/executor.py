@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..device.abilities import own_settings
+from ..device.copier import Copier, copier_for
+from ..graph.ops.noise import NOISE
 from ..graph.span import Box, extent, size_of
-from ..ops.noise import NOISE
+from ..kernels.prepared import MAX_PREPARED_BYTES, PreparedStore
 from ..planning.plan import Plan
-from .courier import Courier, courier_for
-from .prepared import MAX_PREPARED_BYTES, PreparedStore
 from .tensors import Tensors
 from .tiles import Fill, SegmentRun, Tails
 
@@ -79,7 +79,7 @@ def _slabs(
                     if on_frame and call.finished is not None:
                         on_frame(call.fetch_finished)
                     call.finished = None
-            call.courier.flush()
+            call.copier.flush()
             if extent(box[0]):
                 yield box[0].start, call.output
     finally:
@@ -102,7 +102,7 @@ class _Call:
     def __init__(self, plan: Plan, bindings: Bindings) -> None:
         self.plan, self.bindings = plan, bindings
         self.axes, self.boxes = plan.request.axes(plan.wiring), plan.request.boxes()
-        self.courier, self.runs = Courier(plan.device), list[SegmentRun]()
+        self.copier, self.runs = Copier(plan.device), list[SegmentRun]()
         self.output: Tensor = torch.empty(0)
         self.finished: Tensor | None = None  # the output's frame that the last tile completed
         self._slabs: list[_Slab] = []  # that the running segment reads, and that it writes
@@ -121,9 +121,9 @@ class _Call:
         for value, kernel in plan.kernels.items():
             make = functools.partial(kernel.prepare, lookup, machine)
             self._prepared[value] = store.fetch(keys[value], sizes[value], make) if value in keys else make()
-        self.courier = courier_for(machine)
+        self.copier = copier_for(machine)
         self.runs = [
-            SegmentRun(plan, segment, self.axes, lookup, self._prepared, self.courier) for segment in plan.segments
+            SegmentRun(plan, segment, self.axes, lookup, self._prepared, self.copier) for segment in plan.segments
         ]
 
     def close(self) -> None:
@@ -132,7 +132,7 @@ class _Call:
         self.runs, self._slabs, self.output, self.finished = [], [], torch.empty(0), None
         self._prepared.clear()
         self._lookup = None
-        self.courier.close()
+        self.copier.close()
 
     def output_box(self, steps: range | None) -> Box:
         wanted = self.plan.request.box
@@ -169,26 +169,26 @@ class _Call:
         )
 
     def _read_source(self, source: Reader, into: Tensor, box: Box) -> None:
-        self.courier.copy(into, source(box))
+        self.copier.copy(into, source(box))
 
     def _read_slab(self, parked: bool, into: Tensor, box: Box) -> None:
-        (self.courier.upload if parked else Tensor.copy_)(into, self._slabs[0].part(box))
+        (self.copier.upload if parked else Tensor.copy_)(into, self._slabs[0].part(box))
 
     def _write_slab(self, parked: bool, block: Tensor, box: Box) -> None:
-        (self.courier.download if parked else Tensor.copy_)(self._slabs[-1].part(box), block)
+        (self.copier.download if parked else Tensor.copy_)(self._slabs[-1].part(box), block)
 
     def _write_output(self, block: Tensor, box: Box) -> None:
         """A block may hold more than is wanted: look-ahead, or the rest of a frame."""
         output = self._slabs[-1]
         t, y, x = (slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, output.box, strict=True))
         if min(size_of((t, y, x))) > 0:
-            self.courier.copy(output.part((t, y, x)), block[_within((t, y, x), box)])
+            self.copier.copy(output.part((t, y, x)), block[_within((t, y, x), box)])
             if (y.stop, x.stop) == (output.box[1].stop, output.box[2].stop):  # in any loop order, this corner is last
                 self.finished = output.tensor[t.stop - 1 - output.box[0].start]
 
     def fetch_finished(self) -> Tensor:
         assert self.finished is not None
-        self.courier.flush()
+        self.copier.flush()
         return self.finished
 
 

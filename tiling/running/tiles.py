@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..device.copier import Copier
 from ..graph.schedule import Axis
 from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
 from ..planning.plan import Plan, Segment
-from .courier import Courier
-from .lanes import Lanes, Step
-from .moves import Buffers, Loose, Moves
+from .steps import Step, Steps
+from .views import Buffers, TileViews, Unbuffered
 
 Fill = Callable[[Tensor, Box], None]  # fills a tensor with the segment's input in a box
 Write = Callable[[Tensor, Box], None]  # takes its output
@@ -31,10 +31,10 @@ class SegmentRun:
         axes: list[Axis],
         lookup: Lookup,
         prepared: Mapping[int, Any],
-        courier: Courier,
+        copier: Copier,
     ) -> None:
-        self.plan, self.segment, self.lookup, self.prepared, self.courier = plan, segment, lookup, prepared, courier
-        self.lanes = [Lanes(axis, tile, segment.values) for axis, tile in zip(axes, segment.tile, strict=True)]
+        self.plan, self.segment, self.lookup, self.prepared, self.copier = plan, segment, lookup, prepared, copier
+        self.lanes = [Steps(axis, tile, segment.values) for axis, tile in zip(axes, segment.tile, strict=True)]
         self.values = range(segment.values.start - 1, segment.values.stop)
         self.tiles = math.prod(len(lanes.busy) for lanes in self.lanes)
         wiring = plan.wiring
@@ -42,7 +42,7 @@ class SegmentRun:
         self._overwriting = set(filter(wiring.overwrites, segment.values))
         self._written_early = {value + 1 for value in wiring.joined}
         self._buffers: Buffers | None = None
-        self._known: list[dict[tuple[int, int, int], Moves]] = [{} for _ in self.values]
+        self._known: list[dict[tuple[int, int, int], TileViews]] = [{} for _ in self.values]
 
     def release(self) -> None:
         self._buffers = None
@@ -69,44 +69,44 @@ class SegmentRun:
                 )
                 yield
 
-    def _work_out(self, value: int, key: tuple[int, int, int]) -> Moves:
+    def _work_out(self, value: int, key: tuple[int, int, int]) -> TileViews:
         plan = self.plan
         if self._buffers is None:
             lengths = [lanes.buffer_lengths for lanes in self.lanes]
             self._buffers = Buffers(plan.wiring, self.values[:-1], lengths, plan.device, plan.dtype)
         if value in self._written_early:
-            return Moves([], [], None, None, None, [], [])
+            return TileViews([], [], None, None, None, [], [])
         return self._buffers.moves(
             value, [lanes.lanes[n] for lanes, n in zip(self.lanes, key, strict=True)], self.segment.order
         )
 
     def _tile(self, steps: Sequence[Step], shelves: list[dict[int, Tensor]], read: Fill, write: Write) -> None:
-        (t, h, w), loose, parked = steps, dict[int, Tensor](), self.segment.parked_axes
+        (t, h, w), unbuffered, parked = steps, dict[int, Tensor](), self.segment.parked_axes
         keys, boxes = zip(t.lanes, h.lanes, w.lanes, strict=True), zip(t.blocks, h.blocks, w.blocks, strict=True)
         for value, key, box, known, dying in zip(self.values, keys, boxes, self._known, self._dying, strict=True):
             if 0 not in key:
                 moves = known.get(key) or known.setdefault(key, self._work_out(value, key))
                 for depth, view in moves.arriving:
                     if depth < parked:
-                        self.courier.upload(view, shelves[depth][value])
+                        self.copier.upload(view, shelves[depth][value])
                     else:
                         view.copy_(shelves[depth][value])
                 if moves.windows is not None or moves.joined:
-                    self._compute(value, box, moves, loose, read)
+                    self._compute(value, box, moves, unbuffered, read)
                 for depth, view in moves.leaving:
                     self._keep(shelves[depth], value, view, depth < parked)
                 for depth in moves.ended:
                     del shelves[depth][value]
             for source in dying:
-                loose.pop(source, None)
-        if value in loose:
-            write(loose.pop(value), box)
+                unbuffered.pop(source, None)
+        if value in unbuffered:
+            write(unbuffered.pop(value), box)
 
-    def _compute(self, value: int, box: Box, moves: Moves, loose: dict[int, Tensor], read: Fill) -> None:
+    def _compute(self, value: int, box: Box, moves: TileViews, unbuffered: dict[int, Tensor], read: Fill) -> None:
         plan, into = self.plan, moves.into
         if value == self.values.start:
             if into is None:
-                into = loose[value] = torch.empty(
+                into = unbuffered[value] = torch.empty(
                     *size_of(box), plan.graph.channels[value], device=plan.device, dtype=plan.dtype
                 )
             read(into, box)
@@ -114,8 +114,8 @@ class SegmentRun:
         for fill in moves.padding:
             fill()
         windows = [
-            (loose[window.value][window.part] if window.part else loose[window.value])
-            if type(window) is Loose
+            (unbuffered[window.value][window.part] if window.part else unbuffered[window.value])
+            if type(window) is Unbuffered
             else window
             for window in moves.windows or ()
         ]
@@ -129,7 +129,7 @@ class SegmentRun:
             kernel.run(self.lookup, self.prepared[value], box, into, *windows)
         else:
             target = windows[0] if value in self._overwriting else None
-            loose[value] = kernel.run(self.lookup, self.prepared[value], box, target, *windows)
+            unbuffered[value] = kernel.run(self.lookup, self.prepared[value], box, target, *windows)
 
     def _keep(self, shelf: dict[int, Tensor], value: int, view: Tensor, parked: bool) -> None:
         if value in shelf and shelf[value].shape != view.shape:
@@ -137,6 +137,6 @@ class SegmentRun:
         if value not in shelf:
             shelf[value] = torch.empty(view.shape, dtype=view.dtype, device="cpu" if parked else view.device)
         if parked:
-            self.courier.download(shelf[value], view)
+            self.copier.download(shelf[value], view)
         else:
             shelf[value].copy_(view)

@@ -11,6 +11,7 @@ import torch
 
 from ...errors import FileError
 from ..network import Conditioning, Network
+from .latent_format import LatentFormat
 
 Shapes = Mapping[str, tuple[int, ...]]
 Config = Mapping[str, Any] | None
@@ -70,13 +71,30 @@ class Layout(ABC):
         return self
 
     @property
-    def family(self) -> str:
-        """VAEs of one family take the same latents."""
-        return self.name
+    @abstractmethod
+    def latent_format(self) -> LatentFormat: ...
 
     @property
-    def normalises(self) -> bool:
-        """Whether the diffusion model sees other values than a LATENT holds, as with Wan."""
+    def family(self) -> str:
+        """The name that a latent file records. VAEs of one family take the same latents."""
+        return self.latent_format.family
+
+    def takes_latents_of(self, family: str) -> bool:
+        """Say whether a latent that records this family is meant for this VAE."""
+        return family == self.family
+
+    def ignores(self, tensor_name: str) -> bool:
+        """Say whether a file may hold this tensor although the network does not read it."""
+        return False
+
+    @property
+    def diffusers_clamps(self) -> bool:
+        """Whether diffusers' class clamps the decoded pixels to [-1, 1]."""
+        return False
+
+    @property
+    def stock_takes_unit_range(self) -> bool:
+        """Whether the pixels of ComfyUI's network for this family are in [0, 1], not in [-1, 1]."""
         return False
 
     @property
@@ -125,7 +143,7 @@ class Layout(ABC):
 
 
 def missing(name: str) -> FileError:
-    return FileError(f"lacks the tensor {name}. Download it again, or use the original release.")
+    return FileError(f"lacks the tensor {name}.", "Download it again, or use the original release.")
 
 
 def elements(shapes: Shapes, name: str) -> int:
@@ -133,7 +151,7 @@ def elements(shapes: Shapes, name: str) -> int:
     if name not in shapes:
         raise missing(name)
     if 0 in shapes[name]:
-        raise FileError(f"has an empty tensor: {name}. Download it again, or use the original release.")
+        raise FileError(f"has an empty tensor: {name}.", "Download it again, or use the original release.")
     return math.prod(shapes[name])
 
 

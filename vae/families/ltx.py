@@ -2,18 +2,20 @@
 
 import math
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...tiling.graph.ops.norm import NormSiLU
+from ...tiling.graph.ops.pointwise import Add, AddPlane, LayerNorm, Pointwise, affine, inverse_affine
+from ...tiling.graph.ops.resample import AddUpsampled, DepthToSpace, SpaceToDepth
 from ...tiling.graph.span import POINT, POINTWISE, Size, Span, Spans
 from ...tiling.graph.weight import Weight
-from ...tiling.ops.norm import NormSiLU
-from ...tiling.ops.pointwise import Add, AddPlane, LayerNorm, Pointwise, affine, inverse_affine
-from ...tiling.ops.resample import AddUpsampled, DepthToSpace, SpaceToDepth
 from ..network import SEED, TIMESTEP, Network
 from ..noise import block_noise
+from .latent_format import LatentFormat
 from .layout import Layout
 
 MEAN, DEVIATION = "per_channel_statistics.mean-of-means", "per_channel_statistics.std-of-means"
@@ -22,6 +24,13 @@ PATCH_ORDER = "c dt dx dy"  # the transpose of torch's pixel shuffle
 _EPS = 1e-8
 SINUSOIDS = 256
 _USUAL_MULTIPLIER = 1000.0
+
+LTX_LATENTS = LatentFormat(
+    family="LTX",
+    channels=128,
+    frame_rate=Fraction(24),
+    right_vae="Use the LTX video VAE that was released with the model that made it.",
+)
 
 
 @dataclass(frozen=True)
@@ -115,6 +124,18 @@ class LTXLayout(Layout):
     @property
     def family(self) -> str:
         return "LTX-2.3 or 2.5" if self.name.startswith(("LTX-2.3", "LTX-2.5")) else self.name
+
+    @property
+    def latent_format(self) -> LatentFormat:
+        return replace(LTX_LATENTS, channels=self.latent_channels)
+
+    def takes_latents_of(self, family: str) -> bool:
+        """A tiny VAE does not know which LTX version it is for, so its latents name none."""
+        return family in (self.family, LTX_LATENTS.family)
+
+    def ignores(self, tensor_name: str) -> bool:
+        """Older files carry more statistics than anything reads, and LTX-2.5's a tag for keyframes."""
+        return tensor_name.startswith("per_channel_statistics.") or tensor_name == "decoder.type_emb"
 
     def without_noise(self) -> "LTXLayout":
         return replace(self, decoder_blocks=tuple(replace(block, noise=False) for block in self.decoder_blocks))

@@ -44,7 +44,7 @@ def understood() -> Iterator[None]:
         raise
     except (TypeError, ValueError, KeyError, AttributeError, IndexError, OverflowError, RecursionError) as error:
         reason = f"{type(error).__name__}: {error}"[:200]
-        raise FileError(f"has a config that cannot be understood ({reason}). Use the original release.") from error
+        raise FileError(f"has a config that cannot be understood ({reason}).", "Use the original release.") from error
 
 
 def _check_tileable(config: Mapping[str, Any], layout: LTXLayout) -> None:
@@ -140,13 +140,13 @@ def _number(config: Mapping[str, Any], key: str, default: float) -> float:
 def agree(what: str, stated: Any, found: Any) -> None:
     if stated != found:
         raise FileError(
-            f"does not match its config: {what} is {brief(stated)} in the config but {found!r} in the tensors. "
-            "Use the config that was released with these weights, or download them again."
+            f"does not match its config: {what} is {brief(stated)} in the config but {found!r} in the tensors.",
+            "Use the config that was released with these weights, or download them again.",
         )
 
 
 def _untileable(what: str) -> FileError:
     return FileError(
-        f"has a config that asks for {what}, which this pack cannot tile exactly. "
-        "Use the stock VAE nodes for it, or a released LTX VAE."
+        f"has a config that asks for {what}, which this pack cannot tile exactly.",
+        "Use the stock VAE nodes for it, or a released LTX VAE.",
     )

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...tiling.graph.ops.noise import PixelNoise
+from ...tiling.graph.ops.pointwise import Pointwise, affine
+from ...tiling.graph.ops.transformer import AddLinear, GatedMLP, Linear, NeighbourhoodAttention, Norm
 from ...tiling.graph.span import POINT, Size, Span, Spans
 from ...tiling.graph.weight import Weight
-from ...tiling.ops.noise import PixelNoise
-from ...tiling.ops.pointwise import Pointwise, affine
-from ...tiling.ops.transformer import AddLinear, GatedMLP, Linear, NeighbourhoodAttention, Norm
 from ..network import Network
 from .ltx import PATCH_ORDER, SINUSOIDS, LTXLayout, embed
 

@@ -8,18 +8,21 @@ import torch
 from torch import Tensor
 
 from ...errors import FileError
+from ...tiling.graph.ops.conv import PairedConv
+from ...tiling.graph.ops.pointwise import Add, Pointwise, affine, inverse_affine, relu
+from ...tiling.graph.ops.resample import DepthToSpace, SpaceToDepth
 from ...tiling.graph.span import POINT, POINTWISE, Span
 from ...tiling.graph.weight import Weight
-from ...tiling.ops.conv import PairedConv
-from ...tiling.ops.pointwise import Add, Pointwise, affine, inverse_affine, relu
-from ...tiling.ops.resample import DepthToSpace, SpaceToDepth
 from ..network import Network
-from .layout import Config, Layout, Shapes, agreed_width, elements
-from .wan_statistics import MEANS, statistics_of
+from .latent_format import LatentFormat
+from .layout import Layout
+from .ltx import LTX_LATENTS
+from .wan_latents import WAN_21, WAN_22
 
 _SAME = Span(kernel=3, before=1, after=1)
 _FRAME = (POINT, _SAME, _SAME)
-_KNOWN = {16: ("Wan 2.1", 4, 1), 48: ("Wan 2.2", 4, 2), 128: ("LTX", 8, 4)}  # channels: model, time ratio, patch
+# The models that a tiny VAE may be made for, by their latent channels: the format, the time ratio and the patch size.
+MODELS = {16: (WAN_21, 4, 1), 48: (WAN_22, 4, 2), 128: (LTX_LATENTS, 8, 4)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +36,12 @@ class TinyLayout(Layout):
         return self.space_ratio // 8
 
     @property
-    def family(self) -> str:
-        return _KNOWN[self.latent_channels][0]
+    def latent_format(self) -> LatentFormat:
+        return MODELS[self.latent_channels][0]
 
-    @property
-    def normalises(self) -> bool:
-        return self.latent_channels in MEANS
+    def takes_latents_of(self, family: str) -> bool:
+        """Its file does not say which version of a family it is for."""
+        return family.startswith(self.family)
 
     def encoder_frames(self, latent_frames: int) -> int:
         return latent_frames * self.time_ratio  # it pads the end of the clip, not the start
@@ -84,7 +87,7 @@ class TinyLayout(Layout):
 
     def _statistics(self) -> tuple[Weight, ...]:
         """The gain and shift from this VAE's latents to a LATENT's values, where they differ."""
-        return statistics_of(self.latent_channels) if self.normalised and self.normalises else ()
+        return self.latent_format.gain_and_shift() if self.normalised and self.latent_format.normalises else ()
 
     def narrowed(self, divisor: int) -> "TinyLayout":
         widths = tuple(width // divisor for width in self.decoder_widths)
@@ -98,8 +101,16 @@ class TinyLayout(Layout):
     def stock_class_name(self) -> str:
         return "TAEHV"
 
+    @property
+    def stock_takes_unit_range(self) -> bool:
+        return True
+
     def with_scaling(self, scaling: str) -> Layout:
-        return self._scaled(scaling, "as set by latent_scaling") if self.normalises else super().with_scaling(scaling)
+        return (
+            self._scaled(scaling, "as set by latent_scaling")
+            if self.latent_format.normalises
+            else super().with_scaling(scaling)
+        )
 
     def as_stock_loads_it(self, takes_raw_latents: bool) -> "TinyLayout":
         # The stock loader takes an fp16 file of 16 channels for HunyuanVideo's. For Wan, that is taew2_1.
@@ -110,7 +121,7 @@ class TinyLayout(Layout):
     def _scaled(self, scaling: str, reason: str) -> "TinyLayout":
         """`reason` is shown to the user."""
         note = f"Latent scaling: {scaling} ({reason})."
-        if not self.normalises:
+        if not self.latent_format.normalises:
             note = "A tiny VAE's file does not say which LTX version it belongs to: match it by its name."
         return replace(self, normalised=scaling == "normalised", assumptions=(note,))
 
@@ -122,8 +133,8 @@ class TinyLayout(Layout):
             and not re.search("taew|wan", plain)
         ):
             raise FileError(
-                "is, by its name, the tiny VAE of HunyuanVideo, CogVideoX or Open-Sora, whose shapes equal Wan's. "
-                "Use taew2_1; if that is what this file holds, give it that name."
+                "is, by its name, the tiny VAE of HunyuanVideo, CogVideoX or Open-Sora, whose shapes equal Wan's.",
+                "Use taew2_1; if that is what this file holds, give it that name.",
             )
         scaling = "raw" if "lighttae" in plain else "normalised"
         return self._scaled(scaling, "assumed from the file's name; latent_scaling overrides it")
@@ -152,31 +163,3 @@ def _memory_block(net: Network, x: int, name: str) -> int:
     for number in (2, 4):
         inner = net.flat_conv(_relu(net, inner), f"{name}.conv.{number}", width, _FRAME)
     return net.add(Add(width, relu=True), inner, x)
-
-
-def matches(shapes: Shapes) -> bool:
-    return "decoder.22.bias" in shapes or "decoder.19.conv.weight" in shapes
-
-
-def recognise(shapes: Shapes, config: Config) -> TinyLayout:
-    def block_width(name: str) -> int:
-        return agreed_width(shapes, *(f"{name}.conv.{number}.bias" for number in (0, 2, 4)))
-
-    remedy = "Use taew2_1, taew2_2, taeltx_2, taeltx2_3 or a lighttae file."
-    if "decoder.0.weight" in shapes or shapes.get("decoder.1.weight", (0,))[0] >= 1024:
-        raise FileError(f"is a 'super' or 'wide' tiny VAE, whose blocks this pack does not have. {remedy}")
-    widths = [block_width(f"decoder.{number}") for number in (3, 9, 15)]
-    channels = elements(shapes, "decoder.1.weight") // (9 * widths[0])
-    if channels not in _KNOWN:
-        raise FileError(f"is a tiny VAE with {channels} latent channels, made for neither Wan nor LTX. {remedy}")
-    model, time_ratio, patch = _KNOWN[channels]
-    has_encoder = any(name.startswith("encoder.") for name in shapes)
-    return TinyLayout(
-        name=f"Tiny VAE for {model}",
-        latent_channels=channels,
-        time_ratio=time_ratio,
-        space_ratio=8 * patch,
-        has_encoder=has_encoder,
-        encoder_width=block_width("encoder.4") if has_encoder else 0,
-        decoder_widths=(*widths, elements(shapes, "decoder.20.weight") // (9 * widths[-1])),
-    )

@@ -1,25 +1,25 @@
 """Wan 2.1 and 2.2, and the VAEs that share their layouts."""
 
-import reprlib
 from dataclasses import dataclass, replace
 
 import torch
 
-from ...errors import FileError
+from ...tiling.graph.ops.attention import FrameAttention
+from ...tiling.graph.ops.norm import NormSiLU
+from ...tiling.graph.ops.pointwise import Add
+from ...tiling.graph.ops.resample import AddUpsampled, DepthToSpace, SpaceToDepth
+from ...tiling.graph.ops.time_resample import BlankFirstFrame, DoubleTime, RestoreFirstFrame
 from ...tiling.graph.span import POINT, POINTWISE, Span
 from ...tiling.graph.weight import Weight
-from ...tiling.ops.attention import FrameAttention
-from ...tiling.ops.norm import NormSiLU
-from ...tiling.ops.pointwise import Add
-from ...tiling.ops.resample import AddUpsampled, DepthToSpace, SpaceToDepth
-from ...tiling.ops.time_resample import BlankFirstFrame, DoubleTime, RestoreFirstFrame
 from ..network import Network
-from .layout import Config, Layout, Shapes, agreed_width, elements
+from .latent_format import LatentFormat
+from .layout import Layout
+from .wan_latents import WAN_21, WAN_22
 
 _CAUSAL = (Span(kernel=3, before=2), Span(kernel=3, before=1, after=1), Span(kernel=3, before=1, after=1))
 _HALVE = Span(kernel=2, stride=2)
 _PATCH_ORDER = "c dt dx dy"  # the transpose of torch's pixel shuffle
-_STAGES = 4
+STAGES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,9 +37,9 @@ class WanLayout(Layout):
         for stage, width in enumerate(self.decoder_widths[1:]):
             entry = x
             for block in range(self.depth + 1):
-                x = _res_block(net, x, _block_name("decoder", self.nested, self.depth, stage, block), width)
-            if stage < _STAGES - 1:
-                name, in_time = _block_name("decoder", self.nested, self.depth, stage, self.depth + 1), stage < 2
+                x = _res_block(net, x, block_name("decoder", self.nested, self.depth, stage, block), width)
+            if stage < STAGES - 1:
+                name, in_time = block_name("decoder", self.nested, self.depth, stage, self.depth + 1), stage < 2
                 if in_time and net.graph.sizes[x][0] > 1:
                     history = net.add(BlankFirstFrame(width), x)
                     pairs = net.conv(history, f"{name}.time_conv", 2 * width, (_CAUSAL[0], POINT, POINT))
@@ -60,12 +60,12 @@ class WanLayout(Layout):
         x = net.add(SpaceToDepth(4 * self.input_channels, patches, _PATCH_ORDER), 0) if self.nested else 0
         x = net.conv(x, "encoder.conv1", self.encoder_widths[0], _CAUSAL)
         for stage, width in enumerate(self.encoder_widths[1:]):
-            entry, last = x, stage == _STAGES - 1
+            entry, last = x, stage == STAGES - 1
             for block in range(self.depth):
-                x = _res_block(net, x, _block_name("encoder", self.nested, self.depth, stage, block), width)
+                x = _res_block(net, x, block_name("encoder", self.nested, self.depth, stage, block), width)
             if not last:
                 name, down = (
-                    _block_name("encoder", self.nested, self.depth, stage, self.depth),
+                    block_name("encoder", self.nested, self.depth, stage, self.depth),
                     Span(kernel=3, stride=2, after=1),
                 )
                 x = net.flat_conv(x, f"{name}.resample.1", width, (POINT, down, down))
@@ -86,12 +86,16 @@ class WanLayout(Layout):
         net.conv(x, "conv1", moments, POINTWISE, keep=None if self.moments else self.latent_channels)
 
     @property
-    def family(self) -> str:
-        return "Wan 2.2" if self.nested else "Wan 2.1"
+    def latent_format(self) -> LatentFormat:
+        return replace(WAN_22 if self.nested else WAN_21, channels=self.latent_channels)
 
     @property
-    def normalises(self) -> bool:
+    def diffusers_clamps(self) -> bool:
         return True
+
+    def ignores(self, tensor_name: str) -> bool:
+        """A file with only the decoder may still hold the convolution that follows the encoder."""
+        return not self.has_encoder and tensor_name.startswith("conv1.")
 
     def as_diffusers_runs_it(self, encoder_padding: str, decoder_padding: str) -> "WanLayout":
         """It leaves a 2x head's channels unshuffled."""
@@ -102,7 +106,7 @@ class WanLayout(Layout):
         return replace(self, encoder_widths=encoder, decoder_widths=decoder)
 
 
-def _block_name(half: str, nested: bool, depth: int, stage: int, block: int) -> str:
+def block_name(half: str, nested: bool, depth: int, stage: int, block: int) -> str:
     group, per_stage = ("upsamples", depth + 2) if half == "decoder" else ("downsamples", depth + 1)
     return f"{half}.{group}.{stage}.{group}.{block}" if nested else f"{half}.{group}.{stage * per_stage + block}"
 
@@ -146,61 +150,3 @@ def _add_repeated(net: Network, x: int, skip: int, in_time: bool) -> int:
 
 def _repeating_table(width: int, places: int, skip_width: int) -> torch.Tensor:
     return (torch.arange(width * places) * skip_width // (width * places)).view(width, places).T.flatten()
-
-
-def matches(shapes: Shapes) -> bool:
-    return any(name.startswith("decoder.middle.") and ".residual." in name for name in shapes)
-
-
-def recognise(shapes: Shapes, config: Config) -> WanLayout:
-    nested = any(name.startswith("decoder.upsamples.0.upsamples.") for name in shapes)
-    has_encoder = any(name.startswith("encoder.") for name in shapes)
-    first_upsamplers = {count: _block_name("decoder", nested, count, 0, count + 1) for count in (2, 1, 3, 4)}
-    depth = next((count for count, name in first_upsamplers.items() if f"{name}.resample.1.bias" in shapes), 2)
-
-    def block_width(name: str) -> int:
-        return agreed_width(shapes, *(f"{name}.residual.{part}" for part in ("2.bias", "3.gamma", "6.bias")))
-
-    def stage_widths(half: str) -> list[int]:
-        return [block_width(_block_name(half, nested, depth, stage, 0)) for stage in range(_STAGES)]
-
-    decoder_widths = (block_width("decoder.middle.0"), *stage_widths("decoder"))
-    head = elements(shapes, "decoder.head.2.bias")
-    if elements(shapes, "decoder.head.2.weight") == head * decoder_widths[-1] * 9:
-        raise FileError(
-            "is an image VAE (Qwen-Image 2.1): its filters have no time axis. Use the stock VAE nodes of a ComfyUI "
-            "that knows that model, or wan2.2_vae.safetensors for video."
-            if nested
-            else "is an image VAE (a 2-D conversion of Qwen-Image's or Wan's): its filters have no time axis. Use the "
-            "original, qwen_image_vae.safetensors or wan_2.1_vae.safetensors, which this pack runs in 2-D on stills."
-        )
-    output_scale = 2 if not nested and head in (12, 16) else 1
-    output_channels = head // (4 if nested else output_scale**2)
-
-    encoder_widths: tuple[int, ...] = ()
-    input_channels = output_channels
-    if has_encoder:
-        first_norm = _block_name("encoder", nested, depth, 0, 0) + ".residual.0.gamma"
-        encoder_widths = (agreed_width(shapes, "encoder.conv1.bias", first_norm), *stage_widths("encoder"))
-        stored_channels = elements(shapes, "encoder.conv1.weight") // (27 * encoder_widths[0] * (4 if nested else 1))
-        input_channels = max(1, stored_channels)
-    latent_channels = elements(shapes, "conv2.bias")
-    if config and config.get("z_dim", latent_channels) != latent_channels:  # the shapes tell everything else
-        raise FileError(
-            f"does not match its config: z_dim is {reprlib.repr(config['z_dim'])} in the config but {latent_channels} "
-            "in the tensors. Use the config that was released with these weights."
-        )
-    traits = {"RGBA": output_channels == 4, "2x upscaling": output_scale == 2}
-    return WanLayout(
-        name=", ".join(["Wan 2.2" if nested else "Wan 2.1", *(trait for trait, has in traits.items() if has)]),
-        nested=nested,
-        depth=depth,
-        latent_channels=latent_channels,
-        space_ratio=16 if nested else 8,
-        encoder_widths=encoder_widths,
-        decoder_widths=decoder_widths,
-        input_channels=input_channels,
-        output_channels=output_channels,
-        output_scale=output_scale,
-        has_encoder=has_encoder,
-    )

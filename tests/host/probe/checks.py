@@ -20,9 +20,10 @@ from comfy.model_patcher import ModelPatcher
 
 from support.models import clip, distance, latent, our_block_noise, small_vae, with_latent_noise
 from tiled_video_vae import BudgetError, FileError, InputError, Tiling, load
-from tiled_video_vae.nodes import adoption, progress
-from tiled_video_vae.nodes.bounded_vae import BoundedVAE
 from tiled_video_vae.nodes.decode import _to_images
+from tiled_video_vae.nodes.host import adoption, progress
+from tiled_video_vae.nodes.host.bounded_vae import BoundedVAE
+from tiled_video_vae.nodes.host.obstacle import Obstacle
 from tiled_video_vae.nodes.to_video import TiledDecodeToVideo
 from tiled_video_vae.vae.weights import Weights
 
@@ -215,7 +216,7 @@ def the_diffusion_decoder_is_adopted(name):
 
 def what_is_no_vae():
     empty = comfy.sd.VAE(sd={})
-    assert adoption.bounded(empty) == (empty, "it is not a video VAE")
+    assert adoption.bounded(empty) == (empty, Obstacle("it is not a video VAE"))
     with raises(RuntimeError, r"(?s)VAE is invalid.*The latent was saved"):
         _to_images({"samples": torch.zeros(1, 16, 1, 2, 2)}, empty, {})
     with raises(InputError, "no VAE"):

@@ -19,12 +19,13 @@ from support.models import distance, latent
 from tiled_video_vae import BudgetError, Tiling
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.measuring.measure import allocator_peak
-from tiled_video_vae.nodes import adoption, lending
 from tiled_video_vae.nodes.decode import _to_images
-from tiled_video_vae.nodes.managed_model import ManagedModel
+from tiled_video_vae.nodes.host import adoption, memory
+from tiled_video_vae.nodes.host.managed_model import ManagedModel
 from tiled_video_vae.tiling.device.memory import GIB
 from tiled_video_vae.tiling.running.tiles import SegmentRun
-from tiled_video_vae.vae.synthetic import RELEASED, random_vae
+from tiled_video_vae.vae.families.registry import RELEASED
+from tiled_video_vae.vae.synthetic import random_vae
 
 from . import stock
 from .checks import CPU, ours, raises
@@ -79,7 +80,7 @@ def memory_requests():
         """Its plan, and the GiB of the diffusion model that were unloaded for it."""
         with card(diffusion_gib, other_programs_gib) as diffusion:
             model = ManagedModel(random_vae(RELEASED["wan2.1"], "meta", torch.bfloat16))
-            vae = adoption.of_weights(lending.Patcher(model, META, META))
+            vae = adoption.of_weights(memory.Patcher(model, META, META))
             before = diffusion.loaded_size()
             plan = vae.job(vae.latents(torch.zeros(1, 16, 21, 90, 160)), tiling).plan
             assert plan.working_bytes <= management.get_free_memory() and vae.patcher.loaded_size() > 0
@@ -148,7 +149,7 @@ def little_host_memory_is_no_reason_to_refuse(name):
     other.partially_unload_ram = unpin
     other.model.dynamic_pins = {CPU: {"active": False, "current_prompt": False}}
     with (
-        mock.patch.object(lending, "free_host_bytes", lambda: max(free)),
+        mock.patch.object(memory, "free_host_bytes", lambda: max(free)),
         mock.patch.object(other, "is_dynamic", return_value=True, create=True),  # newer versions pin no other kind
     ):
         images, text = _to_images(samples, vae, {}).args

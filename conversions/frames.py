@@ -1,0 +1,199 @@
+"""The frames that go into a video file: decoded by the engine as they are asked for, or held in memory."""
+
+import collections
+import hashlib
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from contextlib import closing
+from fractions import Fraction
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..media.facts import ClipFacts
+from ..media.formats import Encoding
+from ..notices import Notice
+from ..tiling.graph.graph import work_of
+from ..tiling.graph.span import extent
+from ..tiling.running.executor import OnFrame, Progress
+from ..vae.decoding import Latents
+from ..vae.families.latent_format import USUAL_FRAME_RATE
+from ..vae.job import Job, OnPlan
+from ..vae.source import Sink, Source
+from ..vae.weights import fingerprint
+
+_RESUMABLE_FROM_FRAMES = 129  # a shorter clip is one part: each part starts with a key frame, which costs bits
+
+
+def is_resumable(frames: int) -> bool:
+    """Say whether a clip is long enough to be written in parts that outlast a failure."""
+    return frames >= _RESUMABLE_FROM_FRAMES
+
+
+class Run(NamedTuple):
+    """Consecutive frames of one batch item."""
+
+    item: int
+    frames: slice
+
+
+class Frames(ABC):
+    """The batch items follow one another in the file."""
+
+    shape: tuple[int, ...]  # [B, F, H, W, C]
+    first_frame: int  # where they start in the whole clip
+    facts: ClipFacts
+    usual_frame_rate: Fraction  # for when neither the user nor the facts give one
+
+    @abstractmethod
+    def prepare(self, encoding: Encoding, notices: list[Notice]) -> None:
+        """Get ready to be read for this encoding, or raise. The notices are to be told with the result."""
+
+    @abstractmethod
+    def read(self, runs: list[Run]) -> Generator[Tensor, None, None]:
+        """Yield the frames of these runs in turn, each [H, W, C] in [0, 1]."""
+
+    @abstractmethod
+    def last(self) -> Tensor:
+        """Return the last frames [F, H, W, C], once all have been written."""
+
+    def key(self) -> str:
+        """Return a text that is equal wherever the frames are. By default it is never equal to another."""
+        return uuid.uuid4().hex
+
+    def work(self, run: Run) -> float:
+        """Estimate what reading a run takes, for sharing runs among ranks."""
+        return extent(run.frames)
+
+
+class HeldFrames(Frames):
+    """One clip [F, H, W, C] in [0, 1], which other code than the engine has decoded."""
+
+    def __init__(
+        self,
+        images: Tensor,
+        first_frame: int = 0,
+        facts: ClipFacts | None = None,
+        usual_frame_rate: Fraction = USUAL_FRAME_RATE,
+        last_count: int = 1,
+    ) -> None:
+        self.shape = 1, *images.shape
+        self.first_frame = first_frame
+        self.facts = facts or ClipFacts()
+        self.usual_frame_rate = usual_frame_rate
+        self.notices: list[Notice] = []
+        self._images = images
+        self._last_count = last_count
+
+    def prepare(self, encoding: Encoding, notices: list[Notice]) -> None:
+        self.notices = notices
+
+    def read(self, runs: list[Run]) -> Generator[Tensor, None, None]:
+        for run in runs:
+            yield from self._images[run.frames]
+
+    def last(self) -> Tensor:
+        return self._images[-self._last_count :].clone()
+
+
+class Decoder(Protocol):
+    """A VAE together with its tiling settings."""
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether `to_images` is known to do the same in every process."""
+
+    def job(self, source: Source, sink: Sink) -> Job: ...
+
+    def to_images(self, pixels: Tensor, clamped: bool) -> Tensor:
+        """Convert the engine's [B, F, H, W, C] to [B * F, H, W, C] in [0, 1]."""
+
+
+class Callbacks(NamedTuple):
+    progress: Progress | None = None  # counts in frames
+    on_plan: OnPlan | None = None
+    on_frame: OnFrame | None = None
+
+
+class DecodedFrames(Frames):
+    """Frames that the engine decodes while they are written. It holds only the last `last_count` of them."""
+
+    job: Job  # the one that is to run next, or that ran last
+
+    def __init__(self, source: Latents, decoder: Decoder, callbacks: Callbacks, last_count: int = 0) -> None:
+        self.shape = source.output_shape
+        self.first_frame = source.box[0].start
+        self.facts = source.facts
+        self.usual_frame_rate = source.layout.latent_format.frame_rate
+        self._source = source
+        self._decoder = decoder
+        self._callbacks = callbacks
+        self._last_count = min(last_count, source.frames)
+        self._last = collections.deque[Tensor](maxlen=self._last_count)
+
+    def prepare(self, encoding: Encoding, notices: list[Notice]) -> None:
+        _, frames, height, width, channels = self.shape
+        last_bytes = 2 * self._last_count * height * width * channels * 4
+        self._sink = Sink(
+            torch.device("cpu"),
+            torch.float32,
+            stream=True,
+            lockstep=False,
+            held_bytes=encoding.encoder_bytes(height, width) + last_bytes,
+            progressive=is_resumable(frames),
+        )
+        self._clamped = encoding.format != "exr"
+        self._source.notices += notices
+        self.job = self._decoder.job(self._source.part(0, slice(0, frames)), self._sink)
+
+    def key(self) -> str:
+        """Digest all that decides the picture. Tiles and devices only change its rounding, so they are left out."""
+        if not self._decoder.is_repeatable:
+            return super().key()
+        source = self._source
+        plan = self.job.plan
+        approximation = None if plan.overlap is None else (plan.overlap, plan.request.tile_frames)
+        values = fingerprint([*source.latent.flatten(0, 1), *source.noises, *self.job.engine.weights.in_memory_order()])
+        settings = source.layout, source.conditioning, source.box, plan.dtype, approximation
+        return hashlib.sha256(repr((*settings, source.latent.shape, source.latent.dtype, values)).encode()).hexdigest()
+
+    def work(self, run: Run) -> float:
+        return work_of(self._source.graph, self._source.part(run.item, run.frames).box)
+
+    def read(self, runs: list[Run]) -> Generator[Tensor, None, None]:
+        total_frames = sum(extent(run.frames) for run in runs)
+        done_frames = 0
+        for run in runs:
+            yield from self._decode(run, done_frames, total_frames)
+            done_frames += extent(run.frames)
+
+    def _decode(self, run: Run, done_frames: int, total_frames: int) -> Generator[Tensor, None, None]:
+        progress, on_plan, on_frame = self._callbacks
+        part = self._source.part(run.item, run.frames)
+        if (part.items, part.box) != (self.job.source.items, self.job.source.box):
+            self.job = self._decoder.job(part, self._sink)
+
+        def report(done_tiles: int, tiles: int) -> None:
+            if progress:
+                progress(done_frames + extent(run.frames) * done_tiles // tiles, total_frames)
+
+        ends_the_video = run.item == self._source.batch - 1 and run.frames.stop == self._source.frames
+        with closing(self.job.stream(report, None if done_frames else on_plan, on_frame)) as slabs:
+            for slab in slabs:
+                images = self._decoder.to_images(slab, self._clamped)
+                if ends_the_video and self._last_count:
+                    self._last.extend(image.clone() for image in images[-self._last_count :])
+                yield from images
+
+    def last(self) -> Tensor:
+        """Any of them that an earlier run had already written are decoded again."""
+        if len(self._last) < self._last_count:
+            main_job = self.job
+            frames = self._source.frames
+            self._last.clear()
+            for _ in self.read([Run(self._source.batch - 1, slice(frames - self._last_count, frames))]):
+                pass
+            self.job = main_job
+        return torch.stack([*self._last])

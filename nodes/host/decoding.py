@@ -1,0 +1,225 @@
+"""One decode by one of our nodes. It runs on the engine where that gives the stock result, and else is handed over."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import comfy.model_management as management
+from torch import Tensor
+
+from ...conversions.frames import Callbacks, DecodedFrames, Frames, HeldFrames
+from ...errors import InputError
+from ...measuring.measure import Measured, measure
+from ...notices import Audience, Notice, warning_texts
+from ...pixel_range import to_unit_range_
+from ...tiling.graph.span import Box
+from ...tiling.running.executor import OnFrame, Progress
+from ...vae.decoding import IGNORED_CONDITIONING, Latents
+from ...vae.families.latent_format import USUAL_FRAME_RATE
+from ...vae.job import Job
+from ...vae.part import box_of
+from ...vae.source import Sink, Source
+from . import adoption, changes, memory, reports, stock_decoders, versions
+from .bounded_vae import BoundedVAE
+from .decode_settings import DecodeSettings
+from .latents import facts_of, video_part, without_padding
+from .model_view import model_behind
+from .obstacle import Obstacle
+from .progress import Bar
+from .reports import Report
+from .rescue import Rescue
+
+_OTHER_NOISE = "Each stock tile starts from noise of its own, so some of the difference is grain."
+_AROUND_OURS = (
+    "ComfyUI cannot run this VAE rightly itself, so its tiler ran around this pack's network, and there is no stock "
+    "plain decode."
+)
+
+
+class Reference(NamedTuple):
+    """The best decode that we can give, and what the stock nodes need to decode the same latent without noise."""
+
+    measured: Measured
+    label: str
+    report: Report
+    stock_vae: Any
+    has_plain: bool  # the stock VAE's untiled decode is ComfyUI's own
+    latent: Tensor
+    output_scale: int
+
+
+class Decode(ABC):
+    """A node calls one of `images`, `frames` and `reference`."""
+
+    @abstractmethod
+    def images(self) -> Tensor:
+        """Decode to an IMAGE."""
+
+    @abstractmethod
+    def frames(self, last_count: int) -> Frames:
+        """Return the frames for a video file. They keep their last `last_count` for `last_images`."""
+
+    @abstractmethod
+    def last_images(self) -> Tensor:
+        """Return the last frames as an IMAGE, once the video is written."""
+
+    @abstractmethod
+    def report(self) -> Report:
+        """Say how `images` or `frames` were decoded."""
+
+    @abstractmethod
+    def reference(self, progress: Progress, on_frame: OnFrame) -> AbstractContextManager[Reference]:
+        """Decode for a comparison. Within the block, the stock VAE draws no noise."""
+
+
+@contextmanager
+def decoding(vae: Any, samples: dict[str, Any], **inputs: Any) -> Iterator[Decode]:
+    """Yield the decode of a LATENT with a node's inputs. If the block fails, the latent is saved."""
+    with Rescue(samples) as rescue:
+        settings = DecodeSettings.from_inputs(**inputs)
+        vae, obstacle = adoption.routed(vae, "decode", video_part(samples["samples"]))
+        if obstacle:
+            yield _HandedOverDecode(vae, samples, settings, obstacle)
+        else:
+            yield _TiledDecode(vae, samples, settings, rescue)
+
+
+class _TiledDecode(Decode):
+    """It is also the `Decoder` of its own frames."""
+
+    def __init__(self, vae: BoundedVAE, samples: dict[str, Any], settings: DecodeSettings, rescue: Rescue) -> None:
+        self._started = time.perf_counter()
+        self._vae = vae
+        self._tiling = settings.tiling
+        self._rescue = rescue
+        self._source = _source_of(vae, samples, settings)
+        self._frames: DecodedFrames | None = None
+        self.is_repeatable = changes.is_stock(vae.process_output)
+
+    def job(self, source: Source, sink: Sink | None = None) -> Job:
+        self._job = self._vae.job(source, self._tiling, sink)
+        self._rescue.save_if_risky(self._job)
+        return self._job
+
+    def to_images(self, pixels: Tensor, clamped: bool = True) -> Tensor:
+        """The clamp is ours because ComfyUI leaves a tiny VAE's pixels unclamped."""
+        if not changes.is_stock(self._vae.process_output):
+            return self._vae.processed(pixels).flatten(0, 1)
+        images = to_unit_range_(pixels).flatten(0, 1)
+        return images.clamp_(0, 1) if clamped else images
+
+    def images(self) -> Tensor:
+        job = self.job(self._source)
+        bar = Bar()
+        return self.to_images(job.run(bar, on_frame=bar.show))
+
+    def frames(self, last_count: int) -> Frames:
+        bar = Bar()
+        self._frames = DecodedFrames(self._source, self, Callbacks(bar, on_frame=bar.show), last_count)
+        return self._frames
+
+    def last_images(self) -> Tensor:
+        assert self._frames is not None
+        images = self._frames.last().to(self._vae.output_device, versions.output_dtype(self._vae))
+        return images.clamp_(0, 1) if changes.is_stock(self._vae.process_output) else images
+
+    def report(self) -> Report:
+        return reports.of_job(self._frames.job if self._frames else self._job, time.perf_counter() - self._started)
+
+    @contextmanager
+    def reference(self, progress: Progress, on_frame: OnFrame) -> Iterator[Reference]:
+        source = self._source.with_its_noise_mixed_in()
+        stock_vae, has_plain = stock_decoders.stock_vae_for(self._vae)
+        job = self.job(source)
+        measured = measure(lambda: self.to_images(job.run(progress, on_frame=on_frame)), self._vae.device)
+
+        warnings = warning_texts(job.plan.notices, Audience.EDITOR)
+        if source.layout.takes_noise:
+            warnings.append(_OTHER_NOISE)
+        details = job.plan.text(Audience.EDITOR)
+        report = Report((), warnings, details if has_plain else f"{_AROUND_OURS}\n{details}")
+        with stock_decoders.without_noise(stock_vae):
+            if has_plain:
+                memory.unload(self._vae.engine_patcher.model)
+                management.load_models_gpu([stock_vae.patcher])  # so that neither time nor memory counts the weights
+            yield Reference(measured, "Exact", report, stock_vae, has_plain, source.latent, source.layout.output_scale)
+
+
+def _source_of(vae: BoundedVAE, samples: dict[str, Any], settings: DecodeSettings) -> Latents:
+    latent = video_part(samples["samples"])
+    about_the_latent = {"facts": facts_of(samples), "latent_values": settings.latent_values}
+    source = vae.latents(latent, settings.conditioning, **about_the_latent)
+    if any(settings.part):
+        frames = settings.part.frames_of(source.size)
+        crop = settings.part.crop_of(source.size)
+        source = vae.latents(latent, settings.conditioning, frames=frames, crop=crop, **about_the_latent)
+    if settings.conditioning:
+        source.note_unused(timestep_given=True, seed_given=True)
+    return source
+
+
+class _HandedOverDecode(Decode):
+    """The VAE's own code decodes the whole clip, even if only a part is wanted."""
+
+    def __init__(self, vae: Any, samples: dict[str, Any], settings: DecodeSettings, obstacle: Obstacle) -> None:
+        self._vae = vae
+        self._samples = samples
+        self._settings = settings
+        self._obstacle = obstacle
+        self._latent = adoption.converted(vae, video_part(samples["samples"]), settings.latent_values, "raw")
+        self._notices: list[Notice] = []
+        self._frames: HeldFrames | None = None
+
+    def _clips(self) -> Tensor:
+        """Decode to [B, F, H, W, C]. An image VAE's batch counts as one clip."""
+        with self._conditioning() as options:
+            images = self._vae.decode(self._latent, options) if options else self._vae.decode(self._latent)
+        if images.ndim not in (4, 5):
+            raise InputError("This VAE makes no pictures: it may be an audio VAE. Connect the video VAE.")
+        return without_padding(images, self._samples) if images.ndim == 5 else images[None]
+
+    def _conditioning(self) -> AbstractContextManager[dict[str, float]]:
+        """Set up a stock LTX model's noise, and yield any `vae_options` that it needs for that."""
+        conditioning = self._settings.conditioning
+        if conditioning is None:
+            return nullcontext({})
+        model = model_behind(getattr(self._vae, "first_stage_model", None))
+        if changes.is_stock(type(model)) and getattr(model, "timestep_conditioning", False):
+            return versions.conditioned(model, conditioning)
+        self._notices.append(IGNORED_CONDITIONING)
+        return nullcontext({})
+
+    def _wanted_box(self, clip: Tensor) -> Box:
+        size = clip.shape[0], clip.shape[1], clip.shape[2]
+        return box_of(size, self._settings.part.frames_of(size), self._settings.part.crop_of(size))
+
+    def images(self) -> Tensor:
+        clips = self._clips()
+        frames, rows, columns = self._wanted_box(clips[0])
+        return clips[:, frames, rows, columns].flatten(0, 1)
+
+    def frames(self, last_count: int) -> Frames:
+        images = self._clips().flatten(0, 1)
+        if images.shape[3] not in (3, 4):
+            raise InputError(f"This VAE's own code gives {images.shape[3]} channels. Use its own decode node.")
+        box = self._wanted_box(images)
+        latent_format = adoption.latent_format_of(self._vae)
+        rate = latent_format.frame_rate if latent_format else USUAL_FRAME_RATE
+        self._frames = HeldFrames(images[box], box[0].start, facts_of(self._samples), rate, last_count)
+        return self._frames
+
+    def last_images(self) -> Tensor:
+        assert self._frames is not None
+        return self._frames.last()
+
+    def report(self) -> Report:
+        notices = self._notices + (self._frames.notices if self._frames else [])
+        return Report(warnings=[self._obstacle.warning]).with_notices(notices)
+
+    @contextmanager
+    def reference(self, progress: Progress, on_frame: OnFrame) -> Iterator[Reference]:
+        with stock_decoders.without_noise(self._vae):
+            measured = measure(self.images, self._vae.device)
+            yield Reference(measured, "Its own decode", self.report(), self._vae, True, self._latent, 1)

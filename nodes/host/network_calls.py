@@ -1,0 +1,41 @@
+"""The engine behind `first_stage_model.decode` and `.encode`, with the shapes and ranges of ComfyUI's own networks."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ...pixel_range import to_unit_range_
+from ...vae.decoding import Latents
+from ...vae.encoding import Pixels
+from ...vae.families.layout import Layout
+from ...vae.job import Job
+from ...vae.network import Conditioning
+from ...vae.source import Source
+from . import reports
+from .progress import check_cancel
+
+
+def conditioning(layout: Layout, model: Any, seed: int = 0) -> Conditioning:
+    """With the values that other packs set on the model."""
+    settings = {name: getattr(model, f"decode_{name}", None) for name in ("timestep", "noise_scale")}
+    given = {name: value for name, value in settings.items() if value is not None and layout.timestep_conditioned}
+    return replace(layout.conditioning, seed=seed, **given)
+
+
+def decode(layout: Layout, job: Callable[[Source], Job], z: Tensor, conditioning: Conditioning) -> Tensor:
+    if layout.stock_takes_unit_range:  # that network also takes frames first, with or without a batch
+        z = z[None] if z.ndim == 4 else z
+        z = z if z.shape[1] == layout.latent_channels else z.movedim(1, 2)
+    pixels = _run(job, Latents(layout, z, conditioning))
+    return to_unit_range_(pixels) if layout.stock_takes_unit_range else pixels
+
+
+def encode(layout: Layout, job: Callable[[Source], Job], x: Tensor) -> Tensor:
+    return _run(job, Pixels(layout, x.movedim(1, -1), unit_range=layout.stock_takes_unit_range))
+
+
+def _run(job: Callable[[Source], Job], source: Source) -> Tensor:
+    reports.tell_warnings(source.notices)
+    return job(source).run(check_cancel).movedim(4, 1)

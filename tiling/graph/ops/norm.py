@@ -1,0 +1,16 @@
+"""The per-position norm, with modulation and SiLU."""
+
+from dataclasses import dataclass
+
+from ..weight import Weight
+from .base import Op
+
+
+@dataclass(frozen=True)
+class NormSiLU(Op):
+    """silu(x / sqrt(mean over channels of x^2 + eps) * gain + shift). A shift needs a gain."""
+
+    eps: float
+    gain: Weight | None = None
+    shift: Weight | None = None
+    bias: Weight | None = None  # added to x first: see `Wiring`

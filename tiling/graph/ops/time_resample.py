@@ -1,0 +1,58 @@
+"""The steps around a time convolution that let the first frame pass, so that 1 + n frames become 1 + 2n, and back."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..span import POINT, POINTWISE, Box, Span, Spans
+from ..weight import Lookup
+from .base import SimpleOp
+from .resample import spread
+
+_DOUBLE = (Span(up=2, drop=1), POINT, POINT)
+
+
+@dataclass(frozen=True)
+class BlankFirstFrame(SimpleOp):
+    """Keeps frame 0 out of a causal convolution's history."""
+
+    special_frames = 1
+
+    def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
+        into.copy_(windows[0])
+        if box[0].start == 0:
+            into[0].zero_()
+
+
+@dataclass(frozen=True)
+class DoubleTime(SimpleOp):
+    """Each later frame of the first input holds two. Frame 0 is the second input's."""
+
+    special_frames = 1
+
+    @property
+    def spans(self) -> tuple[Spans, ...]:
+        return _DOUBLE, _DOUBLE
+
+    def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
+        for source, target in spread(windows[0], [into], box, _DOUBLE, "dt dy dx c"):
+            target.copy_(source)
+        if box[0].start == 0:
+            into[0] = windows[1][0]
+
+
+@dataclass(frozen=True)
+class RestoreFirstFrame(SimpleOp):
+    """The first input, with frame 0 of the second, which is twice as long."""
+
+    in_place = True
+    special_frames = 1
+
+    @property
+    def spans(self) -> tuple[Spans, ...]:
+        return POINTWISE, (Span(stride=2), POINT, POINT)
+
+    def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
+        into.copy_(windows[0])
+        if box[0].start == 0:
+            into[0] = windows[1][0]

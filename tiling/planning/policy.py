@@ -1,0 +1,293 @@
+"""Which plan a job gets: what is preferred, and what is given up first when memory is short.
+
+Read it from the top. `choose` gives a job its plan, in four steps that each call the next:
+
+1. `choose` rounds the free memory, so that the same job gets the same plan.
+2. `_within_host_memory` falls back on stretches of time, and then on swapping.
+3. `within` falls back on smaller tiles, the host's reserve, and the leanest plan.
+4. `_sparing_other_models` weighs speed against unloading another model, and asks the optimiser.
+
+`shrink` gives a smaller plan after memory has run out, and `for_the_rest` plans what is then left to do.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ...notices import note, warning
+from ..device.machine import MIB, Machine
+from ..device.memory import Memory, gib_text
+from ..graph.span import Box, extent
+from ..kernels.patch_conv import matmul_scratch_bytes
+from . import optimiser, stretches
+from .plan import Plan
+from .request import Request
+from .search import Search
+from .steady import SteadyMemory
+
+# The share of the time that twice the memory has to save.
+_PRICE_WITHIN_A_BUDGET = 0.002
+_PRICE_WITHOUT_A_BUDGET = 0.02
+_PRICE_WHEN_EVICTING = 0.05
+
+# How many times slower than the best a plan may be, for what it spares.
+_SLOWDOWN_TO_SPARE_A_MODEL = 1.1
+_SLOWDOWN_FOR_SHORT_SLABS = 1.08
+_SLOWDOWN_TO_AVOID_STRETCHES = 1.1
+_SLOWDOWN_TO_AVOID_SWAPPING = 1.5
+
+_RETRY_SHARES = 0.6, 0.95  # of the memory that turned out not to fit, in the order in which they are tried
+
+# A search takes up to a second, and workflows are run again and again.
+_REMEMBERED_PLANS = 32
+_search_for = functools.lru_cache(2)(Search)
+
+
+@contextmanager
+def sharing_searches() -> Iterator[None]:
+    """Let the fallbacks within one decision share their searches, which are too large to be kept afterwards."""
+    try:
+        yield
+    finally:
+        _search_for.cache_clear()
+
+
+def choose(request: Request, machine: Machine, memory: Memory, host_limit_bytes: float) -> Plan | None:
+    """Choose the best plan that stays the same when a little more or less memory is free. None means that nothing fits.
+
+    `memory` is what `available` gives. `host_limit_bytes` is all that the process could have, swap included.
+    """
+    unlimited = available(request, machine, Memory(), host_limit_bytes)
+    ideal = _within_host_memory(request, machine, unlimited, host_limit_bytes)
+    steady = SteadyMemory(request, machine, memory)
+    if ideal is None or memory == unlimited or steady.is_ample_for(ideal):
+        return ideal
+
+    rounded = steady.rounded()
+    plan = ideal if steady.holds(ideal, rounded) else within(request, machine, rounded)
+    if plan is None:
+        rounded = steady.rounded(finely=True)
+        plan = _within_host_memory(request, machine, rounded, host_limit_bytes)
+    if plan is None:
+        plan = _within_host_memory(request, machine, memory, host_limit_bytes)
+    else:
+        steady.keep(rounded)
+        if steady.holds(plan, memory):
+            plan = replace(plan, overdrawn=False)
+
+    if plan and plan.overdrawn:
+        swapping = warning(
+            f"Only {gib_text(memory.host_bytes)} of host memory was free, so this is the leanest plan, and the system "
+            "may swap. Close other programs to make it faster."
+        )
+        return plan.with_notices(*plan.notices, swapping)
+    return plan
+
+
+def available(request: Request, machine: Machine, free: Memory, host_limit_bytes: float) -> Memory:
+    """Return what the engine may use of the free memory. A host budget stands in for the free host memory."""
+    if not request.has_host_budget:
+        return _without_the_sink(request, machine, free)
+    if machine.device.type == "meta":  # a dry run may plan for a larger computer
+        host_limit_bytes = math.inf
+    return _with_host_memory(min(request.host_budget_bytes, host_limit_bytes), request, machine, free)
+
+
+def _with_host_memory(host_bytes: float, request: Request, machine: Machine, memory: Memory) -> Memory:
+    """Return what the engine could use if so much host memory were free."""
+    if machine.separate_memory:
+        return _without_the_sink(request, machine, replace(memory, host_bytes=host_bytes))
+    return _without_the_sink(request, machine, Memory(host_bytes, host_bytes))
+
+
+def _without_the_sink(request: Request, machine: Machine, memory: Memory) -> Memory:
+    memory = replace(memory, host_bytes=memory.host_bytes - request.output.sink_bytes)
+    if machine.separate_memory:
+        return memory
+    return replace(memory, device_bytes=memory.device_bytes - request.output.sink_bytes)
+
+
+def with_ample_host_memory(request: Request, machine: Machine, memory: Memory) -> Plan | None:
+    """Plan as if host memory had no limit. None means that it is not host memory that is short."""
+    return within(request, machine, _with_host_memory(math.inf, request, machine, memory))
+
+
+def _within_host_memory(request: Request, machine: Machine, memory: Memory, host_limit_bytes: float) -> Plan | None:
+    """Plan the whole clip at once if the host memory allows, and else in stretches, or with swapping."""
+    whole = within(request, machine, memory)
+    if request.has_host_budget:
+        ample = with_ample_host_memory(request, machine, memory)
+        if whole and ample and whole.seconds <= _SLOWDOWN_TO_AVOID_STRETCHES * ample.seconds:
+            return whole
+        plans = [whole, _in_stretches(request, machine, memory)]
+        return min(filter(None, plans), key=lambda plan: plan.seconds, default=None)
+    if whole or memory == Memory():
+        return whole
+
+    ample = with_ample_host_memory(request, machine, memory)
+    if ample is None:
+        return None
+    # What is free may be only what a cache has left, so much repeated work is worse than taking more.
+    stretched = _in_stretches(request, machine, memory)
+    if stretched and stretched.seconds <= _SLOWDOWN_TO_AVOID_SWAPPING * ample.seconds:
+        return stretched
+    everything = _with_host_memory(host_limit_bytes, request, machine, memory)
+    swapping = _beyond_free_host_memory(request, machine, memory, everything.host_bytes)
+    return swapping or stretched or _in_stretches(request, machine, everything)
+
+
+def _in_stretches(request: Request, machine: Machine, memory: Memory) -> Plan | None:
+    return stretches.best_plan(request, machine, lambda stretch: within(stretch, machine, memory))
+
+
+def _beyond_free_host_memory(request: Request, machine: Machine, memory: Memory, limit_bytes: float) -> Plan | None:
+    """Find a plan that takes about as little host memory as it can, and no more than `limit_bytes`.
+
+    What is free is no reason to refuse: systems swap, and ComfyUI fills memory with caches that it drops on demand.
+    """
+
+    def plan_in(host_bytes: float) -> Plan | None:
+        allowed = replace(memory, host_bytes=host_bytes)
+        if not machine.separate_memory:
+            allowed = replace(allowed, device_bytes=host_bytes, reclaimable_bytes=0)
+        return within(request, machine, allowed)
+
+    if limit_bytes <= memory.host_bytes and machine.separate_memory:
+        return None
+    found = plan_in(limit_bytes)
+    if found is None:
+        return None
+    taken_bytes = found.host_bytes - request.result_host_bytes
+    if not machine.separate_memory:
+        taken_bytes += found.working_bytes
+    trial_bytes = optimiser.SMALL_BYTES
+    while trial_bytes < taken_bytes:
+        if leaner := plan_in(min(limit_bytes, request.result_host_bytes + trial_bytes)):
+            return replace(leaner, overdrawn=True)
+        trial_bytes *= 2
+    return replace(found, overdrawn=True)
+
+
+@functools.lru_cache(_REMEMBERED_PLANS)
+def within(request: Request, machine: Machine, memory: Memory) -> Plan | None:
+    """Plan the whole request within this memory, or return None. The plan depends on nothing but the arguments."""
+    found = _first_that_fits(request, machine, memory)
+    stream = request.stream
+    if not (found and found.chained and stream) or (request.tile_frames and not request.at_most):
+        return found
+    # A longer clip would be given longer slabs, and so more memory, for next to no gain.
+    if max(segment.tile[0] for segment in found.segments) > stream.short_slab_frames:
+        short_stream = replace(stream, slab_frames=stream.short_slab_frames)
+        short = _first_that_fits(replace(request, stream=short_stream), machine, memory)
+        if short and short.seconds <= _SLOWDOWN_FOR_SHORT_SLABS * found.seconds:
+            return replace(short, request=replace(short.request, stream=stream))
+    return found
+
+
+def _first_that_fits(request: Request, machine: Machine, memory: Memory) -> Plan | None:
+    """Try the request and its concessions in turn, then the same with the host's reserve, and last the leanest plan."""
+    for reserve_bytes in dict.fromkeys([0, memory.reserve_bytes]):
+        free_bytes = memory.device_bytes + reserve_bytes - request.output.device_bytes
+        for conceded in _concessions(request):
+            found = _sparing_other_models(_search_for(conceded, machine), free_bytes, memory)
+            if found and conceded.at_most != request.at_most:
+                return found.with_notices(note("The tiles asked for do not fit in memory, so smaller ones are used."))
+            if found:
+                return found
+    return _just_over_budget(request, machine, memory)
+
+
+def _concessions(request: Request) -> Iterator[Request]:
+    """Yield the request itself, and then with more and more given up."""
+    yield request
+    if request.saved_share:  # a frame that is to be repeated has to be held, which the smallest budgets cannot do
+        yield replace(request, repeated_frames=frozenset())
+    if not request.at_most and (request.tile_frames or request.tile_side):
+        yield from _concessions(replace(request, at_most=True))
+
+
+def _just_over_budget(request: Request, machine: Machine, memory: Memory) -> Plan | None:
+    """Return the leanest plan, with a note, if the budget is only a few mebibytes short of it.
+
+    Release 1.0.0 left small tables and copies out of its count, and every budget that it took has to go on working.
+    """
+    if request.budget_bytes == math.inf or machine.device.type == "meta":
+        return None
+    plan = leanest(request, machine, memory.host_bytes)
+    if plan is None or plan.working_bytes > memory.device_bytes + memory.reserve_bytes - request.output.device_bytes:
+        return None
+    excess_bytes = plan.working_bytes - request.budget_bytes
+    library_bytes = matmul_scratch_bytes(machine, machine.dtype, 0)  # which can be most of so small a plan
+    most_bytes = min(4 * MIB + library_bytes, (0.95 if library_bytes else 0.4) * plan.working_bytes)
+    if not 0 < excess_bytes <= most_bytes:
+        return None
+    excess_kib = math.ceil(excess_bytes / 1024)
+    return plan.with_notices(
+        note(f"No plan is leaner than this one, which takes {excess_kib} KiB more than memory_gib.")
+    )
+
+
+def _sparing_other_models(search: Search, free_bytes: float, memory: Memory) -> Plan | None:
+    """Prefer a plan that fits in `free_bytes`, unless one that unloads another model is much faster."""
+    budget_bytes = search.request.budget_bytes
+    price = _PRICE_WITHOUT_A_BUDGET if budget_bytes == math.inf else _PRICE_WITHIN_A_BUDGET
+    all_bytes = min(budget_bytes, free_bytes + memory.reclaimable_bytes)
+    best = optimiser.fastest(search, all_bytes, memory.host_bytes, price)
+    if best is None or best.working_bytes <= free_bytes:
+        return best
+    sparing = optimiser.fastest(search, free_bytes, memory.host_bytes, price)
+    if sparing and sparing.seconds <= _SLOWDOWN_TO_SPARE_A_MODEL * best.seconds:
+        return sparing
+    return optimiser.fastest(search, all_bytes, memory.host_bytes, _PRICE_WHEN_EVICTING)
+
+
+@functools.lru_cache(_REMEMBERED_PLANS)
+def leanest(request: Request, machine: Machine, host_bytes: float) -> Plan | None:
+    """Find the plan that takes the least working memory. Returns None if no plan fits in the host memory."""
+    requests = _concessions(replace(request, at_most=True))
+    plans = (optimiser.leanest(_search_for(each, machine), host_bytes) for each in requests)
+    return min(filter(None, plans), key=lambda plan: plan.working_bytes, default=None)
+
+
+@sharing_searches()
+def shrink(plan: Plan, memory: Memory, in_host_memory: bool) -> tuple[Plan, Memory] | None:
+    """Plan again with less of the memory that ran out. Returns the plan and its memory, or None if none is smaller.
+
+    `memory` is what `plan` was made for. It is not measured again, because the output is allocated by now.
+    """
+    request = replace(plan.request, at_most=True)
+    room_bytes = max(memory.device_bytes, plan.working_bytes + request.output.device_bytes)
+    memory = replace(memory, device_bytes=room_bytes, reclaimable_bytes=0)
+    for share in _RETRY_SHARES:
+        if in_host_memory:
+            parked_bytes = plan.host_bytes - request.result_host_bytes
+            less = replace(memory, host_bytes=request.result_host_bytes + share * parked_bytes)
+            smaller = within(request, plan.machine, less)
+            is_smaller = smaller is not None and smaller.host_bytes < plan.host_bytes
+            text = f"Host memory ran out with a plan of {gib_text(plan.host_bytes)} there, so less is parked."
+        else:
+            less = replace(memory, host_bytes=max(memory.host_bytes, plan.host_bytes))
+            smaller = within(replace(request, budget_bytes=share * plan.working_bytes), plan.machine, less)
+            is_smaller = smaller is not None and smaller.working_bytes <= share * plan.working_bytes
+            text = f"Memory ran out with a plan of {gib_text(plan.working_bytes)}, so the tiles were made smaller."
+        if smaller and is_smaller:
+            return replace(smaller, stretch_frames=plan.stretch_frames).with_notices(note(text)), less
+    return None
+
+
+@sharing_searches()
+def for_the_rest(plan: Plan, rest: Box, repeated_frames: frozenset[int]) -> Plan:
+    """Plan the part `rest` of the output, or its first stretch, within the memory of `plan`."""
+    request = plan.request
+    if plan.stretch_frames:
+        rest = next(stretches.stretches(rest, plan.stretch_frames))
+    elif rest == request.box and repeated_frames == request.repeated_frames:
+        return plan
+    part = replace(request, box=rest, budget_bytes=plan.working_bytes)
+    if request.stream:
+        output_bytes = request.output.host_bytes * extent(rest[0]) // extent(request.box[0])
+        part = replace(part, output=replace(request.output, host_bytes=output_bytes))
+    found = within(replace(part, repeated_frames=repeated_frames), plan.machine, Memory(host_bytes=plan.host_bytes))
+    return found or replace(plan, request=part)

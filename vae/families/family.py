@@ -1,0 +1,33 @@
+"""What a family of VAEs tells the rest of the pack. Each one is listed in `registry`."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from .latent_format import LatentFormat
+from .layout import Config, Layout, Shapes
+
+RenamingRules = Iterable[tuple[str, str]]  # regular expressions and their replacements, in order
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """Tensors go by their original names: those of the makers' own code, which ComfyUI uses too."""
+
+    description: str  # for the list of what the pack knows
+    matches: Callable[[Shapes], bool]  # whether these tensors are of this family
+    recognise: Callable[[Shapes, Config], Layout]  # reads the layout from them, or raises a `FileError`
+    released: Mapping[str, Layout]  # the published models, by their names on the command line
+    latent_formats: tuple[LatentFormat, ...] = ()  # those that no other family brings
+
+    # How its tensors' names start, in any form of file, where that is not "encoder." or "decoder.".
+    other_name_starts: tuple[str, ...] = ()
+    # Maps diffusers' names to the original ones. It returns None for any names that are not this family's in diffusers.
+    from_diffusers_names: Callable[[list[str]], dict[str, str] | None] = lambda names: None
+    diffusers_classes: tuple[str, ...] = ()  # that `for_diffusers` takes
+
+
+def renamed(name: str, rules: RenamingRules) -> str:
+    for pattern, replacement in rules:
+        name = re.sub(pattern, replacement, name)
+    return name

@@ -1,0 +1,22 @@
+"""The list of families, and what follows from it."""
+
+from ...media.facts import ClipFacts
+from . import ltx_diffusion_files, ltx_files, tiny_files, wan_files
+from .family import Family
+from .latent_format import LatentFormat
+
+# A file belongs to the first family that matches it.
+FAMILIES: list[Family] = [wan_files.FAMILY, ltx_diffusion_files.FAMILY, ltx_files.FAMILY, tiny_files.FAMILY]
+
+RELEASED = {name: layout for family in FAMILIES for name, layout in family.released.items()}
+
+
+def formats_with(channels: int) -> list[LatentFormat]:
+    """Return the known latent formats that have so many channels."""
+    return [each for family in FAMILIES for each in family.latent_formats if each.channels == channels]
+
+
+def likely_format(channels: int, facts: ClipFacts) -> LatentFormat | None:
+    """Guess a latent's format where no VAE is at hand. The family that its facts name settles it."""
+    candidates = (each for each in formats_with(channels) if (facts.family or each.family).startswith(each.family))
+    return next(candidates, None)

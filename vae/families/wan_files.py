@@ -1,0 +1,148 @@
+"""Wan's files: recognising them, and reading diffusers' names."""
+
+import re
+import reprlib
+
+from ...errors import FileError
+from .family import Family, renamed
+from .layout import Config, Layout, Shapes, agreed_width, elements
+from .wan import STAGES, WanLayout, block_name
+from .wan_latents import WAN_21, WAN_22
+
+_RELEASED: dict[str, Layout] = {
+    "wan2.1": WanLayout(
+        name="Wan 2.1",
+        nested=False,
+        latent_channels=16,
+        space_ratio=8,
+        encoder_widths=(96, 96, 192, 384, 384),
+        decoder_widths=(384, 384, 384, 192, 96),
+    ),
+    "wan2.2": WanLayout(
+        name="Wan 2.2",
+        nested=True,
+        latent_channels=48,
+        space_ratio=16,
+        encoder_widths=(160, 160, 320, 640, 640),
+        decoder_widths=(1024, 1024, 1024, 512, 256),
+    ),
+}
+
+_WAN_RULES = (
+    (r"^quant_conv\.", "conv1."),
+    (r"^post_quant_conv\.", "conv2."),
+    (r"\.conv_in\.", ".conv1."),
+    (r"\.norm_out\.", ".head.0."),
+    (r"\.conv_out\.", ".head.2."),
+    (r"(?<=\d)\.norm1\.", ".residual.0."),
+    (r"(?<=\d)\.conv1\.", ".residual.2."),
+    (r"(?<=\d)\.norm2\.", ".residual.3."),
+    (r"(?<=\d)\.conv2\.", ".residual.6."),
+    (r"\.conv_shortcut\.", ".shortcut."),
+    (r"mid_block\.resnets\.0", "middle.0"),
+    (r"mid_block\.attentions\.0", "middle.1"),
+    (r"mid_block\.resnets\.1", "middle.2"),
+)
+_WAN22_RULES = (
+    (r"down_blocks\.(\d+)\.resnets", r"downsamples.\1.downsamples"),
+    (r"up_blocks\.(\d+)\.resnets", r"upsamples.\1.upsamples"),
+)
+
+
+def matches(shapes: Shapes) -> bool:
+    return any(name.startswith("decoder.middle.") and ".residual." in name for name in shapes)
+
+
+def recognise(shapes: Shapes, config: Config) -> WanLayout:
+    nested = any(name.startswith("decoder.upsamples.0.upsamples.") for name in shapes)
+    has_encoder = any(name.startswith("encoder.") for name in shapes)
+    first_upsamplers = {count: block_name("decoder", nested, count, 0, count + 1) for count in (2, 1, 3, 4)}
+    depth = next((count for count, name in first_upsamplers.items() if f"{name}.resample.1.bias" in shapes), 2)
+
+    def block_width(name: str) -> int:
+        return agreed_width(shapes, *(f"{name}.residual.{part}" for part in ("2.bias", "3.gamma", "6.bias")))
+
+    def stage_widths(half: str) -> list[int]:
+        return [block_width(block_name(half, nested, depth, stage, 0)) for stage in range(STAGES)]
+
+    decoder_widths = (block_width("decoder.middle.0"), *stage_widths("decoder"))
+    head = elements(shapes, "decoder.head.2.bias")
+    if elements(shapes, "decoder.head.2.weight") == head * decoder_widths[-1] * 9:
+        raise _image_vae(nested)
+    output_scale = 2 if not nested and head in (12, 16) else 1
+    output_channels = head // (4 if nested else output_scale**2)
+
+    encoder_widths: tuple[int, ...] = ()
+    input_channels = output_channels
+    if has_encoder:
+        first_norm = block_name("encoder", nested, depth, 0, 0) + ".residual.0.gamma"
+        encoder_widths = (agreed_width(shapes, "encoder.conv1.bias", first_norm), *stage_widths("encoder"))
+        stored_channels = elements(shapes, "encoder.conv1.weight") // (27 * encoder_widths[0] * (4 if nested else 1))
+        input_channels = max(1, stored_channels)
+    latent_channels = elements(shapes, "conv2.bias")
+    if config and config.get("z_dim", latent_channels) != latent_channels:  # the shapes tell everything else
+        raise FileError(
+            f"does not match its config: z_dim is {reprlib.repr(config['z_dim'])} in the config but {latent_channels} "
+            "in the tensors.",
+            "Use the config that was released with these weights.",
+        )
+    traits = {"RGBA": output_channels == 4, "2x upscaling": output_scale == 2}
+    return WanLayout(
+        name=", ".join(["Wan 2.2" if nested else "Wan 2.1", *(trait for trait, has in traits.items() if has)]),
+        nested=nested,
+        depth=depth,
+        latent_channels=latent_channels,
+        space_ratio=16 if nested else 8,
+        encoder_widths=encoder_widths,
+        decoder_widths=decoder_widths,
+        input_channels=input_channels,
+        output_channels=output_channels,
+        output_scale=output_scale,
+        has_encoder=has_encoder,
+    )
+
+
+def _image_vae(nested: bool) -> FileError:
+    if nested:
+        return FileError(
+            "is an image VAE (Qwen-Image 2.1): its filters have no time axis.",
+            "Use the stock VAE nodes of a ComfyUI that knows that model, or wan2.2_vae.safetensors for video.",
+        )
+    return FileError(
+        "is an image VAE (a 2-D conversion of Qwen-Image's or Wan's): its filters have no time axis.",
+        "Use the original, qwen_image_vae.safetensors or wan_2.1_vae.safetensors, which this pack runs in 2-D on "
+        "stills.",
+    )
+
+
+def from_diffusers_names(names: list[str]) -> dict[str, str] | None:
+    if not any(".mid_block.resnets." in name and name.endswith(".gamma") for name in names):
+        return None
+    nested = any(".upsampler." in name for name in names)
+    blocks = {name.split(".")[4] for name in names if name.startswith("decoder.up_blocks.0.resnets.")}
+    return {name: _original_name(name, nested, len(blocks)) for name in names}
+
+
+def _original_name(name: str, nested: bool, blocks: int) -> str:
+    """A stage of the decoder has so many res blocks, and one of the encoder one less. Its resampler follows them."""
+    name = renamed(name, _WAN_RULES).replace(".downsampler.", f".resnets.{blocks - 1}.")
+    name = re.sub(r"\.upsampler(s\.0)?\.", f".resnets.{blocks}.", name)
+    if nested:
+        return renamed(name, _WAN22_RULES)
+    # Wan 2.1 numbers its decoder blocks in one flat list.
+    name = name.replace(".down_blocks.", ".downsamples.")
+    return re.sub(
+        r"up_blocks\.(\d+)\.resnets\.(\d+)", lambda m: f"upsamples.{(blocks + 1) * int(m[1]) + int(m[2])}", name
+    )
+
+
+FAMILY = Family(
+    description="Wan 2.1, Wan 2.2",
+    matches=matches,
+    recognise=recognise,
+    released=_RELEASED,
+    latent_formats=(WAN_21, WAN_22),
+    other_name_starts=("conv1.", "conv2.", "quant_conv.", "post_quant_conv."),
+    from_diffusers_names=from_diffusers_names,
+    diffusers_classes=("AutoencoderKLWan",),
+)

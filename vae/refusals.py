@@ -1,0 +1,55 @@
+"""The error for a job that no plan fits. It names the memory that is short, and what would work."""
+
+import math
+
+from ..errors import BudgetError
+from ..tiling.device.machine import Machine
+from ..tiling.device.memory import GIB, Memory, gib_text
+from ..tiling.planning import policy
+from ..tiling.planning.request import Request
+from .source import Source
+
+
+def why_nothing_fits(
+    request: Request, machine: Machine, memory: Memory, source: Source, host_limit_bytes: float
+) -> BudgetError:
+    """Blame the user's own limits first, then the device, and then the host."""
+    verb = source.verb
+    if request.host_budget_bytes < host_limit_bytes and policy.with_ample_host_memory(request, machine, memory):
+        return _host_budget_is_too_small(request, source)
+
+    room_bytes = memory.device_bytes + memory.reclaimable_bytes + memory.reserve_bytes - request.output.device_bytes
+    leanest = policy.leanest(request, machine, host_limit_bytes)
+    if leanest and request.budget_bytes < leanest.working_bytes < host_limit_bytes + room_bytes:
+        remedy = [f"The smallest that works is {gib_text(leanest.working_bytes)}: raise it, or leave it automatic."]
+        if request.stream and not machine.separate_memory:
+            remedy.append("To take less at the cost of repeated work, set host_gib.")
+        return BudgetError(f"No plan for this {verb} fits in memory_gib = {request.budget_bytes / GIB:g}.", *remedy)
+
+    leanest = policy.leanest(request, machine, math.inf)
+    if leanest is None:
+        return BudgetError(f"The frames of this {verb} are too large for any plan.", "Scale the clip down.")
+    if machine.separate_memory and leanest.working_bytes > room_bytes:
+        return BudgetError(
+            f"This {verb} needs at least {gib_text(leanest.working_bytes)} of working memory, but {machine.device} "
+            f"has only {gib_text(room_bytes)} free.",
+            "Close other programs, or use a smaller clip or another device.",
+        )
+
+    cause = f"This {verb} needs more host memory than the {gib_text(host_limit_bytes)} that this process can have"
+    if request.stream:
+        return BudgetError(f"{cause}, swap included.", "Add swap, or use a smaller clip.")
+    result = gib_text(request.output.host_bytes)
+    return BudgetError(f"{cause}, swap included, of which the result alone takes {result}.", source.too_long_remedy)
+
+
+def _host_budget_is_too_small(request: Request, source: Source) -> BudgetError:
+    cause = f"No plan for this {source.verb} fits in host_gib = {request.host_budget_bytes / GIB:g}"
+    if request.result_host_bytes:
+        cause += f", of which the result takes {gib_text(request.result_host_bytes)}"
+    if request.output.sink_bytes:
+        cause += f", of which the video encoder takes {gib_text(request.output.sink_bytes)}"
+    remedy = "Raise it, or leave it automatic."
+    if request.stream:
+        return BudgetError(f"{cause}.", remedy)
+    return BudgetError(f"{cause}.", remedy, source.too_long_remedy)

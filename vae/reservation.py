@@ -1,0 +1,77 @@
+"""Getting a job's plan, and the memory for it from a `MemoryProvider`."""
+
+from dataclasses import replace
+
+from ..tiling.device.machine import Machine
+from ..tiling.device.memory import Memory, host_limit_bytes
+from ..tiling.kernels import speeds
+from ..tiling.planning import policy
+from ..tiling.planning.plan import Plan
+from ..tiling.planning.request import Request
+from .memory_provider import MemoryProvider
+from .refusals import why_nothing_fits
+from .source import Source
+
+
+class Reservation:
+    """A plan, and the memory that it was made for. Raises a `BudgetError` if no plan fits.
+
+    `reusable_bytes` are in use on the device, but the job may take them over.
+    """
+
+    plan: Plan
+    memory: Memory
+
+    @policy.sharing_searches()
+    def __init__(
+        self, request: Request, machine: Machine, provider: MemoryProvider, source: Source, reusable_bytes: int
+    ) -> None:
+        self._request = request
+        self._provider = provider
+        self._reusable_bytes = reusable_bytes
+        self._host_limit_bytes = host_limit_bytes()
+        most = policy.available(request, machine, Memory(), self._host_limit_bytes)
+        probe_bytes = min(request.budget_bytes, most.device_bytes)
+        self._measured = speeds.measured_for(request.computed_graph, machine, probe_bytes, provider.make_room)
+
+        plan = self._plan_and_reserve()
+        lacks_host_memory = plan is None or plan.overdrawn or plan.stretch_frames
+        if lacks_host_memory and not request.has_host_budget and self._release_host_memory():
+            plan = self._plan_and_reserve()
+        if plan is None:
+            raise why_nothing_fits(request, self._machine(), self.memory, source, self._host_limit_bytes)
+        self.plan = plan
+
+    def _machine(self) -> Machine:
+        """Return the machine as it is now known. Only reserving shows whether the weights reach the device."""
+        return self._measured if self._provider.weights_resident else replace(self._measured, weights_resident=False)
+
+    def _plan_and_reserve(self) -> Plan | None:
+        """Plan for what is offered and reserve that. Plan again if less was granted, or the weights stayed behind."""
+        self.memory = self._usable(self._provider.offer())
+        plan = self._choose()
+        if plan is None:
+            return None
+        needed_bytes = plan.working_bytes + self._request.output.device_bytes
+        granted = self._provider.reserve(needed_bytes)
+        if granted is None:
+            return plan
+        self.memory = self._usable(granted)
+        if plan.machine == self._machine() and needed_bytes <= self.memory.device_bytes:
+            return plan
+        return self._choose()
+
+    def _usable(self, free: Memory) -> Memory:
+        free = replace(free, device_bytes=free.device_bytes + self._reusable_bytes)
+        return policy.available(self._request, self._measured, free, self._host_limit_bytes)
+
+    def _choose(self) -> Plan | None:
+        return policy.choose(self._request, self._machine(), self.memory, self._host_limit_bytes)
+
+    def _release_host_memory(self) -> bool:
+        """Ask for the host memory of the best plan, if that would help. Returns whether any may have been freed."""
+        wanted = policy.with_ample_host_memory(self._request, self._machine(), self.memory)
+        if wanted is None:
+            return False
+        shared_bytes = 0 if wanted.machine.separate_memory else wanted.working_bytes
+        return self._provider.release_host_memory(wanted.host_bytes + shared_bytes)
