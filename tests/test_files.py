@@ -14,7 +14,6 @@ from support import CONFIGS
 from support.files import save, save_gguf
 from support.models import FAMILIES, METADATA, clip, distance, latent, released_config, small_vae
 from support.references import REFERENCES, from_tensors, reference
-from tiled_video_vae.vae.families.wan_latents import DEVIATIONS, MEANS
 from tiled_video_vae.vae.files import checkpoint
 
 
@@ -133,7 +132,8 @@ def test_a_tiny_vaes_latent_scaling(tmp_path, family):
     normalised = load(save(tmp_path / f"{family}.safetensors", tensors_of(family)))
     light = save(tmp_path / "Light TAÉw2 (1).safetensors", tensors_of(family))
     raw, z = load(light), latent(normalised, 2, 2, 2)
-    mean, deviation = (torch.tensor(table[raw.latent_channels]).view(-1, 1, 1, 1) for table in (MEANS, DEVIATIONS))
+    published = raw.layout.latent_format
+    mean, deviation = (torch.tensor(values).view(-1, 1, 1, 1) for values in (published.means, published.deviations))
     assert distance(normalised.decode(z * deviation + mean), raw.decode(z)) < 1e-5
     assert distance(normalised.encode(clip(raw, 2, 2, 2)), raw.encode(clip(raw, 2, 2, 2)) * deviation + mean) < 1e-5
     assert "raw (assumed from the file's name" in str(raw.plan_decode(z.shape))

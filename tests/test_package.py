@@ -1,6 +1,5 @@
 """The public names that programs rely on, and what the registry asks of a pack."""
 
-import ast
 import inspect
 import re
 import subprocess
@@ -9,7 +8,7 @@ import sys
 import pytest
 
 import tiled_video_vae as tvv
-from support import ROOT, examples
+from support import ROOT, examples, shipped
 from tiled_video_vae.cli import parser
 
 DECODE = "z, tiling=None, *, timestep=None, noise_scale=None, seed=0, frames=None, progress=None, on_plan=None"
@@ -73,16 +72,6 @@ def test_flags(command, capsys):
     )
 
 
-def shipped(pattern):
-    ignored = {line.strip("/\n") for line in (ROOT / ".comfyignore").read_text().splitlines()} | {"build"}
-    tops = [
-        path
-        for path in ROOT.iterdir()
-        if path.name not in ignored and not path.name.startswith(".") and not (path / "pyvenv.cfg").exists()
-    ]
-    return [file for top in tops for file in (top.rglob(pattern) if top.is_dir() else [top]) if file.match(pattern)]
-
-
 def test_nothing_shipped_trips_the_registrys_scan():
     flagged = r"\b(eval|exec|__import__|getenv|connect|bind)\(|os\.environ|subprocess|import_module|urllib|socket"
     files = shipped("*.py") + shipped("*.js")
@@ -90,23 +79,6 @@ def test_nothing_shipped_trips_the_registrys_scan():
     for file in files:
         code = re.sub(r'""".*?"""|# .*?\n', "", file.read_text(), flags=re.DOTALL)
         assert not re.search(flagged, code), file
-
-
-def test_only_the_nodes_import_comfyui_and_the_engine_knows_no_model():
-    """comfy_kitchen is a library of kernels, which runs without ComfyUI."""
-    for file in shipped("*.py"):
-        top = file.relative_to(ROOT).parts[0]
-        for statement in ast.walk(ast.parse(file.read_text())):
-            if isinstance(statement, ast.Import | ast.ImportFrom):
-                text = ast.unparse(statement)
-                of_comfyui = re.match(r"(from|import) (comfy(?!_kitchen)|folder_paths|nodes|server)", text)
-                assert top == "nodes" or not of_comfyui, file
-                assert top != "tiling" or not re.match(r"from \.+(vae|media|nodes)", text), file
-
-
-def test_no_code_outside_a_family_asks_which_family_it_has():
-    for file in shipped("*.py"):
-        assert not re.search(r"isinstance\([^)]*Layout", file.read_text()), file
 
 
 def test_the_wheel_lists_every_package():

@@ -3,9 +3,11 @@
 import copy
 import functools
 import json
+from unittest import mock
 
 import pytest
 import torch
+from torch.nn import functional
 
 from support import CONFIGS
 from support.models import clip, distance, latent
@@ -54,6 +56,11 @@ def test_wide_enough_for_winograd(family, divisor, size):
         assert distance(vae.encode(x, tiling), encoded) < EXACT
 
 
+def as_a_library_convolves(convolve, x, weight, bias, *options):
+    """It sums in float32 and rounds once, like cuDNN. torch's own loop for half precision is ten times slower."""
+    return convolve(x.float(), weight.float(), None if bias is None else bias.float(), *options).to(x.dtype)
+
+
 @functools.cache
 def pooled_clips(family, dtype):
     """Six latents and six clips, and what diffusers makes of them in this dtype."""
@@ -61,7 +68,8 @@ def pooled_clips(family, dtype):
     theirs.model.to(dtype)
     vae = reference(family).ours()
     z, x = latent(vae, 2, 2, 2, 6, dtype=torch.float32), clip(vae, 3, 2, 3, 6, dtype=torch.float32)
-    return (z, x), (theirs.decode(z.to(dtype)), theirs.encode(x.to(dtype)))
+    with mock.patch.object(functional, "conv3d", functools.partial(as_a_library_convolves, functional.conv3d)):
+        return (z, x), (theirs.decode(z.to(dtype)), theirs.encode(x.to(dtype)))
 
 
 def assert_no_worse_in(dtype, family, device, tiling):

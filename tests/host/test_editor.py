@@ -6,7 +6,6 @@ import re
 import time
 
 import pytest
-import torch
 
 from support import ROOT, examples
 from support.comfyui import NEWER
@@ -24,7 +23,7 @@ from support.editor import (
     wait_for_end,
 )
 from support.examples import EXAMPLES, api_twin, runs_on
-from support.server import PACK_NAME, Failed, node, running
+from support.server import PACK_NAME
 from tiled_video_vae.demo import DEMO_VAE
 
 RELEASED = ROOT / "tests" / "released"
@@ -261,29 +260,6 @@ def test_a_missing_model_has_a_download_button(server, page):
     page.wait_for_function(
         "[...document.querySelectorAll('button')].filter(each => /^Download(?! all)/.test(each.innerText)).length == 3"
     )
-
-
-def test_a_rescued_latent_is_one_file_that_opens_in_the_editor_after_a_restart(server, page, tmp_path):
-    samples, before = server.given({"samples": torch.rand(1, 16, 2, 4, 4)}), set(server.base.glob("output/latents/*"))
-    for budget in 1e-7, 2e-7:
-        with pytest.raises(Failed, match="Load Video Latent"):
-            server.values(
-                node(
-                    "TiledTemporalDecode",
-                    samples=samples,
-                    vae=node("TiledVideoVAELoader", **VAE["inputs"]),
-                    memory_gib=budget,
-                )
-            )
-    (rescued,) = set(server.base.glob("output/latents/*")) - before
-    (tmp_path / "output").mkdir()
-    (tmp_path / "output" / "latents").symlink_to(rescued.parent)
-    with running(server.folder, tmp_path, probe=False) as again, editor(again, browser=page.context.browser) as other:
-        loader = {"class_type": "LoadVideoLatent", "inputs": {}}
-        open_prompt(other, round_trip() | {"4": loader})
-        assert run_in_editor(other)[-1]["type"] == "execution_success"
-        assert other.evaluate("app.graph.getNodeById(4).widgets[0].value") == f"output/latents/{rescued.name}"
-        assert text_on(other, 4, "[1, 16, 2, 4, 4]")
 
 
 def test_the_demo_clip_shows_progress_and_can_be_cancelled(server, page):

@@ -11,3 +11,14 @@ CONFIGS = ROOT / "tests" / "configs"
 _spec = importlib.util.spec_from_file_location("tiled_video_vae", ROOT / "__init__.py")
 sys.modules["tiled_video_vae"] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules["tiled_video_vae"])
+
+
+def shipped(pattern):
+    """The files of this pattern that users get."""
+    ignored = {line.strip("/\n") for line in (ROOT / ".comfyignore").read_text().splitlines()} | {"build"}
+    tops = [
+        path
+        for path in ROOT.iterdir()
+        if path.name not in ignored and not path.name.startswith(".") and not (path / "pyvenv.cfg").exists()
+    ]
+    return [file for top in tops for file in (top.rglob(pattern) if top.is_dir() else [top]) if file.match(pattern)]

@@ -55,6 +55,7 @@ class Search:
         input_copies = request.input.tile_copies + (1 if self.graph.frame_times else 0)  # frames on both sides of a gap
         self.layers = Layers(self.wiring, self.candidates, machine, input_copies * request.input.element_bytes)
         self.segments = Segments(self.wiring, self.candidates, machine)
+        self._slabs: dict[tuple[int, bool, Mode], tuple[np.ndarray, ...]] = {}
         self._stages: dict[Allowance, list[StageCost]] = {}
 
         made = [weight.elements * (8 if weight.indices else machine.itemsize) for weight in self.graph.made_weights()]
@@ -92,6 +93,11 @@ class Search:
         return _Lasting(device, host, parked)
 
     def _slab(self, boundary: int, parked: bool, mode: Mode) -> tuple[np.ndarray, ...]:
+        if (boundary, parked, mode) not in self._slabs:
+            self._slabs[boundary, parked, mode] = self._price_slab(boundary, parked, mode)
+        return self._slabs[boundary, parked, mode]
+
+    def _price_slab(self, boundary: int, parked: bool, mode: Mode) -> tuple[np.ndarray, ...]:
         """What lies between two stages: its bytes on the device and on the host, and the seconds to move it once."""
         machine, stages = self.machine, self.segments.stages
         value = stages[boundary - 1][-1] if boundary else 0
@@ -119,6 +125,8 @@ class Search:
             rows = max(1, sum(tile <= request.stream.slab_frames for tile in tiles))
         routes: list[dict[tuple[int, bool], tuple[float, list[_Pick]]]] = [{(0, False): (0, [])} for _ in range(rows)]
         for first, end in itertools.combinations(range(len(stages) + 1), 2):
+            if not any((first, parked) in route for route in routes for parked in (False, True)):
+                continue  # nothing that fits ends where this segment would start
             for parked_in, row, cost, pick in self._picks(stages, range(first, end), mode, lasting, room, host, score):
                 if row < rows and (first, parked_in) in routes[row]:
                     so_far, picks = routes[row][first, parked_in]
