@@ -13,13 +13,16 @@ from .memory import shares_host_memory
 
 
 def describe(device: torch.device, dtype: torch.dtype, optional_kernels: bool = True) -> Machine:
-    """With nominal speeds. It is asked anew for each call, because ComfyUI may switch torch's backends."""
+    """Return what the device can do in this dtype, with nominal speeds.
+
+    The answer is not cached, because ComfyUI may switch torch's backends between calls.
+    """
     if device.type == "meta":
         machine = Machine(device, dtype)
     elif device.type == "cpu":
-        machine = _cpu(dtype)
+        machine = _describe_cpu(dtype)
     elif device.type == "cuda":
-        machine = _cuda(device, dtype, optional_kernels)
+        machine = _describe_cuda(device, dtype, optional_kernels)
     else:
         _check_mps(device)
         machine = Machine(device, dtype, separate_memory=not shares_host_memory(device), usable_share=0.85)
@@ -27,25 +30,29 @@ def describe(device: torch.device, dtype: torch.dtype, optional_kernels: bool = 
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether a GPU computes in it without emulation."""
-    return torch.cuda.get_device_capability(device)[0] >= 8 if device.type == "cuda" else device.type == "xpu"
+    """Say whether a GPU computes in bfloat16 without emulation."""
+    if device.type == "cuda":
+        major_version, _ = torch.cuda.get_device_capability(device)
+        return major_version >= 8
+    return device.type == "xpu"
 
 
-def _cpu(dtype: torch.dtype) -> Machine:
-    onednn = bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+def _describe_cpu(dtype: torch.dtype) -> Machine:
+    has_onednn = bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
     native = dtype.itemsize >= 4
-    if onednn and not native:
+    if has_onednn and not native:
         ops = torch.ops.mkldnn
         native = ops._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else ops._is_mkldnn_fp16_supported()
+    uses_onednn = has_onednn and dtype != torch.float64
     return replace(
         Machine.cpu(dtype, torch.get_num_threads()),
         native=native,
-        library_dims=frozenset({2, 3} if onednn and native and dtype != torch.float64 else ()),
-        onednn=onednn and dtype != torch.float64,
+        library_dims=frozenset({2, 3}) if uses_onednn and native else frozenset(),
+        onednn=uses_onednn,
     )
 
 
-def _cuda(device: torch.device, dtype: torch.dtype, optional_kernels: bool) -> Machine:
+def _describe_cuda(device: torch.device, dtype: torch.dtype, optional_kernels: bool) -> Machine:
     bfloat16 = has_bfloat16(device)
     return Machine(
         device,
@@ -61,34 +68,42 @@ def _cuda(device: torch.device, dtype: torch.dtype, optional_kernels: bool) -> M
 
 
 def _library_convolves(device: torch.device, dtype: torch.dtype, dims: int) -> bool:
-    """Else torch would copy out every patch at once: on AMD under ComfyUI, or in bfloat16 on an older card."""
-    x = torch.empty(1, *[3] * dims, 8, device=device, dtype=dtype).movedim(-1, 1)  # serves as the filter too
-    ones, zeros = [1] * dims, [0] * dims
-    backend = torch._C._select_conv_backend(x, x, None, ones, zeros, ones, False, zeros, 1)
+    """Say whether cuDNN or MIOpen takes a convolution with `dims` dimensions in this dtype.
+
+    Where neither does, torch copies out every patch at once: on AMD under ComfyUI, or in bfloat16 on an older card.
+    """
+    x = torch.empty(1, *[3] * dims, 8, device=device, dtype=dtype).movedim(-1, 1)  # it serves as the filter too
+    stride = [1] * dims
+    padding = [0] * dims
+    dilation = [1] * dims
+    output_padding = [0] * dims
+    backend = torch._C._select_conv_backend(x, x, None, stride, padding, dilation, False, output_padding, 1)
     return backend.name in ("Cudnn", "Miopen")
 
 
 def _attends_fused(device: torch.device, dtype: torch.dtype) -> bool:
-    """Else torch would hold the whole score matrix."""
+    """Say whether torch has a fused attention kernel for a wide head. Without one it holds the whole score matrix."""
     head = torch.empty(1, 1, 1, 384, device=device, dtype=dtype)
-    grouped = [False] * (_torch_release() >= (2, 5))
+    enable_gqa = [False] if _torch_release() >= (2, 5) else []  # older releases lack this argument
     return torch.backends.cuda.can_use_efficient_attention(
-        torch.backends.cuda.SDPAParams(head, head, head, None, 0.0, False, *grouped)
+        torch.backends.cuda.SDPAParams(head, head, head, None, 0.0, False, *enable_gqa)
     )
 
 
 def _norms_fused(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether torch's RMS norm is one operation here. Else it is several, which hold float32 copies of the block.
+    """Say whether torch's RMS norm is one operation here, or several that hold float32 copies of the block.
 
     Autograd's record of a trial shows which: one operation leads straight back to the input.
     """
     with torch.inference_mode(False), torch.enable_grad():
-        block, gain = (torch.empty(*shape, device=device, dtype=dtype) for shape in ((1, 8), (8,)))
+        block = torch.empty(1, 8, device=device, dtype=dtype)
+        gain = torch.empty(8, device=device, dtype=dtype)
         last_step = functional.rms_norm(block.requires_grad_(), [8], gain, 1e-8).grad_fn
     return last_step is not None and getattr(last_step.next_functions[0][0], "variable", None) is block
 
 
 def _check_mps(device: torch.device) -> None:
+    """Refuse an Apple GPU under a release of torch that convolves wrongly on it."""
     if device.type == "mps" and _torch_release() < (2, 6):
         raise InputError(
             f"torch {torch.__version__} computes channels-last convolutions wrongly on Apple GPUs "
@@ -97,10 +112,11 @@ def _check_mps(device: torch.device) -> None:
 
 
 def _torch_release() -> tuple[int, ...]:
+    """Return torch's major and minor version."""
     return tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
-# Switches of torch's that are off during our work, where this release has them.
+# These switches are turned off during our work, where this release of torch has them.
 _SWITCHES = (
     # ComfyUI's --fast has cuDNN time every algorithm for every new shape, in workspace that no plan covers.
     (torch.backends.cudnn, "benchmark"),
@@ -113,13 +129,16 @@ _SWITCHES = (
 
 @contextmanager
 def own_settings(device: torch.device) -> Iterator[None]:
-    """Turn those switches off, and the caller's autocast, which would change the dtype inside our kernels."""
+    """Turn off cuDNN's autotuning, half-precision sums and autocast for the length of a `with` block.
+
+    The caller's autocast would change the dtype inside our kernels.
+    """
     turned_on = [(owner, name) for owner, name in _SWITCHES if getattr(owner, name, False)]
-    kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
+    device_type = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
     try:
         for owner, name in turned_on:
             setattr(owner, name, False)
-        with torch.autocast("cpu", enabled=False), torch.autocast(kind, enabled=False):
+        with torch.autocast("cpu", enabled=False), torch.autocast(device_type, enabled=False):
             yield
     finally:
         for owner, name in turned_on:

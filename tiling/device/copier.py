@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,19 +10,20 @@ from torch import Tensor
 from .machine import Machine
 
 PIECE_BYTES = 4 * 2**20
-_STAGING_BUFFERS, _PINNED = 3, 32
+_STAGING_BUFFERS = 3  # for each direction
+_PINNED = 32  # pinned buffers, which both directions share
 STAGING_BYTES = 2 * _STAGING_BUFFERS * PIECE_BYTES  # on the device
 PINNED_BYTES = _PINNED * PIECE_BYTES  # on the host: Python waits for the GPU only when it is this far ahead
 
 
 class Copier:
-    """Plain, blocking copies."""
+    """Makes plain, blocking copies between the host and a device."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        """Between any two places."""
+        """Copy `source` to `target`, each of which may be on the host or on the device."""
         if source.is_cpu and not target.is_cpu:
             self.upload(target, source)
         elif target.is_cpu and not source.is_cpu:
@@ -31,13 +32,16 @@ class Copier:
             target.copy_(source)
 
     def upload(self, target: Tensor, source: Tensor) -> None:
-        """`source` may be written to as soon as this returns."""
+        """Copy from the host to the device. `source` may be written to as soon as this returns."""
         target.copy_(source)
 
     def download(self, target: Tensor, source: Tensor) -> None:
-        """`target` may be uploaded at once, but read only after `flush`."""
-        with suppress(*[NotImplementedError] * source.is_meta):  # a dry run has no values to bring back
+        """Copy from the device to the host. `target` may be uploaded at once, but read only after `flush`."""
+        try:
             target.copy_(source)
+        except NotImplementedError:
+            if not source.is_meta:  # a dry run has no values to bring back
+                raise
 
     def flush(self) -> None:
         """Wait until all that was copied to the host can be read there."""
@@ -50,111 +54,142 @@ class _StagingBuffer:
     """A contiguous buffer on the device, which the bus can read or write in one go."""
 
     def __init__(self, device: torch.device) -> None:
-        self.bytes, self.free = torch.empty(PIECE_BYTES, dtype=torch.uint8, device=device), torch.cuda.Event()
+        self.bytes = torch.empty(PIECE_BYTES, dtype=torch.uint8, device=device)
+        self.free = torch.cuda.Event()  # its contents have been read, so it may be written again
 
 
-class _Pinned:
+class _Download(NamedTuple):
+    """A piece that is on its way to a pinned buffer, and has yet to be copied from there to its target."""
+
+    target: Tensor
+    pinned: Tensor
+
+
+class _PinnedBuffer:
+    """A buffer in pinned host memory, which is allocated at its first use."""
+
     def __init__(self) -> None:
         self.bytes: Tensor | None = None
-        self.crossed = torch.cuda.Event()  # the bus is done with it
-        self.delivery: tuple[Tensor, Tensor] | None = None  # a host target, and the pinned piece on its way there
+        self.transferred = torch.cuda.Event()  # the bus is done with it
+        self.pending: _Download | None = None
 
-    def take(self, like: Tensor) -> Tensor:
-        self.settle()
+    def acquire(self, like: Tensor) -> Tensor:
+        """Wait until the buffer is free, and return a view of it with the shape and dtype of `like`."""
+        self.finish()
         if self.bytes is None:
-            self.bytes = _pinned(PIECE_BYTES)
-        return _shaped(self.bytes, like)
+            self.bytes = _allocate_pinned(PIECE_BYTES)
+        return _view_like(self.bytes, like)
 
-    def settle(self) -> None:
-        self.crossed.synchronize()
-        if self.delivery:
-            self.delivery[0].copy_(self.delivery[1])
-            self.delivery = None
+    def finish(self) -> None:
+        """Wait for the buffer's last transfer and, if that was a download, copy the piece to its target."""
+        self.transferred.synchronize()
+        if self.pending:
+            self.pending.target.copy_(self.pending.pinned)
+            self.pending = None
 
 
 class StreamCopier(Copier):
-    """Pinned copies on a side stream for each direction, so that the bus works while the GPU computes."""
+    """Copies on a CUDA stream for each direction, so that the bus works while the GPU computes.
+
+    A tensor travels in pieces, each through a pinned buffer on the host and a staging buffer on the device.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.main = torch.cuda.current_stream(device)
-        self.up, self.down = torch.cuda.Stream(device), torch.cuda.Stream(device)
-        self.staging_buffers, self.pinned = (
-            [_StagingBuffer(device) for _ in range(2 * _STAGING_BUFFERS)],
-            [_Pinned() for _ in range(_PINNED)],
-        )
-        self.up_turns, self.down_turns = (
-            itertools.cycle(range(_STAGING_BUFFERS)),
-            itertools.cycle(range(_STAGING_BUFFERS, 2 * _STAGING_BUFFERS)),
-        )
-        self.up.wait_stream(self.main)  # the staging_buffers' memory may still be in use by queued work
+        self.main_stream = torch.cuda.current_stream(device)
+        self.upload_stream = torch.cuda.Stream(device)
+        self.download_stream = torch.cuda.Stream(device)
+        self.staging_buffers = [_StagingBuffer(device) for _ in range(2 * _STAGING_BUFFERS)]
+        self.pinned_buffers = [_PinnedBuffer() for _ in range(_PINNED)]
+        # Uploads take turns in the first half of the staging buffers, and downloads in the second.
+        self._upload_indices = itertools.cycle(range(_STAGING_BUFFERS))
+        self._download_indices = itertools.cycle(range(_STAGING_BUFFERS, 2 * _STAGING_BUFFERS))
+        # The staging buffers' memory may still be in use by queued work.
+        self.upload_stream.wait_stream(self.main_stream)
 
-    def _oldest_pinned(self) -> _Pinned:
-        self.pinned.append(self.pinned.pop(0))
-        return self.pinned[-1]
+    def _next_pinned_buffer(self) -> _PinnedBuffer:
+        """Return the pinned buffer that was used longest ago, and move it to the end of the queue."""
+        oldest = self.pinned_buffers.pop(0)
+        self.pinned_buffers.append(oldest)
+        return oldest
+
+    def _finish_downloads_to(self, tensor: Tensor) -> None:
+        """Finish the pending downloads whose targets share this tensor's storage."""
+        address = tensor.untyped_storage().data_ptr()
+        for buffer in self.pinned_buffers:
+            if buffer.pending and buffer.pending.target.untyped_storage().data_ptr() == address:
+                buffer.finish()
 
     def upload(self, target: Tensor, source: Tensor) -> None:
-        address = source.untyped_storage().data_ptr()
-        for slot in self.pinned:
-            if slot.delivery and slot.delivery[0].untyped_storage().data_ptr() == address:
-                slot.settle()
+        self._finish_downloads_to(source)
         for device_piece, host_piece in _pieces(target, source):
-            slot, staging = self._oldest_pinned(), self.staging_buffers[next(self.up_turns)]
-            pinned, staged = slot.take(device_piece), _shaped(staging.bytes, device_piece)
+            pinned_buffer = self._next_pinned_buffer()
+            staging_buffer = self.staging_buffers[next(self._upload_indices)]
+            pinned = pinned_buffer.acquire(device_piece)
+            staged = _view_like(staging_buffer.bytes, device_piece)
+
             pinned.copy_(host_piece)
-            self.up.wait_event(staging.free)
-            with torch.cuda.stream(self.up):
+            self.upload_stream.wait_event(staging_buffer.free)
+            with torch.cuda.stream(self.upload_stream):
                 staged.copy_(pinned, non_blocking=True)
-            slot.crossed.record(self.up)
-            self.main.wait_event(slot.crossed)
+            pinned_buffer.transferred.record(self.upload_stream)
+            self.main_stream.wait_event(pinned_buffer.transferred)
             device_piece.copy_(staged)
-            staging.free.record(self.main)
+            staging_buffer.free.record(self.main_stream)
 
     def download(self, target: Tensor, source: Tensor) -> None:
         for device_piece, host_piece in _pieces(source, target):
-            slot, staging = self._oldest_pinned(), self.staging_buffers[next(self.down_turns)]
-            pinned, staged = slot.take(device_piece), _shaped(staging.bytes, device_piece)
-            self.main.wait_event(staging.free)
+            pinned_buffer = self._next_pinned_buffer()
+            staging_buffer = self.staging_buffers[next(self._download_indices)]
+            pinned = pinned_buffer.acquire(device_piece)
+            staged = _view_like(staging_buffer.bytes, device_piece)
+
+            self.main_stream.wait_event(staging_buffer.free)
             staged.copy_(device_piece)
-            self.down.wait_stream(self.main)
-            with torch.cuda.stream(self.down):
+            self.download_stream.wait_stream(self.main_stream)
+            with torch.cuda.stream(self.download_stream):
                 pinned.copy_(staged, non_blocking=True)
-            staging.free.record(self.down)
-            slot.crossed.record(self.down)
-            slot.delivery = host_piece, pinned
+            staging_buffer.free.record(self.download_stream)
+            pinned_buffer.transferred.record(self.download_stream)
+            pinned_buffer.pending = _Download(host_piece, pinned)
 
     def flush(self) -> None:
-        for slot in self.pinned:
-            if slot.delivery:
-                slot.settle()
+        for buffer in self.pinned_buffers:
+            if buffer.pending:
+                buffer.finish()
 
     def close(self) -> None:
-        self.main.wait_stream(self.up)  # before torch hands the staging_buffers to other work
+        # Uploads must end before torch hands the staging buffers' memory to other work.
+        self.main_stream.wait_stream(self.upload_stream)
         self.staging_buffers.clear()
-        self.pinned.clear()
+        self.pinned_buffers.clear()
 
 
 def copier_for(machine: Machine) -> Copier:
-    return (StreamCopier if machine.pinned_copies else Copier)(machine.device)
+    """Return a copier that uses CUDA streams where the machine allows pinned copies, and a blocking one elsewhere."""
+    return StreamCopier(machine.device) if machine.pinned_copies else Copier(machine.device)
 
 
-def _pinned(size_bytes: int) -> Tensor:
+def _allocate_pinned(size_bytes: int) -> Tensor:
     try:
         return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
     except RuntimeError:  # no pinned memory is left: the copies then block, and are still right
         return torch.empty(size_bytes, dtype=torch.uint8)
 
 
-def _shaped(buffer: Tensor, like: Tensor) -> Tensor:
+def _view_like(buffer: Tensor, like: Tensor) -> Tensor:
+    """View the start of a buffer of bytes with the dtype and shape of `like`."""
     return buffer[: like.nbytes].view(like.dtype).view(like.shape)
 
 
 def _pieces(on_device: Tensor, on_host: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Matching views, each small enough for a staging."""
+    """Yield matching views of the two tensors, each small enough for a staging buffer."""
     if on_device.nbytes <= PIECE_BYTES:
         yield on_device, on_host
-    elif rows := PIECE_BYTES // on_device[0].nbytes:
-        yield from zip(on_device.split(rows), on_host.split(rows), strict=True)
+        return
+    rows_per_piece = PIECE_BYTES // on_device[0].nbytes
+    if rows_per_piece > 0:
+        yield from zip(on_device.split(rows_per_piece), on_host.split(rows_per_piece), strict=True)
     else:
         for device_row, host_row in zip(on_device, on_host, strict=True):
             yield from _pieces(device_row, host_row)

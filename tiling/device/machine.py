@@ -11,7 +11,7 @@ MIB = 2**20
 
 
 class Rate(NamedTuple):
-    """Of one kernel, whose time is about the sum of three terms: for its work, its weights and its calls."""
+    """The speed of one kernel. Its time is about the sum of three terms: for its work, its weights and its calls."""
 
     work_per_second: float  # FLOPs, for a convolution
     weight_bytes_per_second: float = math.inf
@@ -20,7 +20,7 @@ class Rate(NamedTuple):
 
 @dataclass(frozen=True)
 class Machine:
-    """The defaults describe the GPU of a dry run, with nominal speeds."""
+    """A device's abilities and speeds in one dtype. The defaults describe a dry run's GPU, with nominal speeds."""
 
     device: torch.device
     dtype: torch.dtype
@@ -29,18 +29,18 @@ class Machine:
     optional_kernels: bool = True  # False leaves only what torch itself would run
     native: bool = True  # it multiplies matrices in this dtype without emulation
     has_bfloat16: bool = True
-    library_dims: frozenset[int] = frozenset({2, 3})  # of the convolutions that cuDNN, oneDNN or their like take
-    onednn: bool = False  # for float32, whatever the dtype
+    library_dims: frozenset[int] = frozenset({2, 3})  # cuDNN, oneDNN or the like takes 2-D, 3-D or both
+    onednn: bool = False  # oneDNN is there for work in float32, whatever the dtype
     fused_attention: bool = False
     fused_norm: bool = False
     triton: bool = False
     threads: int = 1
 
     # Its memory.
-    separate_memory: bool = True  # from the host's, so that parking helps
-    weights_resident: bool = True  # else each use uploads them, as under ComfyUI's --novram
-    usable_share: float = 1.0  # of the budget; the rest is left for cuDNN's workspace and for fragmentation
-    pinned_copies: bool = False  # through pinned memory, on side streams
+    separate_memory: bool = True  # its memory is not the host's, so parking helps
+    weights_resident: bool = True  # if False, each use uploads them, as under ComfyUI's --novram
+    usable_share: float = 1.0  # the rest of a budget is left for cuDNN's workspace and for fragmentation
+    pinned_copies: bool = False  # copies go through pinned memory, on CUDA streams of their own
     chunk_bytes: int = 256 * MIB  # a kernel gains nothing from larger scratch tensors
     cache_bytes: float = math.inf  # passes over larger blocks are slower
     fresh_block_bytes: float = math.inf  # the C allocator maps larger blocks afresh each time, and every page faults
@@ -51,8 +51,8 @@ class Machine:
     memory_bytes_per_second: float = 8e11
     seconds_per_shape: float = 5e-3  # a library plans or compiles each new shape of convolution
     bus_bytes_per_second: float = 1e10
-    fresh_bytes_per_second: float = 2e9  # of new host memory
-    growth_bytes_per_second: float = 1e9  # of host memory past all that the process has had, as for prepared weights
+    fresh_bytes_per_second: float = 2e9  # the first write to newly allocated host memory
+    growth_bytes_per_second: float = 1e9  # the same past the process's peak so far, as for prepared weights
 
     @property
     def is_cpu(self) -> bool:
@@ -69,7 +69,7 @@ class Machine:
 
     @staticmethod
     def cpu(dtype: torch.dtype, threads: int) -> "Machine":
-        """Any processor, with nominal speeds and no library."""
+        """Return a description that suits any processor, with nominal speeds and no library."""
         return Machine(
             torch.device("cpu"),
             dtype,

@@ -4,21 +4,34 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 GIB = 2**30
 _CGROUP = Path("/sys/fs/cgroup")
-_CGROUP_FILES = (  # versions 2 and 1: the limit, the use, the statistics and their prefix, the limit on swap
-    ("memory.max", "memory.current", "memory.stat", "", "memory.swap.max"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_", None),
+
+
+class _CgroupFiles(NamedTuple):
+    """The files under `_CGROUP` in which one version of cgroups reports memory."""
+
+    limit: str
+    used: str
+    statistics: str
+    statistics_prefix: str
+    swap_limit: str | None
+
+
+_CGROUP_V2 = _CgroupFiles("memory.max", "memory.current", "memory.stat", "", "memory.swap.max")
+_CGROUP_V1 = _CgroupFiles(
+    "memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_", None
 )
 
 
 @dataclass(frozen=True)
 class Memory:
-    """What a call may take, in bytes."""
+    """The memory that a call may take."""
 
     device_bytes: float = math.inf
     host_bytes: float = math.inf
@@ -27,28 +40,39 @@ class Memory:
 
 
 def free_host_bytes() -> float:
-    return min(float(psutil.virtual_memory().available), _container_bytes(["inactive_file"], 0))
+    """Return the host memory that is available without swapping, within any container's limit."""
+    return min(float(psutil.virtual_memory().available), _container_free_bytes(["inactive_file"], swap_bytes=0))
 
 
 def host_limit_bytes() -> float:
-    """What could not be had even if all else were swapped out, or given back by its holder."""
+    """Return the most host memory that could be had if all else were swapped out, or given back by its holder."""
     swap_bytes = 0
-    with suppress(RuntimeError):  # Windows with its performance counters off
+    with suppress(RuntimeError):  # Windows raises it when its performance counters are off
         swap_bytes = psutil.swap_memory().total
-    in_container = _container_bytes(["inactive_file", "active_file"], swap_bytes)
-    return min(float(psutil.virtual_memory().total + swap_bytes), in_container)
+    container_bytes = _container_free_bytes(["inactive_file", "active_file"], swap_bytes)
+    return min(float(psutil.virtual_memory().total + swap_bytes), container_bytes)
 
 
-def _container_bytes(caches: list[str], swap_bytes: float) -> float:
-    """psutil sees the whole machine, but the kernel kills the process at its container's limit."""
-    for limit, used, statistics, prefix, swap_limit in _CGROUP_FILES:
-        with suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
-            counts = dict(line.split() for line in (_CGROUP / statistics).read_text().splitlines())
-            left = int((_CGROUP / limit).read_text()) - int((_CGROUP / used).read_text())
-            with suppress(OSError, ValueError):
-                swap_bytes = min(swap_bytes, int((_CGROUP / swap_limit).read_text())) if swap_limit else swap_bytes
-            return left + sum(int(counts.get(prefix + cache, 0)) for cache in caches) + swap_bytes
+def _container_free_bytes(caches: list[str], swap_bytes: float) -> float:
+    """Return what is left under the container's memory limit, or infinity if there is no limit.
+
+    The named file caches count as free, and so does as much of `swap_bytes` as the container may use. psutil sees the
+    whole machine, but the kernel kills the process at its container's limit.
+    """
+    for files in _CGROUP_V2, _CGROUP_V1:
+        with suppress(OSError, ValueError):  # there is no such cgroup, or its limit is "max"
+            statistics = dict(line.split() for line in (_CGROUP / files.statistics).read_text().splitlines())
+            unused_bytes = _read_cgroup_bytes(files.limit) - _read_cgroup_bytes(files.used)
+            if files.swap_limit:
+                with suppress(OSError, ValueError):
+                    swap_bytes = min(swap_bytes, _read_cgroup_bytes(files.swap_limit))
+            cache_bytes = sum(int(statistics.get(files.statistics_prefix + cache, 0)) for cache in caches)
+            return unused_bytes + cache_bytes + swap_bytes
     return math.inf
+
+
+def _read_cgroup_bytes(name: str) -> int:
+    return int((_CGROUP / name).read_text())
 
 
 def shares_host_memory(device: torch.device) -> bool:
@@ -56,30 +80,37 @@ def shares_host_memory(device: torch.device) -> bool:
 
 
 def free_bytes(device: torch.device) -> float:
-    """What tensors could still take on `device`, counting torch's idle cache. A dry run has no limit."""
+    """Return what tensors could still take on `device`, counting torch's idle cache. A dry run has no limit."""
     if device.type == "meta":
         return math.inf
     if device.type in ("cuda", "xpu"):
         backend = getattr(torch, device.type)
-        idle = backend.memory_reserved(device) - backend.memory_allocated(device)
-        return float(backend.mem_get_info(device)[0] + idle)
+        idle_bytes = backend.memory_reserved(device) - backend.memory_allocated(device)
+        return float(backend.mem_get_info(device)[0] + idle_bytes)
     return free_host_bytes()
 
 
 def release_cache(device: torch.device) -> None:
+    """Give torch's idle cache on a GPU back to the driver."""
     if device.type in ("cuda", "xpu", "mps"):
         getattr(torch, device.type).empty_cache()
 
 
 def gib_text(size_bytes: float) -> str:
-    """Three digits, rounded up, so that a budget typed in from a message is enough. The editor keeps four decimals."""
+    """Format a size in GiB with three significant digits, and at most the four decimals that the editor keeps.
+
+    It is rounded up, so that a budget typed in from a message is enough.
+    """
     if size_bytes <= 0:
         return "0 GiB"
-    decimals = min(4, max(0, 2 - math.floor(math.log10(size_bytes / GIB))))
-    return f"{math.ceil(round(size_bytes / GIB * 10**decimals, 6)) / 10**decimals:.{decimals}f} GiB"
+    size_gib = size_bytes / GIB
+    decimals = min(4, max(0, 2 - math.floor(math.log10(size_gib))))
+    scaled = round(size_gib * 10**decimals, 6)  # a floating-point error alone must not round it up
+    return f"{math.ceil(scaled) / 10**decimals:.{decimals}f} GiB"
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until the device has done all its queued work."""
     if device.type in ("cuda", "xpu"):
         getattr(torch, device.type).synchronize(device)
     elif device.type == "mps":

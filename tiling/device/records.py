@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-_LOCK_SECONDS = 120  # its holder may be timing the kernels, on a busy machine
+_LOCK_SECONDS = 120  # the lock's holder may be timing the kernels, on a busy machine
 
 
 def folder() -> Path:
-    """In torch's own cache, so that TORCH_HOME moves it."""
+    """Return the records' folder. It lies in torch's own cache, so that TORCH_HOME moves it."""
     return Path(torch.hub.get_dir(), "tiled-video-vae")
 
 
@@ -25,7 +25,7 @@ class Record:
         self.path = folder() / f"{kind}-{_digest(repr(applies_to))}.json"
 
     def read(self) -> Any:
-        """None if the file is missing, damaged, or being written."""
+        """Return the stored value, or None if the file is missing, damaged, or being written."""
         try:
             stored = json.loads(self.path.read_bytes())
             return stored["value"] if stored["digest"] == _digest(json.dumps(stored["value"])) else None
@@ -41,6 +41,7 @@ class Record:
             yield
 
     def write(self, value: Any) -> None:
+        """Store the value with its digest, by which `read` notices damage."""
         self.path.write_text(json.dumps({"value": value, "digest": _digest(json.dumps(value))}, indent=1))
 
 

@@ -8,16 +8,19 @@ from ...errors import BudgetError, TiledVAEError
 
 
 class Shortage(Enum):
+    """The kind of memory that ran out."""
+
     HOST = auto()
     DEVICE = auto()
     SUSPECTED = auto()  # a GPU's library failed in a way that a lack of workspace often causes
 
 
 class DeviceFullError(BudgetError, torch.cuda.OutOfMemoryError):
-    """Also torch's own kind, which is what makes ComfyUI unload its models."""
+    """The device's memory ran out. It is also torch's own error for that, which makes ComfyUI unload its models."""
 
 
-_TEXTS = {  # most arrive as a plain RuntimeError
+# Most shortages arrive as a plain RuntimeError, so they are recognised by these parts of its message.
+_TEXTS = {
     Shortage.HOST: ("defaultcpuallocator", "cannot allocate memory", "bad_alloc", "bad allocation", "cudahostalloc"),
     Shortage.DEVICE: ("out of memory", "not enough memory", "alloc_failed", "allocation_failed", "allocfailed"),
     Shortage.SUSPECTED: (
@@ -32,9 +35,13 @@ _TEXTS = {  # most arrive as a plain RuntimeError
 
 
 def shortage_in(error: BaseException) -> Shortage | None:
+    """Return the kind of memory that this error says ran out, or None if it is about something else."""
     if isinstance(error, MemoryError):
         return Shortage.HOST
     if isinstance(error, TiledVAEError) or not isinstance(error, RuntimeError):
         return None
-    found = (kind for kind, texts in _TEXTS.items() if any(text in str(error).lower() for text in texts))
-    return next(found, Shortage.DEVICE if isinstance(error, torch.cuda.OutOfMemoryError) else None)
+    message = str(error).lower()
+    for shortage, texts in _TEXTS.items():
+        if any(text in message for text in texts):
+            return shortage
+    return Shortage.DEVICE if isinstance(error, torch.cuda.OutOfMemoryError) else None
