@@ -10,8 +10,11 @@ from .wiring import Wiring
 
 
 class OverlapAxis(Axis):
-    """Each step keeps its past but treats its own end as the end of the clip. Its last `overlap` units are only
-    look-ahead: the next step starts before them. It always covers the whole clip."""
+    """A schedule for time in which each step keeps its past, but treats its own end as the end of the clip.
+
+    A step's last `overlap` units are only look-ahead: the next step starts before them. The schedule always covers the
+    whole clip.
+    """
 
     def __init__(self, wiring: Wiring, overlap: int) -> None:
         super().__init__(wiring, [whole(size) for size in wiring.graph.sizes], 0)
@@ -22,9 +25,11 @@ class OverlapAxis(Axis):
 
     def _blocks(self, tiles: np.ndarray, steps: np.ndarray) -> tuple[Range, np.ndarray]:
         starts = steps * (tiles - self.overlap)
-        bounds = np.zeros((len(self.floor), 2, len(steps)), dtype=np.int64)
-        bounds[0] = np.where(starts < self.units - self.overlap, starts, self.units), starts + tiles
-        bounds[0] = np.minimum(bounds[0], self.units)
+        ends = starts + tiles
+        starts = np.where(starts < self.units - self.overlap, starts, self.units)
+        bounds = np.zeros((len(self.box_starts), 2, len(steps)), dtype=np.int64)  # [value, start or end, step]
+        bounds[0, 0] = np.minimum(starts, self.units)
+        bounds[0, 1] = np.minimum(ends, self.units)
         for source, target, span in self.edges:
             bounds[target] = np.maximum(span.size(bounds[source]), 0)
         return Range(bounds[:, 0], bounds[:, 1]), bounds[:, 1].copy()

@@ -13,11 +13,11 @@ import numpy as np
 from .span import Box, extent
 from .wiring import Wiring
 
-ENDLESS = 2**40
+ENDLESS = 2**40  # more cells than any clip has along an axis
 
 
 class Range(NamedTuple):
-    """In whole-clip coordinates, with a column for each step."""
+    """Ranges [lo, hi) of cells in whole-clip coordinates, with a column for each step."""
 
     lo: np.ndarray
     hi: np.ndarray
@@ -28,106 +28,145 @@ class Range(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    # A row for each value:
+    """The cells that some steps compute, keep and read along one axis."""
+
+    # These have a row for each value.
     block: Range  # what this step computes
     tail: Range  # what the step before kept
     read: Range  # what its readers read of those two
     buffer: Range  # all of these, and the padding
-    # A row for each edge, in the coordinates of its source:
-    window: Range  # empty if the reader makes nothing in this step
+    # These have a row for each edge, and are in the coordinates of the edge's source.
+    window: Range  # what the edge reads, which is empty if its layer makes nothing in this step
     inside: Range  # the same without the padding
 
     @property
     def idle(self) -> np.ndarray:
-        """[value, step]: it is neither computed nor read, so its tails stay where they are."""
+        """A mask [value, step] of where a value is neither computed nor read, so that its tails stay where they are."""
         return (self.block.length == 0) & (self.read.length == 0)
 
 
 class Axis:
-    """The exact schedule of one axis, for the cells in `boxes`, with tiles of any length."""
+    """The exact schedule of one axis, for the cells in `boxes`, with tiles of any length.
+
+    Tile lengths are in units of `cell` input cells. The input's box is `units` long, counted from the cell `origin`.
+    """
 
     def __init__(self, wiring: Wiring, boxes: list[Box], axis: int) -> None:
         graph = wiring.graph
-        self.wiring, self.cell = wiring, graph.cell[axis]
+        self.wiring = wiring
+        self.cell = graph.cell[axis]
         self.edges = [(edge.source, edge.target, edge.spans[axis]) for edge in graph.edges]
-        self.floor = np.array([box[axis].start for box in boxes])[:, None]
-        self.ceiling = np.array([box[axis].stop for box in boxes])[:, None]
-        self.border = np.array([size[axis] for size in graph.sizes])[:, None]
+        # These three are [value, 1], so that they broadcast over steps.
+        self.box_starts = np.array([box[axis].start for box in boxes])[:, None]
+        self.box_ends = np.array([box[axis].stop for box in boxes])[:, None]
+        self.borders = np.array([size[axis] for size in graph.sizes])[:, None]
         self.origin = boxes[0][axis].start // self.cell * self.cell
         self.units = math.ceil((boxes[0][axis].stop - self.origin) / self.cell)
 
         # Tiles cut an endless clip: else the last one would swallow the network's whole reach.
-        ends = [box[axis].stop for box in boxes]
-        reach = {graph.last: (ENDLESS, ENDLESS + 1)}  # of one cell, far from any border
-        for source, target, span in reversed(self.edges):
-            ends[source] = max(ends[source], span.endless().needs(0, ends[target])[1])
-            lo, hi = span.endless().needs(*reach[target])
-            known = reach.get(source, (lo, hi))
-            reach[source] = min(lo, known[0]), max(hi, known[1])
+        self._tiled_cells = self._endless_input_end([box[axis].stop for box in boxes]) - self.origin
         # Before a layer that takes whole frames, the boxes are wider than the output's by more than the reach.
-        wanted = extent(boxes[-1][axis]) * graph.sizes[0][axis] // graph.sizes[-1][axis]
-        self._length = ends[0] - self.origin
-        self._uneven = reach[0][1] - reach[0][0] + max(0, extent(boxes[0][axis]) - wanted)  # input cells at each end
+        output_in_input_cells = extent(boxes[-1][axis]) * graph.sizes[0][axis] // graph.sizes[-1][axis]
+        extra_cells = max(0, extent(boxes[0][axis]) - output_in_input_cells)
+        self._margin_cells = self._receptive_field() + extra_cells  # steps differ within so many cells of each end
+
+    def _endless_input_end(self, box_ends: list[int]) -> int:
+        """Return how far the input of an endless clip must go for each value to reach the end of its box."""
+        ends = list(box_ends)
+        for source, target, span in reversed(self.edges):
+            _, needed_end = span.endless().needs(0, ends[target])
+            ends[source] = max(ends[source], needed_end)
+        return ends[0]
+
+    def _receptive_field(self) -> int:
+        """Return the number of input cells that one cell of the output depends on, far from any border."""
+        needed = {self.wiring.graph.last: (ENDLESS, ENDLESS + 1)}
+        for source, target, span in reversed(self.edges):
+            lo, hi = span.endless().needs(*needed[target])
+            known_lo, known_hi = needed.get(source, (lo, hi))
+            needed[source] = min(lo, known_lo), max(hi, known_hi)
+        lo, hi = needed[0]
+        return hi - lo
 
     def count(self, tile: int) -> int:
-        """The number of steps."""
-        return 1 if tile >= self.units else math.ceil(self._length / (tile * self.cell))
+        """Return the number of steps with tiles of this length."""
+        return 1 if tile >= self.units else math.ceil(self._tiled_cells / (tile * self.cell))
 
     def sample(self, tile: int) -> tuple[np.ndarray, np.ndarray]:
-        """Some steps, and how many each stands for: away from both ends, all steps are alike."""
-        count, near = self.count(tile), self._uneven // (tile * self.cell) + 3
-        if count <= 2 * near + 1:
+        """Return some steps, and how many steps each stands for. Away from both ends, all steps are alike."""
+        count = self.count(tile)
+        margin_steps = self._margin_cells // (tile * self.cell) + 3
+        if count <= 2 * margin_steps + 1:
             return np.arange(count), np.ones(count, dtype=np.int64)
-        repeats = np.ones(2 * near + 1, dtype=np.int64)
-        repeats[near] = count - 2 * near
-        return np.r_[: near + 1, count - near : count], repeats
+        steps = np.concatenate([np.arange(margin_steps + 1), np.arange(count - margin_steps, count)])
+        repeats = np.ones(len(steps), dtype=np.int64)
+        repeats[margin_steps] = count - 2 * margin_steps
+        return steps, repeats
 
-    def _arrived(self, tiles: np.ndarray, steps: np.ndarray) -> dict[int, np.ndarray]:
-        """For the values that the steps themselves hold back: the cells that each may have before each step."""
+    def _available_cells(self, tiles: np.ndarray, steps: np.ndarray) -> dict[int, np.ndarray]:
+        """Return the cells that a value may have before each step, for the values that the steps themselves limit.
+
+        Any other value is limited only by its inputs.
+        """
         return {0: np.where(tiles < self.units, self.origin + steps * tiles * self.cell, ENDLESS)}
 
     def _blocks(self, tiles: np.ndarray, steps: np.ndarray) -> tuple[Range, np.ndarray]:
-        """With each value's end, past which lies padding."""
-        tiles, steps = np.tile(tiles, 2), np.r_[steps, steps + 1]
-        frontiers = np.full((len(self.floor), len(steps)), np.iinfo(np.int64).max)
-        for value, cells in self._arrived(tiles, steps).items():
-            frontiers[value] = cells
+        """Return each value's block at each step, and each value's border, past which lies padding."""
+        # A block runs from the cells that are done before its step to those that are done before the next.
+        tiles = np.tile(tiles, 2)
+        steps = np.concatenate([steps, steps + 1])
+        done = np.full((len(self.box_starts), len(steps)), np.iinfo(np.int64).max)
+        for value, cells in self._available_cells(tiles, steps).items():
+            done[value] = cells
         for source, target, span in self.edges:
-            np.minimum(frontiers[target], span.ready(frontiers[source]), out=frontiers[target])
-        frontiers = np.where(steps == 0, self.floor, np.clip(frontiers, self.floor, self.ceiling))
-        return Range(*np.hsplit(frontiers, 2)), self.border
+            np.minimum(done[target], span.ready(done[source]), out=done[target])
+        done = np.where(steps == 0, self.box_starts, np.clip(done, self.box_starts, self.box_ends))
+        return Range(*np.hsplit(done, 2)), self.borders
 
     def schedule(self, tiles: int | np.ndarray, steps: np.ndarray) -> Schedule:
-        """`tiles` is one length in units, or one for each step. The step after the last may be asked for too."""
-        (lo, hi), border = self._blocks(np.broadcast_to(tiles, steps.shape), steps)
-        finished = lo >= self.ceiling
+        """Return the schedule of these steps, which may include the step after the last.
+
+        `tiles` is one length in units, or one for each step.
+        """
+        (lo, hi), borders = self._blocks(np.broadcast_to(tiles, steps.shape), steps)
+        finished = lo >= self.box_ends
         window = Range(*np.empty((2, len(self.edges), len(steps)), dtype=np.int64))
-        tail_lo, span_lo, span_hi = lo.copy(), np.full_like(lo, ENDLESS), np.full_like(lo, -ENDLESS)
+        tail_lo = lo.copy()
+        # These two bound all the windows on each value, padding included.
+        read_lo = np.full_like(lo, ENDLESS)
+        read_hi = np.full_like(lo, -ENDLESS)
         for number, (source, target, span) in reversed(list(enumerate(self.edges))):
-            first, end = span.needs(lo[target], hi[target])
+            start, end = span.needs(lo[target], hi[target])
             active = hi[target] > lo[target]
-            window.lo[number], window.hi[number] = first, np.where(active, end, first)
-            np.minimum(span_lo[source], first, out=span_lo[source], where=active)
-            np.maximum(span_hi[source], end, out=span_hi[source], where=active)
-            wanted = np.maximum(first, self.floor[source])
-            if source in self.wiring.recomputed:
-                lo[source] = tail_lo[source] = wanted
-                hi[source] = np.where(active, np.minimum(end, border[source]), wanted)
+            window.lo[number] = start
+            window.hi[number] = np.where(active, end, start)
+            np.minimum(read_lo[source], start, out=read_lo[source], where=active)
+            np.maximum(read_hi[source], end, out=read_hi[source], where=active)
+            first_needed = np.maximum(start, self.box_starts[source])
+            if source in self.wiring.recomputed:  # it keeps no tail, so its block is its reader's whole window
+                lo[source] = first_needed
+                tail_lo[source] = first_needed
+                hi[source] = np.where(active, np.minimum(end, borders[source]), first_needed)
                 finished[source] = finished[target]
             else:
-                np.minimum(tail_lo[source], wanted, out=tail_lo[source], where=~finished[target])
+                np.minimum(tail_lo[source], first_needed, out=tail_lo[source], where=~finished[target])
         sources = [source for source, _, _ in self.edges]
         return Schedule(
             block=Range(lo, hi),
             tail=Range(tail_lo, lo),
-            read=Range(np.maximum(span_lo, 0), np.minimum(span_hi, border)),
-            buffer=Range(np.minimum(tail_lo, span_lo), np.maximum(hi, span_hi)),
+            read=Range(np.maximum(read_lo, 0), np.minimum(read_hi, borders)),
+            buffer=Range(np.minimum(tail_lo, read_lo), np.maximum(hi, read_hi)),
             window=window,
-            inside=Range(np.maximum(window.lo, 0), np.minimum(window.hi, border[sources])),
+            inside=Range(np.maximum(window.lo, 0), np.minimum(window.hi, borders[sources])),
         )
 
 
 def busy_range(steps: np.ndarray, repeats: np.ndarray, busy: np.ndarray, layers: range) -> range:
-    """From the first to the last step in which these layers have anything to do. `busy` is [value, sampled step]."""
-    found = np.flatnonzero(busy[layers.start - 1 : layers.stop].any(0))
-    return range(int(steps[found[0]]), int(steps[found[-1]] + repeats[found[-1]]))
+    """Return the steps from the first to the last in which these layers or their input have anything to do.
+
+    `steps` and `repeats` come from `Axis.sample`, and `busy` is a mask [value, sampled step].
+    """
+    busy_columns = np.flatnonzero(busy[layers.start - 1 : layers.stop].any(0))
+    first = busy_columns[0]
+    last = busy_columns[-1]
+    return range(int(steps[first]), int(steps[last] + repeats[last]))

@@ -16,24 +16,31 @@ Box = tuple[slice, slice, slice]  # whole-clip coordinates
 
 @dataclass(frozen=True)
 class Span:
-    """A kernel slides over the padded input, and each of its positions yields `up` outputs."""
+    """How a layer reads its input along one axis.
+
+    A kernel slides over the padded input, and each of its positions yields `up` outputs.
+    """
 
     kernel: int = 1
     stride: int = 1
-    before: int = 0  # padding
-    after: int = 0
+    before: int = 0  # cells of padding at the start of the clip
+    after: int = 0  # cells of padding at its end
     mode: str = "zeros"  # or "replicate", or "reflect"
     up: int = 1
     drop: int = 0  # outputs thrown away at the start of the clip
-    drop_after: int = 0  # and at its end
-    length: int = 0  # of the axis, for a centred kernel that is shifted inward at both ends instead of padded
+    drop_after: int = 0  # outputs thrown away at its end
+    length: int = 0  # the axis's length, if the kernel is centred and shifted inward at both ends instead of padded
 
     @staticmethod
     def shifted(kernel: int, length: int) -> "Span":
-        """On an axis shorter than the kernel, every cell sees all others."""
+        """Return the span of a centred kernel that is shifted inward at both ends of an axis of this length.
+
+        On an axis shorter than the kernel, every cell sees all others.
+        """
         return Span(min(kernel, length), length=length)
 
     def endless(self) -> "Span":
+        """Return this span as it would be on an axis with no far end."""
         return replace(self, length=2**62) if self.length else self
 
     @property
@@ -42,36 +49,41 @@ class Span:
         return self.kernel > 1 or self.stride > 1
 
     def size(self, inputs: Index) -> Index:
-        """The output length for an input of this length."""
+        """Return the output length for an input of this length."""
         return inputs if self.length else self.ready(inputs + self.after) - self.drop_after
 
     def ready(self, inputs: Index) -> Index:
-        """How many outputs can be computed from the first `inputs` cells of an endless clip."""
-        if self is POINT:  # most are, and a schedule asks thousands of times
+        """Return how many outputs can be computed from the first `inputs` cells of an endless clip."""
+        if self is POINT:  # most spans are, and a schedule asks thousands of times
             return inputs
         if self.length:
-            return (inputs >= self.kernel) * (inputs - (self.kernel - 1) // 2)
-        return ((inputs + self.before - self.kernel) // self.stride + 1) * self.up - self.drop
+            outputs = np.where(inputs >= self.kernel, inputs - (self.kernel - 1) // 2, 0)
+            return outputs if np.ndim(inputs) else int(outputs)  # type: ignore[return-value]
+        positions = (inputs + self.before - self.kernel) // self.stride + 1
+        return positions * self.up - self.drop
 
     def needs(self, lo: Index, hi: Index) -> tuple[Index, Index]:
-        """The input range that outputs [lo, hi) read. What lies outside the clip is padding."""
+        """Return the input range that outputs [lo, hi) read. What lies outside the clip is padding."""
         if self is POINT:
             return lo, hi
         if self.length:
-            first, last = (np.clip(end - self.kernel // 2, 0, self.length - self.kernel) for end in (lo, hi - 1))
-            return (first, last + self.kernel) if np.ndim(lo) else (int(first), int(last) + self.kernel)  # type: ignore[return-value]
-        first, last = (lo + self.drop) // self.up, (hi - 1 + self.drop) // self.up
-        return first * self.stride - self.before, last * self.stride - self.before + self.kernel
+            last_possible = self.length - self.kernel
+            start = np.clip(lo - self.kernel // 2, 0, last_possible)
+            end = np.clip(hi - 1 - self.kernel // 2, 0, last_possible) + self.kernel
+            return (start, end) if np.ndim(lo) else (int(start), int(end))  # type: ignore[return-value]
+        first_position = (lo + self.drop) // self.up
+        last_position = (hi - 1 + self.drop) // self.up
+        return first_position * self.stride - self.before, last_position * self.stride - self.before + self.kernel
 
     def window(self, outputs: Index) -> Index:
-        """The most input cells that so many consecutive outputs read."""
+        """Return the most input cells that so many consecutive outputs read."""
         cells = (outputs + self.up - 2) // self.up * self.stride + self.kernel
         return np.minimum(cells, self.length) if self.length else cells  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
 class RepeatingSpan(Span):
-    """Each output is a copy of one input, and some inputs are given out several times in a row."""
+    """A span in which each output is a copy of one input, and some inputs are given out several times in a row."""
 
     repeats: tuple[tuple[int, int], ...] = ()  # in order: an input, and how many more copies of it follow the first
 
@@ -81,8 +93,10 @@ class RepeatingSpan(Span):
 
     @functools.cached_property
     def _table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each repeated input: its number, the number of its first copy, and the copies added up to its last.
-        A first row stands for all that lies before them."""
+        """Three columns with a row for each repeated input, after a first row that stands for all before them.
+
+        They hold the input's number, the number of its first output, and the copies added up to its last output.
+        """
         inputs, copies = np.array([(-1, 0), *self.repeats]).T
         added = copies.cumsum()
         return inputs, inputs + added - copies, added
@@ -96,6 +110,7 @@ class RepeatingSpan(Span):
         return self._input_of(lo), self._input_of(hi - 1) + 1
 
     def _input_of(self, output: Index) -> Index:
+        """Return the input that this output is a copy of."""
         repeated, first_copies, added = self._table
         row = np.searchsorted(first_copies[1:], output, side="right")
         source = np.maximum(repeated[row], output - added[row])
@@ -108,10 +123,12 @@ POINTWISE: Spans = (POINT, POINT, POINT)
 
 
 def extent(part: slice) -> int:
+    """Return the number of cells in one axis of a box."""
     return int(part.stop - part.start)
 
 
 def whole(size: Size) -> Box:
+    """Return the box that covers all of a value of this size."""
     return slice(0, size[0]), slice(0, size[1]), slice(0, size[2])
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Setting:
-    """Stands for a value that is given when the graph is run, such as a seed."""
+    """A placeholder for a value that is given when the graph is run, such as a seed."""
 
     name: str
 
@@ -22,7 +22,7 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     make: Callable[..., Tensor] | None = None  # a module's function, never a closure
-    arguments: tuple[Any, ...] = ()  # of `make`: weights and settings among them are looked up first
+    arguments: tuple[Any, ...] = ()  # `make` gets these, with any weights and settings among them looked up
     indices: bool = False  # it holds int64
 
     @property
@@ -31,5 +31,7 @@ class Weight:
 
 
 class Lookup(Protocol):
+    """A function that finds the tensor behind a `Weight`."""
+
     def __call__(self, weight: Weight, /) -> Tensor:
-        """The weight's values, on the compute device and in its dtype."""
+        """Return the weight's values, on the compute device and in its dtype."""

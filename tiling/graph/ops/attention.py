@@ -8,11 +8,11 @@ from .base import Op
 
 @dataclass(frozen=True)
 class FrameAttention(Op):
-    """x + project(attend(norm(x))), with one head."""
+    """Computes x + project(attend(norm(x))), with one head."""
 
     eps: float
     gain: Weight
-    qkv: tuple[Weight, Weight]  # with its bias
+    qkv: tuple[Weight, Weight]  # the matrix and its bias
     project: tuple[Weight, Weight]
 
     whole_frames = True

@@ -16,7 +16,10 @@ Figure = np.ndarray | float  # one number, or one for each candidate tile
 
 @dataclass(frozen=True)
 class Op:
-    """Holds no tensor and no state. Its box is in whole-clip coordinates, so first-frame rules need no flags."""
+    """What one layer computes. It holds no tensor and no state.
+
+    The boxes that it is given are in whole-clip coordinates, so first-frame rules need no flags.
+    """
 
     channels: int  # of the output
 
@@ -26,24 +29,26 @@ class Op:
 
     @property
     def spans(self) -> tuple[Spans, ...]:
-        """One for each input."""
+        """The spans along time, height and width, for each input."""
         return (POINTWISE,)
 
     @property
     def cell_flops(self) -> float:
-        """Roughly: each matrix is used once for each place of its last input."""
-        places = math.prod(span.up for span in self.spans[-1])
-        return self.channels + sum(2 * weight.elements for weight in self.weights if len(weight.shape) > 1) / places
+        """A rough count of the FLOPs for one output cell. Each matrix is used once for each cell of the last input."""
+        outputs_per_input = math.prod(span.up for span in self.spans[-1])
+        matrix_flops = sum(2 * weight.elements for weight in self.weights if len(weight.shape) > 1)
+        return self.channels + matrix_flops / outputs_per_input
 
     @property
     def weights(self) -> list[Weight]:
+        """The weights in the operation's fields, including those inside tuples."""
         fields = (field if isinstance(field, tuple) else [field] for field in vars(self).values())
         return [item for field in fields for item in field if isinstance(item, Weight)]
 
 
 @dataclass(frozen=True)
 class SimpleOp(Op, ABC):
-    """An operation with only one way to run, which it brings along. The others have theirs in `kernels/`."""
+    """An operation with only one way to run, which is its `write`. The others have their kernels in `kernels/`."""
 
     launches: ClassVar[int] = 1
     passes: ClassVar[int] = 2  # reads and writes of a tensor the size of its result
@@ -53,5 +58,5 @@ class SimpleOp(Op, ABC):
         """Fill `into` with the values of one box, from exactly the padded input cells that the spans name."""
 
     def scratch_bytes(self, box_cells: Figure, window_cells: Figure, itemsize: int) -> Figure:
-        """An upper bound on what `write` allocates. `window_cells` are those of the last input."""
+        """Return an upper bound on what `write` allocates. `window_cells` are those of the last input."""
         return 0

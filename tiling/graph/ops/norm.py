@@ -8,9 +8,9 @@ from .base import Op
 
 @dataclass(frozen=True)
 class NormSiLU(Op):
-    """silu(x / sqrt(mean over channels of x^2 + eps) * gain + shift). A shift needs a gain."""
+    """Computes silu(x / sqrt(mean over channels of x^2 + eps) * gain + shift). A shift needs a gain."""
 
     eps: float
     gain: Weight | None = None
     shift: Weight | None = None
-    bias: Weight | None = None  # added to x first: see `Wiring`
+    bias: Weight | None = None  # it is added to x first: see `Wiring`

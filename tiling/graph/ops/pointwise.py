@@ -14,7 +14,7 @@ from .base import Figure, SimpleOp
 
 @dataclass(frozen=True)
 class Pointwise(SimpleOp):
-    """`function(block, into, *vectors)` allocates nothing. It is a module's function, never a closure."""
+    """Calls `function(block, into, *vectors)`, which allocates nothing and is a module's function, never a closure."""
 
     function: Callable[..., object]
     vectors: tuple[Weight, ...] = ()
@@ -27,10 +27,12 @@ class Pointwise(SimpleOp):
 
 
 def affine(block: Tensor, into: Tensor, gain: Tensor, shift: Tensor) -> None:
+    """Write block * gain + shift to `into`."""
     torch.addcmul(shift, block, gain, out=into)
 
 
 def inverse_affine(block: Tensor, into: Tensor, gain: Tensor, shift: Tensor) -> None:
+    """Write (block - shift) / gain to `into`."""
     torch.sub(block, shift, out=into).div_(gain)
 
 
@@ -40,11 +42,14 @@ def relu(block: Tensor, into: Tensor) -> None:
 
 @dataclass(frozen=True)
 class LayerNorm(SimpleOp):
+    """A layer norm over the channels of each cell."""
+
     eps: float
     gain: Weight
     shift: Weight
 
-    launches, passes = 2, 4
+    launches = 2
+    passes = 4
 
     def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
         into.copy_(functional.layer_norm(windows[0], (self.channels,), lookup(self.gain), lookup(self.shift), self.eps))
@@ -55,8 +60,10 @@ class LayerNorm(SimpleOp):
 
 @dataclass(frozen=True)
 class Add(SimpleOp):
+    """The sum of two inputs, with an optional ReLU after it."""
+
     relu: bool = False
-    bias: Weight | None = None  # see `Wiring`
+    bias: Weight | None = None  # only a fused kernel adds it: see `Wiring`
 
     in_place = True
     passes = 3
@@ -81,4 +88,5 @@ class AddPlane(SimpleOp):
     in_place = True
 
     def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
-        torch.addcmul(windows[0], lookup(self.plane)[box[1], box[2], None], lookup(self.scale).view(-1), out=into)
+        plane = lookup(self.plane)[box[1], box[2], None]
+        torch.addcmul(windows[0], plane, lookup(self.scale).view(-1), out=into)

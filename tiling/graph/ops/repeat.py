@@ -13,6 +13,8 @@ from .base import SimpleOp
 
 @dataclass(frozen=True)
 class RepeatFrames(SimpleOp):
+    """Copies each frame of its input as often as its span says."""
+
     time: RepeatingSpan
 
     launches = 2
@@ -27,6 +29,7 @@ class RepeatFrames(SimpleOp):
             into.copy_(window)
             return
         frames = np.arange(box[0].start, box[0].stop)
-        _, copies = np.unique(self.time.needs(frames, frames + 1)[0], return_counts=True)
+        source_frames, _ = self.time.needs(frames, frames + 1)
+        _, copies = np.unique(source_frames, return_counts=True)
         for source, target in zip(window, torch.split(into, copies.tolist()), strict=True):
             target.copy_(source)

@@ -1,6 +1,7 @@
 """Moving values between channels and positions.
 
-An `order` names the parts of the channel index, slowest first: "c dt dy dx" is torch's pixel shuffle.
+An `order` names the parts of the channel index, slowest first: "c dt dy dx" is torch's pixel shuffle. Each cell
+of a deep tensor holds in its channels a group of dt x dy x dx cells of the wide tensor that matches it.
 """
 
 import functools
@@ -8,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,47 +21,83 @@ from .base import Figure, SimpleOp
 
 @functools.cache
 def _channel_strides(order: str, factors: Size, channels: int) -> tuple[int, ...]:
-    """Of dt, dy, dx and c."""
-    lengths, names = dict(zip(("dt", "dy", "dx", "c"), (*factors, channels), strict=True)), order.split()
+    """Return the strides of dt, dy, dx and c within a channel index whose parts come in this order."""
+    lengths = dict(zip(("dt", "dy", "dx", "c"), (*factors, channels), strict=True))
+    names = order.split()
     return tuple(math.prod(lengths[inner] for inner in names[names.index(name) + 1 :]) for name in lengths)
 
 
-def _runs(skipped: int, length: int, factor: int) -> list[tuple[int, int, int, int, int]]:
-    """Along one axis: (groups, places in each, first group, first place, first wide cell). Where the wide cells start
-    or end inside a group, each place is a run of its own."""
+class _Run(NamedTuple):
+    """Wide cells along one axis that one strided view can reach: the same places in consecutive groups."""
+
+    groups: int
+    places: int  # in each group
+    first_group: int
+    first_place: int
+    first_wide_cell: int
+
+
+@functools.lru_cache(maxsize=1024)
+def _runs(skipped: int, length: int, factor: int) -> tuple[_Run, ...]:
+    """Split `length` wide cells into runs. They start `skipped` places into a group of `factor`.
+
+    Where the wide cells start or end inside a group, each place is a run of its own.
+    """
     if skipped == 0 and length % factor == 0:
-        return [(length // factor, factor, 0, 0, 0)]
-    return [
-        (len(range(cell, length, factor)), 1, *divmod(skipped + cell, factor), cell)
-        for cell in range(min(factor, length))
-    ]
+        return (_Run(length // factor, factor, first_group=0, first_place=0, first_wide_cell=0),)
+    runs = []
+    for cell in range(min(factor, length)):
+        groups = len(range(cell, length, factor))
+        first_group, first_place = divmod(skipped + cell, factor)
+        runs.append(_Run(groups, 1, first_group, first_place, first_wide_cell=cell))
+    return tuple(runs)
 
 
-def _matching(deep: Tensor, wide: list[Tensor], factors: Size, order: str, skipped: Size) -> Iterator[list[Tensor]]:
-    """Views [t, dt, y, dy, x, dx, c] of the same values in `deep` and in each of `wide`. Together they cover `wide`."""
+def _matching_views(
+    deep: Tensor, wide: list[Tensor], factors: Size, order: str, skipped: Size
+) -> Iterator[list[Tensor]]:
+    """Yield views [t, dt, y, dy, x, dx, c] of the same values in `deep` and in each of `wide`, until `wide` is covered.
+
+    Along each axis, `wide` starts `skipped` places into the first group.
+    """
     *lengths, channels = wide[0].shape
     *place_strides, channel_stride = _channel_strides(order, factors, channels)
+    group_strides = deep.stride()
     for runs in itertools.product(*map(_runs, skipped, lengths, factors)):
-        shape = [length for run in runs for length in run[:2]] + [channels]
-        strides = [stride for pair in zip(deep.stride(), place_strides, strict=False) for stride in pair]
-        start = sum(run[2] * strides[2 * axis] + run[3] * strides[2 * axis + 1] for axis, run in enumerate(runs))
-        views = [deep.as_strided(shape, [*strides, channel_stride], deep.storage_offset() + start)]
+        shape: list[int] = []
+        strides: list[int] = []
+        offset = deep.storage_offset()
+        for axis, run in enumerate(runs):
+            shape += run.groups, run.places
+            strides += group_strides[axis], place_strides[axis]
+            offset += run.first_group * group_strides[axis] + run.first_place * place_strides[axis]
+        shape.append(channels)
+        views = [deep.as_strided(shape, [*strides, channel_stride], offset)]
         for tensor in wide:
-            steps = tensor.stride()
-            strides = [stride for axis in range(3) for stride in (steps[axis] * factors[axis], steps[axis])]
-            start = sum(run[4] * steps[axis] for axis, run in enumerate(runs))
-            views.append(tensor.as_strided(shape, [*strides, 1], tensor.storage_offset() + start))
+            cell_strides = tensor.stride()
+            strides = []
+            offset = tensor.storage_offset()
+            for axis, run in enumerate(runs):
+                strides += cell_strides[axis] * factors[axis], cell_strides[axis]
+                offset += run.first_wide_cell * cell_strides[axis]
+            views.append(tensor.as_strided(shape, [*strides, 1], offset))
         yield views
 
 
 def spread(window: Tensor, wide: list[Tensor], box: Box, spans: Spans, order: str) -> Iterator[list[Tensor]]:
-    """`_matching` for the depth-to-space of `window`, cut to `box`."""
+    """Yield lists of views that match the depth-to-space of `window` with the tensors in `wide`, which hold `box`.
+
+    Each list has a view of `window`, and then a view of the same cells in each of `wide`.
+    """
+    factors = spans[0].up, spans[1].up, spans[2].up
     t, y, x = ((part.start + span.drop) % span.up for part, span in zip(box, spans, strict=True))
-    return _matching(window, wide, (spans[0].up, spans[1].up, spans[2].up), order, (t, y, x))
+    return _matching_views(window, wide, factors, order, skipped=(t, y, x))
 
 
 @dataclass(frozen=True)
 class DepthToSpace(SimpleOp):
+    """Spreads each cell's channels over a group of cells, whose size is the spans' `up`."""
+
     reach: Spans
     order: str
 
@@ -76,23 +114,27 @@ class DepthToSpace(SimpleOp):
 
 @dataclass(frozen=True)
 class SpaceToDepth(SimpleOp):
-    """Runs of `averaged` consecutive channels then become one."""
+    """Gathers each group of cells, whose size is the spans' `stride`, into the channels of one cell.
+
+    Each run of `averaged` consecutive channels is then replaced by its mean.
+    """
 
     reach: Spans
     order: str
     averaged: int = 1
 
-    launches, passes = 2, 4
+    launches = 2
+    passes = 4
 
     @property
     def spans(self) -> tuple[Spans, ...]:
         return (self.reach,)
 
     def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
-        wide = torch.promote_types(into.dtype, torch.float32)
-        deep = into if self.averaged == 1 else into.new_empty(*into.shape, self.averaged, dtype=wide)
+        sum_dtype = torch.promote_types(into.dtype, torch.float32)
+        deep = into if self.averaged == 1 else into.new_empty(*into.shape, self.averaged, dtype=sum_dtype)
         dt, dy, dx = (span.stride for span in self.reach)
-        for target, source in _matching(deep, [windows[0]], (dt, dy, dx), self.order, (0, 0, 0)):
+        for target, source in _matching_views(deep, [windows[0]], (dt, dy, dx), self.order, skipped=(0, 0, 0)):
             target.copy_(source)
         if deep is not into:
             into.copy_(deep.mean(4))
@@ -112,7 +154,8 @@ class AddUpsampled(SimpleOp):
     table: Weight  # [dt * dy * dx * channels]: which channel of the skip goes to each place
 
     in_place = True
-    launches, passes = 3, 5
+    launches = 3
+    passes = 5
 
     @property
     def spans(self) -> tuple[Spans, ...]:

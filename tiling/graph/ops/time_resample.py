@@ -14,7 +14,7 @@ _DOUBLE = (Span(up=2, drop=1), POINT, POINT)
 
 @dataclass(frozen=True)
 class BlankFirstFrame(SimpleOp):
-    """Keeps frame 0 out of a causal convolution's history."""
+    """Zeroes frame 0, to keep it out of a causal convolution's history."""
 
     special_frames = 1
 
@@ -26,7 +26,7 @@ class BlankFirstFrame(SimpleOp):
 
 @dataclass(frozen=True)
 class DoubleTime(SimpleOp):
-    """Each later frame of the first input holds two. Frame 0 is the second input's."""
+    """Splits each frame of the first input but frame 0 into two, by its channels. Frame 0 is the second input's."""
 
     special_frames = 1
 
@@ -43,7 +43,7 @@ class DoubleTime(SimpleOp):
 
 @dataclass(frozen=True)
 class RestoreFirstFrame(SimpleOp):
-    """The first input, with frame 0 of the second, which is twice as long."""
+    """Copies the first input, but takes frame 0 from the second, which is twice as long."""
 
     in_place = True
     special_frames = 1

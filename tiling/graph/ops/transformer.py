@@ -10,7 +10,7 @@ from .base import Op
 
 
 class Norm(NamedTuple):
-    """x / sqrt(mean over channels of x^2 + eps) * gain + shift"""
+    """An RMS norm: x / sqrt(mean over channels of x^2 + eps) * gain + shift."""
 
     eps: float
     gain: Weight
@@ -45,7 +45,7 @@ class AddLinear(Linear):
 
 @dataclass(frozen=True)
 class GatedMLP(Op):
-    """x + down(silu(gate(y)) * up(y)), with y = norm(x)."""
+    """Computes x + down(silu(gate(y)) * up(y)), with y = norm(x)."""
 
     norm: Norm
     gate: Weight
@@ -57,7 +57,7 @@ class GatedMLP(Op):
 
 @dataclass(frozen=True)
 class NeighbourhoodAttention(Op):
-    """x + project(attend(norm(x))). Each head's queries and keys are normed and rotated by their position.
+    """Computes x + project(attend(norm(x))). Each head's queries and keys are normed and rotated by their position.
 
     Only x is handed on between tiles, and the keys of its tails are made again: that costs a few percent of the
     multiplies, where tails of keys and values would take two and a half times the memory.
@@ -65,7 +65,7 @@ class NeighbourhoodAttention(Op):
 
     reach: Spans  # shifted inward at the borders
     norm: Norm
-    qkv: tuple[Weight, Weight]  # with its bias
+    qkv: tuple[Weight, Weight]  # the matrix and its bias
     query_gain: Weight
     key_gain: Weight
     project: tuple[Weight, Weight]
@@ -88,5 +88,5 @@ class NeighbourhoodAttention(Op):
 
     @property
     def attending_flops(self) -> int:
-        """For each cell, without the linear maps, and with no multiply wasted."""
+        """The FLOPs of attention for one cell, without the linear maps, and with no multiply wasted."""
         return 4 * self.channels * math.prod(self.neighbourhood)
