@@ -15,16 +15,16 @@ from ..graph.span import Box, extent, size_of
 from ..kernels.prepared import MAX_PREPARED_BYTES, PreparedStore
 from ..planning.plan import Plan
 from .tensors import Tensors
-from .tiles import Fill, SegmentRun, Tails
+from .tiles import Fill, SegmentRun, Tails, Write
 
 Reader = Callable[[Box], Tensor]  # the input's [T, H, W, C] values in a box, on any device, in any float type
 Allocate = Callable[[int, int], Tensor]  # the [items, hi - lo, H, W, C] tensor that output frames [lo, hi) go to
 Progress = Callable[[int, int], None]  # tiles done, tiles in all. It may raise to cancel
-OnFrame = Callable[[Callable[[], Tensor]], None]  # a frame is finished. What it is given fetches it, as [H, W, C]
+OnFrame = Callable[[Callable[[], Tensor]], None]  # is given a function that fetches a finished [H, W, C] frame
 
 
 class Bindings(NamedTuple):
-    """What a graph's names stand for."""
+    """The tensors and settings that a graph's names stand for."""
 
     stored: Callable[[str], Tensor]
     settings: Mapping[str, Any]
@@ -49,7 +49,8 @@ def run(
                 ready = [next(slabs, None)]
             if ready[0] is None:
                 return
-            yield ready.pop()  # type: ignore[misc]  # not named, so that only the caller holds it
+            # No variable here holds the slab while the caller has it, so the caller can free it.
+            yield ready.pop()  # type: ignore[misc]
 
 
 def _slabs(
@@ -60,25 +61,26 @@ def _slabs(
     progress: Progress | None,
     on_frame: OnFrame | None,
 ) -> Generator[tuple[int, Tensor], None, None]:
+    """Yield what `run` yields. `run` resumes this generator only under our own torch settings."""
     call = _Call(plan, bindings)
     try:
         call.start()
         tails: list[list[Tails]] = [[{} for _ in call.runs] for _ in sources]
-        done, total = 0, len(sources) * sum(segment_run.tiles for segment_run in call.runs)
+        tiles_done = 0
+        tile_count = len(sources) * sum(segment_run.tile_count for segment_run in call.runs)
         if progress:
-            progress(0, total)
-        count = call.axes[0].count(plan.segments[0].tile[0])
-        for steps in (range(step, step + 1) for step in range(count)) if plan.chained else [None]:
+            progress(0, tile_count)
+        for steps in call.time_steps_by_slab():
             box = call.output_box(steps)
             call.output = allocate(box[0].start, box[0].stop)
             for item, source in enumerate(sources):
                 for _ in call.through_segments(steps, tails[item], source, item, box):
-                    done += 1
+                    tiles_done += 1
                     if progress:
-                        progress(done, total)
-                    if on_frame and call.finished is not None:
-                        on_frame(call.fetch_finished)
-                    call.finished = None
+                        progress(tiles_done, tile_count)
+                    if on_frame and call.finished_frame is not None:
+                        on_frame(call.fetch_finished_frame)
+                    call.finished_frame = None
             call.copier.flush()
             if extent(box[0]):
                 yield box[0].start, call.output
@@ -89,109 +91,179 @@ def _slabs(
 
 
 class _Slab(NamedTuple):
-    """A value between two segments, or the output."""
+    """Whole frames of a value between two segments, or of the output, with the box that they cover."""
 
     tensor: Tensor
     box: Box
 
     def part(self, box: Box) -> Tensor:
+        """Return a view of this box, which is in whole-clip coordinates."""
         return self.tensor[_within(box, self.box)]
 
 
 class _Call:
+    """The state of one run of a plan: its weights, its segments' buffers and its slabs."""
+
     def __init__(self, plan: Plan, bindings: Bindings) -> None:
-        self.plan, self.bindings = plan, bindings
-        self.axes, self.boxes = plan.request.axes(plan.wiring), plan.request.boxes()
-        self.copier, self.runs = Copier(plan.device), list[SegmentRun]()
+        self.plan = plan
+        self.bindings = bindings
+        self.axes = plan.request.axes(plan.wiring)
+        self.boxes = plan.request.boxes()
+        self.copier = Copier(plan.device)
+        self.runs: list[SegmentRun] = []
         self.output: Tensor = torch.empty(0)
-        self.finished: Tensor | None = None  # the output's frame that the last tile completed
-        self._slabs: list[_Slab] = []  # that the running segment reads, and that it writes
+        self.finished_frame: Tensor | None = None  # the output's frame that the last tile completed
+        self._slabs: list[_Slab] = []  # the one that the running segment reads, if any, and the one that it writes
         self._prepared: dict[int, Any] = {}
         self._lookup: Tensors | None = None
 
     def start(self) -> None:
-        """Weights are prepared before any buffer exists, so that their temporaries never add to a tile's memory."""
-        plan, machine, store = self.plan, self.plan.machine, self.bindings.store
-        lookup = self._lookup = Tensors(self.bindings.stored, self.bindings.settings, machine)
+        """Make and prepare the weights, and then set up the copier and the segments.
+
+        Weights are prepared before any buffer exists, so that their temporaries never add to a tile's memory.
+        """
+        plan = self.plan
+        lookup = Tensors(self.bindings.stored, self.bindings.settings, plan.machine)
+        self._lookup = lookup
         for weight in plan.graph.made_weights():
             lookup(weight)
-        sizes = {value: kernel.prepared_bytes(machine) * machine.is_cpu for value, kernel in plan.kernels.items()}
-        keys = {value: (machine.dtype, plan.kernels[value].prepared_key) for value, size in sizes.items() if size}
-        store.make_room({key: sizes[value] for value, key in keys.items()}, MAX_PREPARED_BYTES)
-        for value, kernel in plan.kernels.items():
-            make = functools.partial(kernel.prepare, lookup, machine)
-            self._prepared[value] = store.fetch(keys[value], sizes[value], make) if value in keys else make()
-        self.copier = copier_for(machine)
+        self._prepare_kernels(lookup)
+        self.copier = copier_for(plan.machine)
         self.runs = [
             SegmentRun(plan, segment, self.axes, lookup, self._prepared, self.copier) for segment in plan.segments
         ]
 
+    def _prepare_kernels(self, lookup: Tensors) -> None:
+        """Prepare each layer's kernel. On a CPU, prepared weights go through the store, which keeps them for later."""
+        kernels = self.plan.kernels
+        machine = self.plan.machine
+        store = self.bindings.store
+        size_bytes: dict[int, int] = {}
+        if machine.is_cpu:
+            size_bytes = {value: kernel.prepared_bytes(machine) for value, kernel in kernels.items()}
+        keys = {value: (machine.dtype, kernels[value].prepared_key) for value, size in size_bytes.items() if size}
+        store.make_room({key: size_bytes[value] for value, key in keys.items()}, MAX_PREPARED_BYTES)
+        for value, kernel in kernels.items():
+            make = functools.partial(kernel.prepare, lookup, machine)
+            self._prepared[value] = store.fetch(keys[value], size_bytes[value], make) if value in keys else make()
+
     def close(self) -> None:
+        """Let go of every tensor that the call holds."""
         for segment_run in self.runs:
             segment_run.release()
-        self.runs, self._slabs, self.output, self.finished = [], [], torch.empty(0), None
+        self.runs = []
+        self._slabs = []
+        self.output = torch.empty(0)
+        self.finished_frame = None
         self._prepared.clear()
         self._lookup = None
         self.copier.close()
 
+    def time_steps_by_slab(self) -> Iterator[range | None]:
+        """Yield the time steps that make each slab of the output: one by one if chained, or else None for all."""
+        if not self.plan.chained:
+            yield None
+            return
+        for step in range(self.axes[0].count(self.plan.segments[0].tile[0])):
+            yield range(step, step + 1)
+
     def output_box(self, steps: range | None) -> Box:
+        """Return the part of the requested box that this time step finishes, or all of it if `steps` is None."""
         wanted = self.plan.request.box
         if steps is None:
             return wanted
-        handed = self.runs[-1].lanes[0][steps.start].handed
-        lo, hi = (min(max(end, wanted[0].start), wanted[0].stop) for end in (handed.start, handed.stop))
-        return slice(lo, hi), wanted[1], wanted[2]
+        frames, height, width = wanted
+        final = self.runs[-1].axis_steps[0][steps.start].final
+        lo = min(max(final.start, frames.start), frames.stop)
+        hi = min(max(final.stop, frames.start), frames.stop)
+        return slice(lo, hi), height, width
 
     def through_segments(
         self, steps: range | None, tails: list[Tails], source: Reader, item: int, output_box: Box
     ) -> Iterator[None]:
-        """Take one batch item through these time steps, or through all. Yields after each tile."""
+        """Take one batch item through every segment, for these time steps or for all, and yield after each tile."""
         if self._lookup and self.bindings.noises:
             self._lookup.give(NOISE, self.bindings.noises[item])
         read: Fill = functools.partial(self._read_source, source)
+        write: Write
         for segment_run, segment_tails in zip(self.runs, tails, strict=True):
-            last = segment_run is self.runs[-1]
-            self._slabs.append(_Slab(self.output[item], output_box) if last else self._new_slab(segment_run, steps))
-            write = self._write_output if last else functools.partial(self._write_slab, segment_run.segment.parked_slab)
-            yield from segment_run.run(steps or segment_run.lanes[0].busy, segment_tails, read, write)
+            is_last = segment_run is self.runs[-1]
+            parked = segment_run.segment.parked_slab
+            if is_last:
+                self._slabs.append(_Slab(self.output[item], output_box))
+                write = self._write_output
+            else:
+                self._slabs.append(self._new_slab(segment_run, steps))
+                write = functools.partial(self._write_slab, parked)
+            time_steps = segment_run.axis_steps[0].busy if steps is None else steps
+            yield from segment_run.run(time_steps, segment_tails, read, write)
             if not self.plan.keeps_buffers:
                 segment_run.release()
-            del self._slabs[: -1 if not last else None]
-            read = functools.partial(self._read_slab, segment_run.segment.parked_slab)
+            if is_last:
+                self._slabs.clear()
+            else:
+                del self._slabs[:-1]  # the next segment reads only the slab that was just written
+            read = functools.partial(self._read_slab, parked)
 
     def _new_slab(self, segment_run: SegmentRun, steps: range | None) -> _Slab:
-        plan, segment = self.plan, segment_run.segment
-        time, height, width = self.boxes[segment.values[-1]]
-        box = time if steps is None else segment_run.lanes[0][steps.start].blocks[-1], height, width
+        """Allocate the slab for what a segment makes in this time step, or in all if `steps` is None."""
+        plan = self.plan
+        segment = segment_run.segment
+        value = segment.values[-1]
+        time, height, width = self.boxes[value]
+        if steps is not None:
+            time = segment_run.axis_steps[0][steps.start].blocks[-1]
+        box = time, height, width
         device = "cpu" if segment.parked_slab else plan.device
-        return _Slab(
-            torch.empty(*size_of(box), plan.graph.channels[segment.values[-1]], dtype=plan.dtype, device=device), box
-        )
+        return _Slab(torch.empty(*size_of(box), plan.graph.channels[value], dtype=plan.dtype, device=device), box)
 
     def _read_source(self, source: Reader, into: Tensor, box: Box) -> None:
+        """Fill `into` with a box of the call's input."""
         self.copier.copy(into, source(box))
 
     def _read_slab(self, parked: bool, into: Tensor, box: Box) -> None:
-        (self.copier.upload if parked else Tensor.copy_)(into, self._slabs[0].part(box))
+        """Fill `into` with a box of the slab that the segment before wrote."""
+        part = self._slabs[0].part(box)
+        if parked:
+            self.copier.upload(into, part)
+        else:
+            into.copy_(part)
 
     def _write_slab(self, parked: bool, block: Tensor, box: Box) -> None:
-        (self.copier.download if parked else Tensor.copy_)(self._slabs[-1].part(box), block)
+        """Copy a block to the slab that the next segment will read."""
+        part = self._slabs[-1].part(box)
+        if parked:
+            self.copier.download(part, block)
+        else:
+            part.copy_(block)
 
     def _write_output(self, block: Tensor, box: Box) -> None:
-        """A block may hold more than is wanted: look-ahead, or the rest of a frame."""
-        output = self._slabs[-1]
-        t, y, x = (slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, output.box, strict=True))
-        if min(size_of((t, y, x))) > 0:
-            self.copier.copy(output.part((t, y, x)), block[_within((t, y, x), box)])
-            if (y.stop, x.stop) == (output.box[1].stop, output.box[2].stop):  # in any loop order, this corner is last
-                self.finished = output.tensor[t.stop - 1 - output.box[0].start]
+        """Copy the wanted part of a block to the output, and note the last frame that this completes.
 
-    def fetch_finished(self) -> Tensor:
-        assert self.finished is not None
+        A block may hold more than is wanted: look-ahead, or the rest of a frame.
+        """
+        output = self._slabs[-1]
+        wanted = _intersection(box, output.box)
+        if min(size_of(wanted)) > 0:
+            self.copier.copy(output.part(wanted), block[_within(wanted, box)])
+            t, y, x = wanted
+            if (y.stop, x.stop) == (output.box[1].stop, output.box[2].stop):  # in any loop order, this corner is last
+                self.finished_frame = output.tensor[t.stop - 1 - output.box[0].start]
+
+    def fetch_finished_frame(self) -> Tensor:
+        """Wait for the copies to the host, and return the [H, W, C] frame that the last tile completed."""
+        assert self.finished_frame is not None
         self.copier.flush()
-        return self.finished
+        return self.finished_frame
+
+
+def _intersection(first: Box, second: Box) -> Box:
+    """Return the cells that lie in both boxes. If there are none, some extent is zero or negative."""
+    t, y, x = (slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
+    return t, y, x
 
 
 def _within(box: Box, outer: Box) -> Box:
+    """Return `box` in coordinates that start at the corner of `outer`."""
     t, y, x = (slice(part.start - whole.start, part.stop - whole.start) for part, whole in zip(box, outer, strict=True))
     return t, y, x

@@ -1,12 +1,13 @@
-"""One axis of a segment's schedule, as the executor reads it: for each step and value, a lane."""
+"""One axis of a segment's schedule, as the executor reads it: a placement for each step and value."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ..graph.schedule import Axis, busy_range
+from ..graph.schedule import Axis, Range, busy_range
 
 _BATCH = 64  # steps that are worked out together
+_CACHED_BATCHES = 8
 
 Part = tuple[int, int]  # a start and a length, within a buffer
 
@@ -16,89 +17,124 @@ class Reading(NamedTuple):
 
     buffer_length: int
     window: Part
-    inside: Part  # without the padding
+    inside: Part  # the window without its padding
 
 
 class Placement(NamedTuple):
-    """One value at one step. It holds nothing that depends on the place in the clip, so most steps share theirs."""
+    """Where the parts of one value lie in its buffer, along one axis and at one step.
 
-    length: int  # of its buffer. A unbuffered value's is its block
+    It holds nothing that depends on the place in the clip, so most steps share their placements.
+    """
+
+    length: int  # of the buffer, or of the block if the value is unbuffered
     block: Part
     tail: Part  # comes from the step before
-    keep: Part  # goes to the next step
-    read: Part
+    next_tail: Part  # goes to the next step
+    read: Part  # is what the value's readers read
     inputs: tuple[Reading, ...]
-    joined: "Placement | None" = None  # of the norm that is written together with it
+    joined: "Placement | None" = None  # belongs to the norm that is written together with this value
 
 
 class Step(NamedTuple):
-    """By value, from the segment's input on."""
+    """One step along one axis. Its lists have an entry for each value, from the segment's input on."""
 
-    lanes: list[int]  # into `Steps.lanes`, with 0 where there is nothing to do
-    blocks: list[slice]  # whole-clip coordinates
-    handed: slice  # of the last block, what is final
+    placement_indices: list[int]  # into `Steps.placements`, with 0 where there is nothing to do
+    blocks: list[slice]  # in whole-clip coordinates
+    final: slice  # the part of the last block that no later step computes again
 
 
 class Steps:
+    """The steps of a segment along one axis. They are worked out in batches, as they are asked for."""
+
     def __init__(self, axis: Axis, tile: int, layers: range) -> None:
-        self.axis, self.tile, self.layers = axis, tile, layers
+        self.axis = axis
+        self.tile = tile
+        self.layers = layers
         steps, repeats = axis.sample(tile)
         sampled = axis.schedule(tile, steps)
         self.busy = busy_range(steps, repeats, sampled.block.length > 0, layers)
         self.buffer_lengths: list[int] = sampled.buffer.length.max(1).tolist()  # the longest, for each value
-        self.lanes: list[Placement] = [Placement(0, (0, 0), (0, 0), (0, 0), (0, 0), ())]
-        self._numbers: dict[Placement, int] = {}
+        self.placements: list[Placement] = [Placement(0, (0, 0), (0, 0), (0, 0), (0, 0), ())]
+        self._indices: dict[Placement, int] = {}
         self._batches: dict[int, list[Step]] = {}
 
     def __getitem__(self, step: int) -> Step:
-        batch, place = divmod(step, _BATCH)
+        batch, offset = divmod(step, _BATCH)
         if batch not in self._batches:
-            if len(self._batches) >= 8:
-                del self._batches[next(iter(self._batches))]
-            self._batches[batch] = self._work_out(batch * _BATCH)
-        return self._batches[batch][place]
+            if len(self._batches) >= _CACHED_BATCHES:
+                oldest = next(iter(self._batches))
+                del self._batches[oldest]
+            self._batches[batch] = self._make_batch(batch * _BATCH)
+        return self._batches[batch][offset]
 
-    def _work_out(self, first: int) -> list[Step]:
-        wiring, values = self.axis.wiring, range(self.layers.start - 1, self.layers.stop)
-        graph, s = (
-            wiring.graph,
-            self.axis.schedule(self.tile, np.arange(first, min(first + _BATCH, self.axis.count(self.tile)) + 1)),
-        )
-        unbuffered = np.array([value not in wiring.buffered or value == values[-1] for value in range(graph.last + 1)])[
-            :, None
-        ]
-        assert not (s.tail.length * unbuffered)[values.start : values[-1]].any(), "a layer's first input must lag most"
-        start = np.where(unbuffered, s.block.lo, s.buffer.lo)[:, :-1]
-        length = np.where(unbuffered, s.block.length, s.buffer.length)[:, :-1]
+    def _make_batch(self, first_step: int) -> list[Step]:
+        """Return the batch of steps that starts at this one."""
+        wiring = self.axis.wiring
+        graph = wiring.graph
+        values = range(self.layers.start - 1, self.layers.stop)
         sources = [edge.source for edge in graph.edges]
 
-        def parts(lo: np.ndarray, lengths: np.ndarray, origin: np.ndarray) -> list[list[Part]]:
-            """[step][row]"""
-            starts = np.where(lengths > 0, lo - origin, 0)
-            return [list(zip(*pair, strict=True)) for pair in zip(starts.T.tolist(), lengths.T.tolist(), strict=True)]
+        # The schedule has one step more than the batch, because a step keeps the tails that the next one needs.
+        end_step = min(first_step + _BATCH, self.axis.count(self.tile))
+        schedule = self.axis.schedule(self.tile, np.arange(first_step, end_step + 1))
+        this_step = slice(None, -1)
+        next_step = slice(1, None)
 
-        tails = s.tail.length * ~unbuffered
-        block, read = (parts(r.lo[:, :-1], r.length[:, :-1], start) for r in (s.block, s.read))
-        tail, keep = parts(s.tail.lo[:, :-1], tails[:, :-1], start), parts(s.tail.lo[:, 1:], tails[:, 1:], start)
-        window, inside = (parts(r.lo[:, :-1], r.length[:, :-1], start[sources]) for r in (s.window, s.inside))
+        # The segment's output has no buffer here, even if it has one in the next segment.
+        buffered = np.array([[value in wiring.buffered and value != values[-1]] for value in range(graph.last + 1)])
+        lacks_buffer_for_tail = (schedule.tail.length > 0) & ~buffered
+        assert not lacks_buffer_for_tail[values.start : values[-1]].any(), "a layer's first input must lag most"
+        kept_tails = Range(schedule.tail.lo, np.where(buffered, schedule.tail.hi, schedule.tail.lo))
+        buffer_starts = np.where(buffered, schedule.buffer.lo, schedule.block.lo)[:, this_step]
+        buffer_lengths = np.where(buffered, schedule.buffer.length, schedule.block.length)[:, this_step]
 
-        def lane(step: int, value: int, lengths: list[int]) -> Placement:
-            edges = graph.inputs[value] if value in self.layers and block[step][value][1] else ()
-            inputs = tuple(Reading(lengths[sources[e]], window[step][e], inside[step][e]) for e in edges)
-            joined = lane(step, value + 1, lengths) if value in wiring.joined else None
-            own = block[step][value], tail[step][value], keep[step][value], read[step][value]
-            return Placement(lengths[value], *own, inputs, joined)
+        # These are indexed [step][value].
+        lengths = buffer_lengths.T.tolist()
+        busy = ((buffer_lengths > 0) & ~schedule.idle[:, this_step]).T.tolist()
+        blocks = _parts(schedule.block, this_step, buffer_starts)
+        reads = _parts(schedule.read, this_step, buffer_starts)
+        tails = _parts(kept_tails, this_step, buffer_starts)
+        next_tails = _parts(kept_tails, next_step, buffer_starts)
+        # These are indexed [step][edge].
+        windows = _parts(schedule.window, this_step, buffer_starts[sources])
+        insides = _parts(schedule.inside, this_step, buffer_starts[sources])
 
-        lows, highs, steps = s.block.lo[values].T.tolist(), s.block.hi[values].T.tolist(), []
-        busy = ((length > 0) & ~s.idle[:, :-1]).T.tolist()
-        for step, lengths in enumerate(length.T.tolist()):
-            numbers = [self._number(lane(step, value, lengths)) if busy[step][value] else 0 for value in values]
-            handed = slice(lows[step][-1], lows[step + 1][-1])
-            steps.append(Step(numbers, list(map(slice, lows[step], highs[step])), handed))
+        def placement(step: int, value: int) -> Placement:
+            _, block_length = blocks[step][value]
+            edges = graph.inputs[value] if value in self.layers and block_length > 0 else ()
+            inputs = tuple(
+                Reading(lengths[step][sources[edge]], windows[step][edge], insides[step][edge]) for edge in edges
+            )
+            return Placement(
+                lengths[step][value],
+                blocks[step][value],
+                tails[step][value],
+                next_tails[step][value],
+                reads[step][value],
+                inputs,
+                placement(step, value + 1) if value in wiring.joined else None,
+            )
+
+        block_starts = schedule.block.lo[values].T.tolist()
+        block_ends = schedule.block.hi[values].T.tolist()
+        steps = []
+        for step in range(len(lengths)):
+            indices = [self._index_of(placement(step, value)) if busy[step][value] else 0 for value in values]
+            clip_blocks = list(map(slice, block_starts[step], block_ends[step]))
+            final = slice(block_starts[step][-1], block_starts[step + 1][-1])
+            steps.append(Step(indices, clip_blocks, final))
         return steps
 
-    def _number(self, lane: Placement) -> int:
-        number = self._numbers.setdefault(lane, len(self.lanes))
-        if number == len(self.lanes):
-            self.lanes.append(lane)
-        return number
+    def _index_of(self, placement: Placement) -> int:
+        """Return the placement's index in `placements`, to which it is added if it is new."""
+        index = self._indices.setdefault(placement, len(self.placements))
+        if index == len(self.placements):
+            self.placements.append(placement)
+        return index
+
+
+def _parts(ranges: Range, columns: slice, buffer_starts: np.ndarray) -> list[list[Part]]:
+    """Return these columns of the ranges as parts of buffers, indexed [step][row]. Every empty part starts at 0."""
+    lengths = ranges.length[:, columns]
+    starts = np.where(lengths > 0, ranges.lo[:, columns] - buffer_starts, 0)
+    return [list(zip(*step, strict=True)) for step in zip(starts.T.tolist(), lengths.T.tolist(), strict=True)]

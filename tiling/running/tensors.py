@@ -11,10 +11,15 @@ from ..graph.weight import Setting, Weight
 
 
 class Tensors:
-    """A `Lookup`. Stored tensors are asked for anew in each call, because ComfyUI may move them between calls."""
+    """The `Lookup` of one call, which remembers the weights that it has made or that may stay on the device.
+
+    Stored tensors are asked for anew in each call, because ComfyUI may move them between calls.
+    """
 
     def __init__(self, stored: Callable[[str], Tensor], settings: Mapping[str, Any], machine: Machine) -> None:
-        self._stored, self._settings, self._machine = stored, settings, machine
+        self._stored = stored
+        self._settings = settings
+        self._machine = machine
         self._known: dict[str, Tensor] = {}
 
     def __call__(self, weight: Weight, /) -> Tensor:
@@ -28,10 +33,11 @@ class Tensors:
         return tensor
 
     def give(self, weight: Weight, tensor: Tensor) -> None:
-        """For what belongs to one batch item. It stays where it is."""
+        """Bind a weight to a tensor that belongs to one batch item. The tensor keeps its device and dtype."""
         self._known[weight.name] = tensor
 
     def _argument(self, argument: Any) -> Any:
+        """Return what an argument of a weight's `make` stands for: a setting's value, a tensor, or itself."""
         if isinstance(argument, Setting):
             return self._settings[argument.name]
         if not isinstance(argument, Weight):
@@ -39,6 +45,5 @@ class Tensors:
         if self._machine.weights_resident or self._machine.device.type == "meta":
             return self(argument)
         # A large weight that ComfyUI left behind is used where it lies.
-        return (self(argument) if argument.make else self._stored(argument.name)).to(
-            torch.device("cpu"), self._machine.dtype
-        )
+        tensor = self(argument) if argument.make else self._stored(argument.name)
+        return tensor.to(torch.device("cpu"), self._machine.dtype)

@@ -17,12 +17,12 @@ from .steps import Step, Steps
 from .views import Buffers, TileViews, Unbuffered
 
 Fill = Callable[[Tensor, Box], None]  # fills a tensor with the segment's input in a box
-Write = Callable[[Tensor, Box], None]  # takes its output
+Write = Callable[[Tensor, Box], None]  # takes a block of the segment's output, with its box
 Tails = dict[tuple[int, ...], dict[int, Tensor]]  # by a loop's depth and the steps of those inside it, then by value
 
 
 class SegmentRun:
-    """Batch items share it, each with its own tails."""
+    """Runs the tiles of one segment, and owns its buffers. Batch items share it, each with its own tails."""
 
     def __init__(
         self,
@@ -33,110 +33,123 @@ class SegmentRun:
         prepared: Mapping[int, Any],
         copier: Copier,
     ) -> None:
-        self.plan, self.segment, self.lookup, self.prepared, self.copier = plan, segment, lookup, prepared, copier
-        self.lanes = [Steps(axis, tile, segment.values) for axis, tile in zip(axes, segment.tile, strict=True)]
-        self.values = range(segment.values.start - 1, segment.values.stop)
-        self.tiles = math.prod(len(lanes.busy) for lanes in self.lanes)
+        self.plan = plan
+        self.segment = segment
+        self.lookup = lookup
+        self.prepared = prepared
+        self.copier = copier
+        self.axis_steps = [Steps(axis, tile, segment.values) for axis, tile in zip(axes, segment.tile, strict=True)]
+        self.values = range(segment.values.start - 1, segment.values.stop)  # its input, and those that it makes
+        self.tile_count = math.prod(len(steps.busy) for steps in self.axis_steps)
         wiring = plan.wiring
-        self._dying = [[], *map(wiring.dying, segment.values)]
+        self._freed_after = [[], *map(wiring.dying, segment.values)]  # an entry for each of `values`
         self._overwriting = set(filter(wiring.overwrites, segment.values))
-        self._written_early = {value + 1 for value in wiring.joined}
+        self._joined_norms = {value + 1 for value in wiring.joined}  # the sum before each one writes it
         self._buffers: Buffers | None = None
-        self._known: list[dict[tuple[int, int, int], TileViews]] = [{} for _ in self.values]
+        # Each value's views are cached by the indices of its placements along time, height and width.
+        self._view_caches: list[dict[tuple[int, int, int], TileViews]] = [{} for _ in self.values]
 
     def release(self) -> None:
+        """Free the buffers and all views of them. The next tile allocates them again."""
         self._buffers = None
-        for known in self._known:
-            known.clear()
+        for cache in self._view_caches:
+            cache.clear()
 
     def run(self, time_steps: range, tails: Tails, read: Fill, write: Write) -> Iterator[None]:
-        """Yields after each tile."""
-        busy, order = self.lanes[0].busy, self.segment.order
-        ranges = [
-            range(max(busy.start, time_steps.start), min(busy.stop, time_steps.stop)),
-            *(a.busy for a in self.lanes[1:]),
-        ]
-        places = [order.index(axis) for axis in range(3)]
+        """Run all the tiles of these time steps in the segment's loop order, and yield after each tile."""
+        time, height, width = (steps.busy for steps in self.axis_steps)
+        ranges = [range(max(time.start, time_steps.start), min(time.stop, time_steps.stop)), height, width]
+        order = self.segment.order
+        depths = [order.index(axis) for axis in range(3)]  # of each axis's loop
         for outer in ranges[order[0]]:  # `product` would list all of a long clip's steps first
             for inner in itertools.product(ranges[order[1]], ranges[order[2]]):
-                ordered = outer, *inner
-                shelves = [tails.setdefault((depth, *ordered[depth + 1 :]), {}) for depth in range(3)]
-                self._tile(
-                    [lanes[ordered[place]] for lanes, place in zip(self.lanes, places, strict=True)],
-                    shelves,
-                    read,
-                    write,
-                )
+                position = outer, *inner
+                tile_tails = [tails.setdefault((depth, *position[depth + 1 :]), {}) for depth in range(3)]
+                tile_steps = [steps[position[depth]] for steps, depth in zip(self.axis_steps, depths, strict=True)]
+                self._run_tile(tile_steps, tile_tails, read, write)
                 yield
 
-    def _work_out(self, value: int, key: tuple[int, int, int]) -> TileViews:
+    def _make_views(self, value: int, placement_indices: tuple[int, int, int]) -> TileViews:
+        """Return a value's views for these placements. The buffers are allocated first if there are none."""
         plan = self.plan
         if self._buffers is None:
-            lengths = [lanes.buffer_lengths for lanes in self.lanes]
+            lengths = [steps.buffer_lengths for steps in self.axis_steps]
             self._buffers = Buffers(plan.wiring, self.values[:-1], lengths, plan.device, plan.dtype)
-        if value in self._written_early:
+        if value in self._joined_norms:
             return TileViews([], [], None, None, None, [], [])
-        return self._buffers.moves(
-            value, [lanes.lanes[n] for lanes, n in zip(self.lanes, key, strict=True)], self.segment.order
-        )
+        placements = [steps.placements[index] for steps, index in zip(self.axis_steps, placement_indices, strict=True)]
+        return self._buffers.moves(value, placements, self.segment.order)
 
-    def _tile(self, steps: Sequence[Step], shelves: list[dict[int, Tensor]], read: Fill, write: Write) -> None:
-        (t, h, w), unbuffered, parked = steps, dict[int, Tensor](), self.segment.parked_axes
-        keys, boxes = zip(t.lanes, h.lanes, w.lanes, strict=True), zip(t.blocks, h.blocks, w.blocks, strict=True)
-        for value, key, box, known, dying in zip(self.values, keys, boxes, self._known, self._dying, strict=True):
-            if 0 not in key:
-                moves = known.get(key) or known.setdefault(key, self._work_out(value, key))
-                for depth, view in moves.arriving:
-                    if depth < parked:
-                        self.copier.upload(view, shelves[depth][value])
+    def _run_tile(self, steps: Sequence[Step], tails: list[dict[int, Tensor]], read: Fill, write: Write) -> None:
+        """Take one tile through all the segment's layers. `steps` is by axis, and `tails` is [loop depth][value]."""
+        time, height, width = steps
+        keys = zip(time.placement_indices, height.placement_indices, width.placement_indices, strict=True)
+        boxes = zip(time.blocks, height.blocks, width.blocks, strict=True)
+        parked_axes = self.segment.parked_axes
+        unbuffered: dict[int, Tensor] = {}
+        for value, key, box, cache, freed in zip(
+            self.values, keys, boxes, self._view_caches, self._freed_after, strict=True
+        ):
+            if 0 not in key:  # placement 0 along any axis means that there is nothing to do
+                views = cache.get(key)
+                if views is None:
+                    views = self._make_views(value, key)
+                    cache[key] = views
+                for depth, view in views.tails_to_load:
+                    if depth < parked_axes:
+                        self.copier.upload(view, tails[depth][value])
                     else:
-                        view.copy_(shelves[depth][value])
-                if moves.windows is not None or moves.joined:
-                    self._compute(value, box, moves, unbuffered, read)
-                for depth, view in moves.leaving:
-                    self._keep(shelves[depth], value, view, depth < parked)
-                for depth in moves.ended:
-                    del shelves[depth][value]
-            for source in dying:
+                        view.copy_(tails[depth][value])
+                if views.windows is not None or views.joined:
+                    self._compute(value, box, views, unbuffered, read)
+                for depth, view in views.tails_to_save:
+                    self._save_tail(tails[depth], value, view, parked=depth < parked_axes)
+                for depth in views.tails_to_drop:
+                    del tails[depth][value]
+            for source in freed:
                 unbuffered.pop(source, None)
-        if value in unbuffered:
+        if value in unbuffered:  # the loop has ended on the segment's output, and on its box
             write(unbuffered.pop(value), box)
 
-    def _compute(self, value: int, box: Box, moves: TileViews, unbuffered: dict[int, Tensor], read: Fill) -> None:
-        plan, into = self.plan, moves.into
+    def _compute(self, value: int, box: Box, views: TileViews, unbuffered: dict[int, Tensor], read: Fill) -> None:
+        """Make one block of a value, in its buffer or as a new entry of `unbuffered`. The segment's input is read."""
+        plan = self.plan
+        into = views.into
         if value == self.values.start:
             if into is None:
-                into = unbuffered[value] = torch.empty(
-                    *size_of(box), plan.graph.channels[value], device=plan.device, dtype=plan.dtype
-                )
+                into = torch.empty(*size_of(box), plan.graph.channels[value], device=plan.device, dtype=plan.dtype)
+                unbuffered[value] = into
             read(into, box)
             return
-        for fill in moves.padding:
+        for fill in views.padding:
             fill()
-        windows = [
-            (unbuffered[window.value][window.part] if window.part else unbuffered[window.value])
-            if type(window) is Unbuffered
-            else window
-            for window in moves.windows or ()
-        ]
+        windows: list[Any] = []
+        for window in views.windows or ():
+            if type(window) is not Unbuffered:
+                windows.append(window)
+            elif window.part is None:
+                windows.append(unbuffered[window.value])
+            else:
+                windows.append(unbuffered[window.value][window.part])
         kernel: Any = plan.kernels[value]
-        if moves.joined:
-            buffer, block, normed, window = moves.joined
-            kernel.run_joined(
-                self.lookup, self.prepared[value], buffer, block, plan.graph.ops[value + 1], normed, window, *windows
-            )
+        prepared = self.prepared[value]
+        if views.joined:
+            buffer, block, norm_into, norm_window = views.joined
+            norm = plan.graph.ops[value + 1]
+            kernel.run_joined(self.lookup, prepared, buffer, block, norm, norm_into, norm_window, *windows)
         elif into is not None:
-            kernel.run(self.lookup, self.prepared[value], box, into, *windows)
+            kernel.run(self.lookup, prepared, box, into, *windows)
         else:
             target = windows[0] if value in self._overwriting else None
-            unbuffered[value] = kernel.run(self.lookup, self.prepared[value], box, target, *windows)
+            unbuffered[value] = kernel.run(self.lookup, prepared, box, target, *windows)
 
-    def _keep(self, shelf: dict[int, Tensor], value: int, view: Tensor, parked: bool) -> None:
-        if value in shelf and shelf[value].shape != view.shape:
-            del shelf[value]
-        if value not in shelf:
-            shelf[value] = torch.empty(view.shape, dtype=view.dtype, device="cpu" if parked else view.device)
+    def _save_tail(self, tails: dict[int, Tensor], value: int, view: Tensor, parked: bool) -> None:
+        """Copy `view` to `tails[value]`, in host memory if it is parked. A tensor of the same shape is used again."""
+        if value in tails and tails[value].shape != view.shape:
+            del tails[value]  # it is freed before its replacement is allocated
+        if value not in tails:
+            tails[value] = torch.empty(view.shape, dtype=view.dtype, device="cpu" if parked else view.device)
         if parked:
-            self.copier.download(shelf[value], view)
+            self.copier.download(tails[value], view)
         else:
-            shelf[value].copy_(view)
+            tails[value].copy_(view)

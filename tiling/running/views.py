@@ -13,14 +13,17 @@ from .steps import Part, Placement
 
 
 class Unbuffered(NamedTuple):
-    """A window that is a unbuffered value, or a part of one."""
+    """A window that is an unbuffered value, or a part of one."""
 
     value: int
-    part: Box | None
+    part: Box | None  # None for the whole block
 
 
 class Joined(NamedTuple):
-    """For a sum that also writes the norm after it. Boxes are within `buffer`, and None where empty."""
+    """The arguments of a sum that also writes the norm after it.
+
+    The sum goes to `buffer[block]`, and the norm of `buffer[window]` goes to `into`. What is empty is None.
+    """
 
     buffer: Tensor
     block: Box | None
@@ -29,107 +32,136 @@ class Joined(NamedTuple):
 
 
 class TileViews(NamedTuple):
-    """In this order. A tail is named by the depth of its axis's loop."""
+    """The views with which one value is made in one tile, in the order of their use.
 
-    arriving: list[tuple[int, Tensor]]  # where each tail goes
-    padding: list[Callable[[], object]]
+    A tail is named by the depth of its axis's loop.
+    """
+
+    tails_to_load: list[tuple[int, Tensor]]  # where each tail from an earlier tile goes
+    padding: list[Callable[[], object]]  # the calls that fill the windows' padding
     windows: list[Tensor | Unbuffered] | None  # None if the value gets no block in this tile
-    into: Tensor | None  # None if it is unbuffered
+    into: Tensor | None  # None if the value is unbuffered
     joined: Joined | None
-    leaving: list[tuple[int, Tensor]]  # what becomes each tail
-    ended: list[int]  # the tails that are not renewed
+    tails_to_save: list[tuple[int, Tensor]]  # what becomes each tail for a later tile
+    tails_to_drop: list[int]  # the tails that are loaded and not renewed
 
 
 class Buffers:
-    """The slots of one segment."""
+    """The memory of one segment's buffers: a flat tensor for each slot, as large as the largest value in it."""
 
     def __init__(
         self, wiring: Wiring, values: range, lengths: Sequence[list[int]], device: torch.device, dtype: torch.dtype
     ) -> None:
-        """`values` are those that the segment reads."""
-        self.wiring, self.values, sizes = wiring, values, dict[int, int]()
+        """Allocate the slots of `values`, which are those that the segment reads. `lengths` is [axis][value]."""
+        self.wiring = wiring
+        self.values = values
+        slot_elements: dict[int, int] = {}
         for value in wiring.buffered.intersection(values):
             elements = lengths[0][value] * lengths[1][value] * lengths[2][value] * wiring.graph.channels[value]
-            sizes[wiring.slots[value]] = max(sizes.get(wiring.slots[value], 0), elements)
-        self.slots = {slot: torch.empty(elements, device=device, dtype=dtype) for slot, elements in sizes.items()}
+            slot = wiring.slots[value]
+            slot_elements[slot] = max(slot_elements.get(slot, 0), elements)
+        self.slots = {
+            slot: torch.empty(elements, device=device, dtype=dtype) for slot, elements in slot_elements.items()
+        }
 
     def _view(self, value: int, lengths: Sequence[int], parts: Sequence[Part]) -> Tensor:
-        (t, frames), (y, height), (x, width), channels = *parts, self.wiring.graph.channels[value]
-        row = lengths[2] * channels
-        frame = lengths[1] * row
+        """Return a [T, H, W, C] view of these parts of a value's buffer, which has these lengths in this tile."""
+        (t, frames), (y, height), (x, width) = parts
+        channels = self.wiring.graph.channels[value]
+        row_stride = lengths[2] * channels
+        frame_stride = lengths[1] * row_stride
+        offset = t * frame_stride + y * row_stride + x * channels
         slot = self.slots[self.wiring.slots[value]]
-        return slot.as_strided(
-            (frames, height, width, channels), (frame, row, channels, 1), t * frame + y * row + x * channels
-        )
+        return slot.as_strided((frames, height, width, channels), (frame_stride, row_stride, channels, 1), offset)
 
-    def moves(self, value: int, lanes: Sequence[Placement], order: Size) -> TileViews:
-        lengths, blocks = [lane.length for lane in lanes], [lane.block for lane in lanes]
-        active = all(length for _, length in blocks)
+    def moves(self, value: int, placements: Sequence[Placement], order: Size) -> TileViews:
+        """Return a value's views for a tile, given its placement along each axis and the order of the loops."""
+        lengths = [placement.length for placement in placements]
+        blocks = [placement.block for placement in placements]
+        has_block = all(map(_has_cells, blocks))
         padding: list[Callable[[], object]] = []
-        windows = (
-            [self._window(value, place, lanes, padding) for place in range(len(lanes[0].inputs))] if active else None
-        )
+        windows = None
+        if has_block:
+            windows = [self._window(value, index, placements, padding) for index in range(len(placements[0].inputs))]
         if value not in self.wiring.buffered or value not in self.values:
             return TileViews([], padding, windows, None, None, [], [])
 
-        # One axis after another, so that each axis's tails bring the corners of those before it.
-        arriving, leaving, ended, parts = [], [], [], list(blocks)
+        # The axes are taken one after another, so that each axis's tails bring the corners of those before it.
+        tails_to_load: list[tuple[int, Tensor]] = []
+        tails_to_save: list[tuple[int, Tensor]] = []
+        tails_to_drop: list[int] = []
+        parts = list(blocks)
         for depth, axis in enumerate(order):
-            lane = lanes[axis]
-            if parts[axis - 1][1] and parts[axis - 2][1]:
-                if lane.tail[1]:
-                    parts[axis] = lane.tail
-                    arriving.append((depth, self._view(value, lengths, parts)))
-                if lane.keep[1]:
-                    parts[axis] = lane.keep
-                    leaving.append((depth, self._view(value, lengths, parts)))
-                elif lane.tail[1]:
-                    ended.append(depth)
-            parts[axis] = lane.read
-        into = self._view(value, lengths, blocks) if active else None
-        joined = self._joined(value, lanes, active) if value in self.wiring.joined else None
-        return TileViews(arriving, padding, windows, into, joined, leaving, ended)
+            placement = placements[axis]
+            if _has_cells(parts[axis - 1]) and _has_cells(parts[axis - 2]):  # these are the other two axes
+                if _has_cells(placement.tail):
+                    parts[axis] = placement.tail
+                    tails_to_load.append((depth, self._view(value, lengths, parts)))
+                if _has_cells(placement.next_tail):
+                    parts[axis] = placement.next_tail
+                    tails_to_save.append((depth, self._view(value, lengths, parts)))
+                elif _has_cells(placement.tail):
+                    tails_to_drop.append(depth)
+            parts[axis] = placement.read
+        into = self._view(value, lengths, blocks) if has_block else None
+        joined = self._joined(value, placements, has_block) if value in self.wiring.joined else None
+        return TileViews(tails_to_load, padding, windows, into, joined, tails_to_save, tails_to_drop)
 
     def _window(
-        self, value: int, place: int, lanes: Sequence[Placement], padding: list[Callable[[], object]]
+        self, value: int, input_index: int, placements: Sequence[Placement], padding: list[Callable[[], object]]
     ) -> Tensor | Unbuffered:
-        edge = self.wiring.graph.edges[self.wiring.graph.inputs[value][place]]
-        lengths, windows, insides = zip(*(lane.inputs[place] for lane in lanes), strict=True)
+        """Return the window on one of a layer's inputs, and append the calls that pad it to `padding`."""
+        graph = self.wiring.graph
+        edge = graph.edges[graph.inputs[value][input_index]]
+        lengths, windows, insides = zip(*(placement.inputs[input_index] for placement in placements), strict=True)
         if edge.source not in self.wiring.buffered:
-            everything = all(window == (0, length) for window, length in zip(windows, lengths, strict=True))
-            return Unbuffered(edge.source, None if everything else _box(windows))
+            is_whole_block = all(window == (0, length) for window, length in zip(windows, lengths, strict=True))
+            return Unbuffered(edge.source, None if is_whole_block else _box(windows))
         window = self._view(edge.source, lengths, windows)
-        for axis, ((start, length), (first, inside)) in enumerate(zip(windows, insides, strict=True)):
-            if inside < length:
-                padding += _padding(window, axis, first - start, first - start + inside, edge.spans[axis].mode)
+        for axis, ((start, length), (inside_start, inside_length)) in enumerate(zip(windows, insides, strict=True)):
+            if inside_length < length:
+                lo = inside_start - start
+                padding += _padding_calls(window, axis, lo, lo + inside_length, edge.spans[axis].mode)
         return window
 
-    def _joined(self, value: int, lanes: Sequence[Placement], active: bool) -> Joined:
-        lengths, norms = [lane.length for lane in lanes], [lane.joined for lane in lanes if lane.joined]
+    def _joined(self, value: int, placements: Sequence[Placement], has_block: bool) -> Joined:
+        """Return the views with which the sum `value` also writes the norm after it."""
+        lengths = [placement.length for placement in placements]
         buffer = self._view(value, lengths, [(0, length) for length in lengths])
-        block = _box([lane.block for lane in lanes]) if active else None
-        if not all(lane.inputs for lane in norms):
+        block = _box([placement.block for placement in placements]) if has_block else None
+        norms = [placement.joined for placement in placements if placement.joined]
+        if not all(norm.inputs for norm in norms):  # the norm gets no block in this tile
             return Joined(buffer, block, None, None)
-        into = self._view(value + 1, [lane.length for lane in norms], [lane.block for lane in norms])
-        return Joined(buffer, block, into, _box([lane.inputs[0].window for lane in norms]))
+        into = self._view(value + 1, [norm.length for norm in norms], [norm.block for norm in norms])
+        return Joined(buffer, block, into, _box([norm.inputs[0].window for norm in norms]))
+
+
+def _has_cells(part: Part) -> bool:
+    _, length = part
+    return length > 0
 
 
 def _box(parts: Sequence[Part]) -> Box:
+    """Turn a start and a length for each axis into slices."""
     t, y, x = (slice(start, start + length) for start, length in parts)
     return t, y, x
 
 
-def _padding(window: Tensor, axis: int, lo: int, hi: int, mode: str) -> list[Callable[[], object]]:
-    """The calls that fill all rows outside [lo, hi). F.pad is avoided: it corrupts large clips on MPS."""
-    after = window.shape[axis] - hi
-    if mode == "zeros" and lo == after == 1:
-        return [window[(slice(None),) * axis + (slice(0, None, hi),)].zero_]
+def _padding_calls(window: Tensor, axis: int, lo: int, hi: int, mode: str) -> list[Callable[[], object]]:
+    """Return the calls that fill all the window's rows outside [lo, hi) along an axis.
+
+    F.pad is avoided, because it corrupts large clips on MPS.
+    """
+    rows_after = window.shape[axis] - hi
+    if mode == "zeros" and lo == rows_after == 1:  # one strided view holds both rows, which saves a launch
+        first_and_last_row = (slice(None),) * axis + (slice(0, None, hi),)
+        return [window[first_and_last_row].zero_]
     inward = 1 if mode == "reflect" else 0  # reflected padding is one cell wide in every network here
-    sides = [
-        (window.narrow(axis, start, count), row)
-        for start, count, row in ((0, lo, lo + inward), (hi, after, hi - 1 - inward))
-        if count
-    ]
+    sides: list[tuple[Tensor, int]] = []  # the rows to fill, and the row that they copy
+    if lo:
+        sides.append((window.narrow(axis, 0, lo), lo + inward))
+    if rows_after:
+        sides.append((window.narrow(axis, hi, rows_after), hi - 1 - inward))
     if mode == "zeros":
         return [rows.zero_ for rows, _ in sides]
-    return [functools.partial(rows.copy_, window.narrow(axis, row, 1)) for rows, row in sides]
+    return [functools.partial(rows.copy_, window.narrow(axis, source_row, 1)) for rows, source_row in sides]
