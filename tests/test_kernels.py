@@ -44,11 +44,9 @@ def machine_for(device, dtype, **fields):
 
 
 def results(op, stored, machine, window, size):
-    """Of every kernel on offer, unbuffered and into a part of a buffer. Each is also fitted to a larger box."""
+    """Of every kernel on offer, unbuffered and into a part of a buffer."""
     lookup, window = Tensors(stored.__getitem__, {}, machine), window.to(machine.device, machine.dtype)
-    offered = {kernel for scratch in SCRATCH_BYTES for kernel in offers(op, machine, scratch)}
-    larger = size[0] + 1, size[1] + 5, size[2] + 3
-    for kernel in {kernel.fitted(largest, machine) for kernel in offered for largest in (size, larger)}:
+    for kernel in {kernel for scratch in SCRATCH_BYTES for kernel in offers(op, machine, scratch)}:
         if getattr(kernel, "cells", 99) * getattr(kernel, "outputs", 99) > 16:  # the leanest are only slow
             prepared, buffer = kernel.prepare(lookup, machine), window.new_zeros(*(n + 2 for n in size), op.channels)
             unbuffered = kernel.run(lookup, prepared, whole(size), None, window)
@@ -90,8 +88,7 @@ def test_convolutions(monkeypatch, device, dtype):
         expected = convolved(window, filters, bias and stored[bias.name], stride)[..., :outputs]
         names |= assert_all_give(expected, Conv(outputs, 16, weight, bias, spans, True), stored, machine, window)
     if device == "cpu" and machine.onednn:
-        assert names >= {"library", "patches", "Winograd", "oneDNN Winograd", "packed Winograd"}
-        assert ("swapped patches" in names) == (dtype == torch.float32)
+        assert names >= {"library", "patches", "Winograd", "oneDNN Winograd"}
     assert ("time Winograd" in names) == (dtype.itemsize < 4)
 
 
@@ -179,7 +176,7 @@ def test_no_kernel_allocates_more_than_it_declares(family, dtype):
                     seen.add(variety)
                     size = [rng.randint(1, min(length, 9)) for length in graph.sizes[value]]
                     depths = [graph.channels[source] for source in graph.sources(value)]
-                    assert_within_declared(kernel.fitted(size, machine), machine, lookup, size, depths, buffered, dense)
+                    assert_within_declared(kernel, machine, lookup, size, depths, buffered, dense)
 
 
 def assert_within_declared(kernel, machine, lookup, size, depths, buffered, dense):

@@ -11,8 +11,8 @@ from .library_conv import LibraryConv
 from .linear import ChunkedLinear, ChunkedMLP
 from .neighbourhood import BoxAttention, KitchenAttention
 from .norm import FusedNorm, TorchNorm, WideNorm
-from .onednn_winograd import GroupedWinograd, PackedWinograd
-from .patch_conv import PatchConv, SwappedPatchConv, WidePatchConv
+from .onednn_winograd import GroupedWinograd
+from .patch_conv import PatchConv, WidePatchConv
 from .time_winograd import TimeWinograd
 from .triton_fused import TritonAdd, TritonNorm
 from .winograd import Winograd
@@ -22,10 +22,8 @@ KERNELS: tuple[type[Kernel[Any]], ...] = (
     LibraryConv,
     PatchConv,
     WidePatchConv,
-    SwappedPatchConv,
     Winograd,
     GroupedWinograd,
-    PackedWinograd,
     TimeWinograd,
     TorchNorm,
     WideNorm,

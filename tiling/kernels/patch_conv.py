@@ -19,11 +19,9 @@ from ..graph.ops.base import Figure, Op
 from ..graph.ops.conv import Conv
 from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
-from .base import Cost, Work, chunk_size, chunks, rounded_up
-from .conv import ConvKernel, FilterGroup
-from .library_conv import LibraryConv, convolve, padded_flops
-
-_MIN_SWAPPED = 128  # output channels
+from .base import Cost, Work, chunk_size, chunks
+from .conv import ConvKernel
+from .library_conv import padded_flops
 
 
 def matmul_rate(machine: Machine, dtype: torch.dtype) -> Rate:
@@ -91,9 +89,6 @@ class PatchConv(ConvKernel):
         )
         return self.with_groups(cost, pieces, machine)
 
-    def _multiply(self, rows: Tensor, group: FilterGroup) -> Tensor:
-        return functional.linear(rows, group.form, group.bias)
-
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
         op, (window,), size = self.op, windows, size_of(box)
         strides = window.stride()
@@ -102,13 +97,13 @@ class PatchConv(ConvKernel):
         alone = math.prod(size) <= self.cells and self.outputs == op.channels
         if into is None and alone and self.dtype == window.dtype:
             (group,) = self.groups(lookup, prepared)
-            return self._multiply(patches.reshape(-1, op.depth), group).contiguous().view(*size, -1)
+            return functional.linear(patches.reshape(-1, op.depth), group.form, group.bias).view(*size, -1)
         into = self.target(box, into, window)
         for part in chunks(size, chunk_size(size, self.cells)):
             rows = patches[part].to(self.dtype, memory_format=torch.contiguous_format).reshape(-1, op.depth)
             for group in self.groups(lookup, prepared):
                 target = into[(*part, group.outputs)]
-                target.copy_(self._multiply(rows, group).view(target.shape))
+                target.copy_(functional.linear(rows, group.form, group.bias).view(target.shape))
                 del group
             del rows
         return into
@@ -124,35 +119,3 @@ class WidePatchConv(PatchConv):
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator[PatchConv]:
         if isinstance(op, Conv) and machine.itemsize < 4 and (machine.is_cpu or not machine.native):
             yield from cls._sized(op, machine, torch.float32, scratch_bytes)
-
-
-@dataclass(frozen=True)
-class SwappedPatchConv(PatchConv):
-    """oneDNN repacks its filters at every call, so where there are more filters than cells, the filters are given to
-    it as the picture, and the patches as the filters."""
-
-    name, optional = "swapped patches", True
-
-    @classmethod
-    def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator[PatchConv]:
-        if isinstance(op, Conv) and machine.onednn and machine.itemsize == 4 and op.channels >= _MIN_SWAPPED:
-            yield from cls._sized(op, machine, machine.dtype, scratch_bytes / 2)
-
-    def rate(self, machine: Machine) -> Rate | None:
-        library = LibraryConv(self.op, self.dtype).rate(machine)
-        return library and library._replace(weight_bytes_per_second=machine.memory_bytes_per_second / 3)
-
-    def cost(self, work: Work, machine: Machine) -> Cost:
-        cost, depth_bytes = super().cost(work, machine), rounded_up(self.op.depth, 16) * 4
-        cells = np.minimum(work.box_cells, self.cells)
-        packed_bytes = (cells + 63) * depth_bytes + machine.threads * MIB
-        return cost._replace(
-            scratch_bytes=cost.scratch_bytes + packed_bytes + cells * self.outputs * 4,
-            traffic_bytes=cost.traffic_bytes + work.cells * (self.group_count * 16 * depth_bytes),
-            shapes=work.shapes,
-        )
-
-    def _multiply(self, rows: Tensor, group: FilterGroup) -> Tensor:
-        as_filters = rows.view(-1, 1, 1, self.op.depth).movedim(3, 1)
-        product = convolve(group.form[None, None], as_filters, None, (1, 1, 1))[0, 0].T
-        return product if group.bias is None else product.add_(group.bias)

@@ -106,7 +106,7 @@ def _trials(machine: Machine, sizes: _Sizes, pool: torch.Tensor) -> dict[str, li
                 nominal, kept = kernel.nominal_rate(machine), getattr(kernel, "kept", True)
                 emulated = not machine.native and getattr(kernel, "dtype", None) == machine.dtype
                 if kept and not emulated and (nominal is None or nominal.work_per_second < math.inf):
-                    add(kernel.fitted(size, machine), size)
+                    add(kernel, size)
     return {name: group for name, group in trials.items() if len(group) == 3}
 
 

@@ -117,7 +117,7 @@ class Winograd(ConvKernel):
             if rows >= _MIN_ROWS:
                 yield replace(kernel, rows=rows)
 
-    def nominal_rate(self, machine: Machine) -> Rate | None:
+    def nominal_rate(self, machine: Machine) -> Rate:
         return Rate(5.2e11 / self.dtype.itemsize, 1e10, 6e-4)
 
     @property
@@ -184,15 +184,10 @@ class Winograd(ConvKernel):
         step = int(self._step(size[0]))
         return step, *fewest_chunks(size, self.rows // (step + self._halo))
 
-    def _multiplied(self, frames: int, patches: int) -> tuple[int, int]:
-        """The frames and patches that are multiplied for a chunk that has so many."""
-        return frames, patches
-
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
         (window,), halo, margin = windows, self._halo, self._side - PATCH
         into, (step, down, across) = self.target(box, into, window), self._chunk(size_of(box))
-        frames, patches = self._multiplied(step, down * across)
-        matrices, rows = _matrices(margin + 1), (frames + halo) * patches
+        matrices, rows = _matrices(margin + 1), (step + halo) * down * across
         sums = [_Sums.of(matrix, rows, self.dtype) for matrix in (*matrices.inputs, *matrices.outputs)]
         for t, y, x in chunks(size_of(box), (step, down * PATCH, across * PATCH)):
             source = window[t.start : t.stop + halo, y.start : y.stop + margin, x.start : x.stop + margin]
@@ -210,11 +205,9 @@ class Winograd(ConvKernel):
         tall, wide = rounded_up(height - margin, PATCH) + margin, rounded_up(width - margin, PATCH) + margin
         cells = source.new_empty(frames, tall, wide, channels, dtype=self.dtype)
         (cells if (tall, wide) == (height, width) else cells.zero_())[:, :height, :width] = source
-        numbers = np.arange(frames * tall * wide).reshape(frames, tall, wide)
-        real = numbers[:, : tall - margin : PATCH, : wide - margin : PATCH].reshape(frames, -1)
-        step, patches = self._multiplied(frames - self._halo, real.shape[1])
-        corners, within = np.zeros((step + self._halo, patches), dtype=np.int32), down.rows[0].numpy()
-        corners[:frames, : real.shape[1]] = real
+        numbers = np.arange(frames * tall * wide, dtype=np.int32).reshape(frames, tall, wide)
+        corners = numbers[:, : tall - margin : PATCH, : wide - margin : PATCH].reshape(frames, -1)
+        within = down.rows[0].numpy()
         rows = torch.from_numpy(corners.reshape(-1, 1) + (within // side * wide + within % side))
         columns = down.over(cells.view(-1, channels), len(rows), rows)
         del cells
