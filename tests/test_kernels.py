@@ -1,4 +1,4 @@
-"""Each kernel against torch's own operation, and the memory that it declares against the allocator's peak."""
+"""Each kernel gives what torch's own operation gives, and allocates no more memory than it declares."""
 
 import random
 from dataclasses import replace
@@ -31,11 +31,15 @@ def noise(*shape):
 
 
 class Stored(dict):
-    """Weights whose values every dtype holds exactly."""
+    """Weights by name, whose values every dtype holds exactly."""
 
     def add(self, *shape):
-        values = (noise(len(self) + 1, *shape)[-1] * (torch.Size(shape[1:]).numel() ** -0.5)).bfloat16().double()
-        self[name := str(len(self))] = channels_last(values) if len(shape) > 3 else values
+        """Store a random tensor of this shape under the next number, and return its `Weight`."""
+        name = str(len(self))
+        fan_in = torch.Size(shape[1:]).numel()
+        values = noise(len(self) + 1, *shape)[-1] * fan_in**-0.5  # the extra axis gives each weight its own seed
+        values = values.bfloat16().double()
+        self[name] = channels_last(values) if len(shape) > 3 else values
         return Weight(name, shape)
 
 
@@ -44,21 +48,25 @@ def machine_for(device, dtype, **fields):
 
 
 def results(op, stored, machine, window, size):
-    """Of every kernel on offer, unbuffered and into a part of a buffer."""
-    lookup, window = Tensors(stored.__getitem__, {}, machine), window.to(machine.device, machine.dtype)
+    """Yield each kernel on offer with its result, twice: in a new tensor, and written into a part of a buffer."""
+    lookup = Tensors(stored.__getitem__, {}, machine)
+    window = window.to(machine.device, machine.dtype)
     for kernel in {kernel for scratch in SCRATCH_BYTES for kernel in offers(op, machine, scratch)}:
-        if getattr(kernel, "cells", 99) * getattr(kernel, "outputs", 99) > 16:  # the leanest are only slow
-            prepared, buffer = kernel.prepare(lookup, machine), window.new_zeros(*(n + 2 for n in size), op.channels)
-            unbuffered = kernel.run(lookup, prepared, whole(size), None, window)
-            kernel.run(lookup, prepared, whole(size), buffer[2:, 1:-1, 1:-1], window)
-            assert unbuffered.is_contiguous()
-            yield kernel, unbuffered.cpu().double()
-            yield kernel, buffer[2:, 1:-1, 1:-1].cpu().double()
-            assert not buffer[:2].any() and not buffer[:, :, 0].any() and not buffer[:, -1].any()
+        values_per_chunk = getattr(kernel, "cells", 99) * getattr(kernel, "outputs", 99)
+        if values_per_chunk <= 16:  # such small chunks would only make the test slow
+            continue
+        prepared = kernel.prepare(lookup, machine)
+        buffer = window.new_zeros(*(length + 2 for length in size), op.channels)
+        unbuffered = kernel.run(lookup, prepared, whole(size), None, window)
+        kernel.run(lookup, prepared, whole(size), buffer[2:, 1:-1, 1:-1], window)
+        assert unbuffered.is_contiguous()
+        yield kernel, unbuffered.cpu().double()
+        yield kernel, buffer[2:, 1:-1, 1:-1].cpu().double()
+        assert not buffer[:2].any() and not buffer[:, :, 0].any() and not buffer[:, -1].any()
 
 
 def assert_all_give(expected, op, stored, machine, window):
-    """Returns the kernels' names."""
+    """Check that every kernel on offer for `op` gives the expected result, and return the kernels' names."""
     found = list(results(op, stored, machine, window, expected.shape[:3]))
     limit = {8: 1e-11, 4: 1e-4, 2: 0.02}[machine.itemsize] * float(expected.abs().max())
     assert {kernel for kernel, result in found if not distance(result, expected) < limit} == set()
@@ -66,6 +74,7 @@ def assert_all_give(expected, op, stored, machine, window):
 
 
 def convolved(window, weight, bias=None, stride=1):
+    """Return torch's own convolution of a window [T, H, W, in], as [t, h, w, out]."""
     return functional.conv3d(window.movedim(3, 0), weight, bias, stride).movedim(0, 3)
 
 
@@ -73,19 +82,23 @@ def convolved(window, weight, bias=None, stride=1):
 def test_convolutions(monkeypatch, device, dtype):
     if dtype.itemsize < 4:
         with_half_convolutions(monkeypatch)
-    machine, names = machine_for(device, dtype), set()
+    machine = machine_for(device, dtype)
+    names = set()
     for seed in range(10):
-        rng, stored = random.Random(seed), Stored()
-        taps, side = rng.choice((1, 2, 3, 3)), rng.choice((1, 2, 3, 3, 3))
+        rng = random.Random(seed)
+        stored = Stored()
+        taps = rng.choice((1, 2, 3, 3))
+        side = rng.choice((1, 2, 3, 3, 3))
         stride = rng.choice([(1, 1, 1)] * 4 + [(2, 1, 1), (1, 2, 2)])
         size = rng.choice((1, 2, 5, 35 if seed == 3 else 4)), rng.randint(1, 11), rng.randint(1, 13)
         spans = tuple(map(Span, (taps, side, side), stride))
         outputs = 136 if seed % 4 == 1 else 24  # the stored weight has one more, as in LTX's encoder
-        weight = stored.add(outputs + 1, 16, *(taps,) * (taps > 1), side, side)
+        stored_size = (taps, side, side) if taps > 1 else (side, side)
+        weight = stored.add(outputs + 1, 16, *stored_size)
         bias = rng.choice([None, stored.add(outputs + 1)])
         window = noise(*map(Span.window, spans, size), 16).bfloat16().double()
         filters = stored[weight.name].view(-1, 16, taps, side, side)
-        expected = convolved(window, filters, bias and stored[bias.name], stride)[..., :outputs]
+        expected = convolved(window, filters, stored[bias.name] if bias else None, stride)[..., :outputs]
         names |= assert_all_give(expected, Conv(outputs, 16, weight, bias, spans, True), stored, machine, window)
     if device == "cpu" and machine.onednn:
         assert names >= {"library", "patches", "Winograd", "oneDNN Winograd"}
@@ -94,12 +107,15 @@ def test_convolutions(monkeypatch, device, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_folded_upsampling(device, dtype):
-    stored, frames = Stored(), noise(2, 5, 6, 16)
-    weight, bias = stored.add(6, 16, 3, 3), stored.add(6)
+    stored = Stored()
+    frames = noise(2, 5, 6, 16)
+    weight = stored.add(6, 16, 3, 3)
+    bias = stored.add(6)
     folded, spread = fold_upsampling(weight, bias)
     doubled = functional.interpolate(frames.movedim(3, 1), scale_factor=2)
     expected = functional.conv2d(doubled, stored[weight.name], stored[bias.name], padding=1).movedim(1, 3)
-    padded, result = functional.pad(frames, (0, 0, 1, 1, 1, 1)), torch.empty_like(expected).contiguous()
+    padded = functional.pad(frames, (0, 0, 1, 1, 1, 1))
+    result = torch.empty_like(expected).contiguous()
     for _, deep in results(folded, stored, machine_for(device, dtype), padded, (2, 6, 7)):
         spread.write(None, whole((2, 10, 12)), result, deep.contiguous())
         assert distance(result, expected) < (1e-11 if dtype == torch.float64 else 1e-4)
@@ -107,16 +123,19 @@ def test_folded_upsampling(device, dtype):
 
 @pytest.mark.parametrize("time", [Span(3, before=2), Span(3, 1, 1, 1, "replicate"), Span(3, 2, 2, 0, "replicate")])
 def test_one_frame_as_a_2d_convolution(device, time):
-    stored, frame = Stored(), noise(1, 5, 6, 16)
+    stored = Stored()
+    frame = noise(1, 5, 6, 16)
     weight = stored.add(8, 16, 3, 3, 3)
-    window = torch.cat([frame * (time.mode != "zeros")] * time.before + [frame] + [frame] * time.after)
+    padding = torch.zeros_like(frame) if time.mode == "zeros" else frame
+    window = torch.cat([padding] * time.before + [frame] + [frame] * time.after)
     still = Conv(8, 16, weight, None, (time, Span(3), Span(3))).for_one_frame()
     assert still.reach[0] == POINT
     assert_all_give(convolved(window, stored[weight.name]), still, stored, machine_for(device, torch.float64), frame)
 
 
 def test_a_frame_paired_with_the_one_before(device):
-    stored, frames = Stored(), noise(3, 5, 6, 16)
+    stored = Stored()
+    frames = noise(3, 5, 6, 16)
     weight = stored.add(8, 32, 3, 3)
     expected = convolved(torch.cat([frames[1:], frames[:-1]], dim=3), stored[weight.name][:, :, None])
     op = PairedConv(8, 16, weight, None, (Span(2), Span(3), Span(3)))
@@ -126,14 +145,16 @@ def test_a_frame_paired_with_the_one_before(device):
 @pytest.mark.parametrize("vectors", range(3))
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float16], ids=str)
 def test_norms(monkeypatch, device, dtype, vectors):
-    stored, block = Stored(), (noise(3, 7, 9, 24) * 3000).bfloat16().double()  # whose squares overflow float16
-    block[0, 0, 0], block[0, 0, 1] = 0, 2**-10
+    stored = Stored()
+    block = (noise(3, 7, 9, 24) * 3000).bfloat16().double()  # its squares overflow float16
+    block[0, 0, 0] = 0
+    block[0, 0, 1] = 2**-10
     op = NormSiLU(24, 1e-6, *(stored.add(24) for _ in range(vectors)))
     expected = functional.silu(functional.rms_norm(block, [24], stored.get("0"), 1e-6) + stored.get("1", 0))
     fused = hasattr(torch.ops.aten, "_fused_rms_norm")  # before that, torch's own norm overflows
     machine = machine_for(device, dtype, fused_norm=fused, triton=False)
     assert len(assert_all_give(expected, op, stored, machine, block)) == 1 + fused
-    # The calls that a GPU makes, which a CPU can make too, at the cost of copies.
+    # Now try the calls that a GPU makes. A CPU can make them too, at the cost of copies.
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(norm, "_mixes_dtypes_freely", lambda _: True)
     assert assert_all_give(expected, op, stored, replace(machine, fused_norm=False), block) == {"torch norm"}
@@ -141,14 +162,14 @@ def test_norms(monkeypatch, device, dtype, vectors):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_attention(device, dtype):
-    stored, block = Stored(), noise(2, 5, 7, 16).bfloat16().double()
+    stored = Stored()
+    block = noise(2, 5, 7, 16).bfloat16().double()
     op = FrameAttention(
         16, 1e-20, stored.add(16), (stored.add(48, 16), stored.add(48)), (stored.add(16, 16), stored.add(16))
     )
     gain, *qkv, project, project_bias = stored.values()
-    queries, keys, values = functional.linear(functional.rms_norm(block, [16], gain, 1e-20).flatten(1, 2), *qkv).chunk(
-        3, 2
-    )
+    tokens = functional.rms_norm(block, [16], gain, 1e-20).flatten(1, 2)
+    queries, keys, values = functional.linear(tokens, *qkv).chunk(3, 2)
     mixed = (queries @ keys.mT / 4).softmax(2) @ values
     expected = block + functional.linear(mixed, project, project_bias).view_as(block)
     machine = machine_for(device, dtype)
@@ -158,35 +179,40 @@ def test_attention(device, dtype):
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 @pytest.mark.parametrize("family", [*CORE_FAMILIES, "ltx0.9.0"])
 def test_no_kernel_allocates_more_than_it_declares(family, dtype):
-    """For every kind of layer that the families have, with the copies inside torch and its libraries."""
-    rng, vae, seen = random.Random(family), small_vae(family, dtype, divisor=8), set()
+    """This covers every kind of layer that the families have, and counts the copies inside torch and its libraries."""
+    rng = random.Random(family)
+    vae = small_vae(family, dtype, divisor=8)
+    seen = set()
     for kind, frames in ("decode", 1), ("decode", 2), ("encode", 2):
         plan = job_for(vae, kind, (frames, 2, 2)).plan
-        graph, machine, lookup = (
-            plan.graph,
-            plan.machine,
-            Tensors(vae.weights.tensor, vars(vae.conditioning()), plan.machine),
-        )
+        graph = plan.graph
+        machine = plan.machine
+        lookup = Tensors(vae.weights.tensor, vars(vae.conditioning()), machine)
         lookup.give(NOISE, torch.tensor(1))
         for value, op in graph.ops.items():
             for kernel in offers(op, machine, rng.choice([2**17, 2**21, 2**30])):
-                buffered, dense = rng.random() < 0.5, rng.random() < 0.5
+                buffered = rng.random() < 0.5
+                dense = rng.random() < 0.5
                 variety = type(kernel), type(op), op.spans, getattr(kernel, "kept", None), buffered
                 if variety not in seen:
                     seen.add(variety)
                     size = [rng.randint(1, min(length, 9)) for length in graph.sizes[value]]
-                    depths = [graph.channels[source] for source in graph.sources(value)]
-                    assert_within_declared(kernel, machine, lookup, size, depths, buffered, dense)
+                    input_channels = [graph.channels[source] for source in graph.sources(value)]
+                    assert_within_declared(kernel, machine, lookup, size, input_channels, buffered, dense)
 
 
-def assert_within_declared(kernel, machine, lookup, size, depths, buffered, dense):
-    op, box, windows = kernel.op, whole(size), []
-    for spans, depth in zip(op.spans, depths, strict=True):
+def assert_within_declared(kernel, machine, lookup, size, input_channels, buffered, dense):
+    """Check that preparing the kernel, and running it on a box of this size, allocate no more than it declares."""
+    op = kernel.op
+    box = whole(size)
+    windows = []
+    for spans, channels in zip(op.spans, input_channels, strict=True):
         t, h, w = (hi - lo for lo, hi in (span.needs(0, length) for span, length in zip(spans, size, strict=True)))
-        windows.append(torch.ones(t, h, w + (not dense), depth, dtype=machine.dtype)[:, :, :w])
-    into = (
-        torch.ones(*(length + 1 for length in size), op.channels, dtype=machine.dtype)[1:, 1:, 1:] if buffered else None
-    )
+        allocated_width = w if dense else w + 1
+        windows.append(torch.ones(t, h, allocated_width, channels, dtype=machine.dtype)[:, :, :w])
+    into = None
+    if buffered:
+        into = torch.ones(*(length + 1 for length in size), op.channels, dtype=machine.dtype)[1:, 1:, 1:]
     for weight in op.weights:
         lookup(weight)
     with allocator_peak(machine.device) as preparing:
@@ -195,12 +221,8 @@ def assert_within_declared(kernel, machine, lookup, size, depths, buffered, dens
         result = kernel.run(lookup, prepared, box, into, *windows)
     cost = kernel.cost(Work([Lengths(length, length) for length in size], buffered, dense), machine)
     assert preparing.size_bytes <= kernel.prepared_bytes(machine) + kernel.preparing_bytes(machine) + 16, kernel
-    assert running.size_bytes <= cost.scratch_bytes + (not buffered) * result.nbytes + 32, (
-        kernel,
-        size,
-        buffered,
-        dense,
-    )
+    result_bytes = 0 if buffered else result.nbytes
+    assert running.size_bytes <= cost.scratch_bytes + result_bytes + 32, (kernel, size, buffered, dense)
 
 
 def test_plain_turns_every_optional_kernel_off():

@@ -40,6 +40,6 @@ KERNELS: tuple[type[Kernel[Any]], ...] = (
 
 
 def offers(op: Op, machine: Machine, scratch_bytes: float) -> list[Kernel[Any]]:
-    """Every way to run `op` here, measured or not."""
+    """Return every kernel that can run `op` on this machine, whether or not its speed is known."""
     allowed = (kind for kind in KERNELS if machine.optional_kernels or not kind.optional)
     return [kernel for kind in allowed for kernel in kind.offers(op, machine, scratch_bytes)]

@@ -20,48 +20,52 @@ MAX_TENSOR_ELEMENTS = 2**30  # backends slow down or fail near 2^31
 
 
 class Lengths(NamedTuple):
-    """Of a layer's boxes along one axis."""
+    """The lengths, in cells, of the boxes that one layer computes along one axis."""
 
-    most: Figure
-    total: Figure
-    boxes: Figure = 1
-    kinds: Figure = 1  # of different length
+    most: Figure  # the length of the longest box
+    total: Figure  # the sum of all lengths
+    boxes: Figure = 1  # the number of boxes
+    kinds: Figure = 1  # the number of different lengths
 
     def groups(self, size: int) -> Figure:
-        """About how many groups of `size` cells cover them all."""
+        """Estimate how many groups of `size` cells cover all boxes, when no group reaches across two boxes."""
         return self.total * np.ceil(self.most / size) / self.most + (self.kinds - 1) * 0.4
 
 
 class Work:
-    """All that one layer does in a call."""
+    """The boxes that one layer computes in a whole decode or encode, from which a kernel works out its cost."""
 
     def __init__(self, lengths: Sequence[Lengths], buffered: bool = False, dense: bool = True) -> None:
-        t, h, w = self.lengths = lengths
-        self.box_cells, self.cells = t.most * h.most * w.most, t.total * h.total * w.total
-        self.calls, self.shapes = t.boxes * h.boxes * w.boxes, t.kinds * h.kinds * w.kinds
+        time, height, width = lengths
+        self.lengths = lengths
+        self.box_cells = time.most * height.most * width.most  # in the largest box
+        self.cells = time.total * height.total * width.total  # in all boxes together
+        self.calls = time.boxes * height.boxes * width.boxes  # the kernel runs once for each box
+        self.shapes = time.kinds * height.kinds * width.kinds  # the number of different box sizes
         self.buffered = buffered  # the kernel is given a tensor to fill
         self.dense = dense  # its first window is contiguous
 
     def window_cells(self, spans: Spans) -> Figure:
+        """Return the number of input cells that the largest box reads through these spans."""
         t, h, w = (span.window(lengths.most) for span, lengths in zip(spans, self.lengths, strict=True))  # type: ignore[type-var]
         return t * h * w
 
     def chunks(self, cells: Figure) -> Figure:
-        """About how many pieces `chunk_size` cuts all the boxes into."""
+        """Estimate how many chunks of at most `cells` cells `chunk_size` cuts all the boxes into."""
         return np.where(self.box_cells <= cells, self.calls, 1.2 * self.cells / cells + 0.5 * self.calls)
 
 
 class Cost(NamedTuple):
-    """Totals over a call, apart from `scratch_bytes`."""
+    """What a kernel takes to do a layer's `Work`. `scratch_bytes` is a peak, and the other fields are totals."""
 
-    # Never below what one run allocates besides its own result, library copies included. The tests hold it to that.
+    # It is never below what one run allocates besides its own result, library copies included. The tests check that.
     scratch_bytes: Figure = 0
     flops: Figure = 0
-    # At the kernel's own rate:
+    # These three are priced at the kernel's own `Rate`.
     work: Figure = 0
     weight_bytes: Figure = 0
     calls: Figure = 0
-    # At the machine's:
+    # These three are priced at the machine's speeds, which are the same for all kernels.
     launches: Figure = 0
     traffic_bytes: Figure = 0
     shapes: Figure = 0
@@ -69,7 +73,10 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel(ABC, Generic[AnOp]):
-    """Plain data, like its operation. To add one, write a subclass and list it in `KERNELS`."""
+    """One way to run an operation. Like the operation, it is plain data and holds no tensors.
+
+    To add one, write a subclass and list it in `KERNELS`.
+    """
 
     op: AnOp
 
@@ -79,74 +86,84 @@ class Kernel(ABC, Generic[AnOp]):
     @classmethod
     @abstractmethod
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["Kernel[Any]"]:
-        """The variants that suit, in chunks that take about `scratch_bytes` where they can be cut."""
+        """Yield the variants of this kernel that can run `op` on this machine, if there are any.
+
+        A kernel that can work in chunks sizes them to take about `scratch_bytes`.
+        """
 
     def nominal_rate(self, machine: Machine) -> Rate | None:
-        """For when no probe has run. With None, the kernel is used only once it has been measured."""
+        """Return the speed to assume when no probe has run. With None, the kernel is used only once it is measured."""
         return Rate(math.inf)
 
     def fitted(self, size: Size, machine: Machine) -> "Kernel[AnOp]":
-        """Called once it is chosen, with the size of its largest box. No cost changes."""
+        """Return the kernel to run once this one is chosen, given the size of its largest box. No cost may change."""
         return self
 
     def prepared_bytes(self, machine: Machine) -> int:
-        """What `prepare` keeps."""
+        """Return the size of the result of `prepare`."""
         return 0
 
     def preparing_bytes(self, machine: Machine) -> int:
-        """What `prepare` needs on top of that."""
+        """Return the temporary memory that `prepare` needs on top of its result."""
         return 0
 
     def preparing_seconds(self, machine: Machine) -> float:
-        """What `prepare` takes. On a CPU that is mostly the system's time to hand over the memory."""
+        """Estimate how long `prepare` takes. On a CPU that is mostly the system's time to hand over the memory."""
         return self.prepared_bytes(machine) / machine.growth_bytes_per_second if machine.is_cpu else 0
 
     @property
     def prepared_key(self) -> Hashable:
-        """Equal for kernels that prepare the same."""
+        """A key that is equal for kernels whose `prepare` gives the same result."""
         return self
 
     def prepare(self, lookup: Lookup, machine: Machine) -> Any:
-        """Called once, before the first tile."""
+        """Return what every `run` is given as `prepared`. This is called once, before the first tile."""
         return None
 
     @abstractmethod
-    def cost(self, work: Work, machine: Machine) -> Cost: ...
+    def cost(self, work: Work, machine: Machine) -> Cost:
+        """Return the memory that this kernel needs for `work`, and the amounts from which its time is predicted."""
 
     @abstractmethod
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
-        """The values of one box: in `into` if that is given, else in a new contiguous tensor.
+        """Compute the values of one box, and return them in `into` if that is given, else in a new contiguous tensor.
 
         Windows and `into` may be parts of larger tensors, but their cells along the width are side by side.
         """
 
     def rate(self, machine: Machine) -> Rate | None:
+        """Return this kernel's measured speed, or else its nominal one."""
         return machine.rates.get(self.name) or self.nominal_rate(machine)
 
 
 def machine_seconds(cost: Cost, work: Work, channels: int, machine: Machine) -> Figure:
-    """The part of the time that does not depend on the kernel's own rate."""
-    traffic = cost.traffic_bytes * np.where(work.box_cells * channels * machine.itemsize > machine.cache_bytes, 1.3, 1)
-    return cost.launches * machine.seconds_per_launch + traffic / machine.memory_bytes_per_second
+    """Return the time for a kernel's launches and memory traffic, which does not depend on its own rate."""
+    exceeds_cache = work.box_cells * channels * machine.itemsize > machine.cache_bytes
+    traffic_bytes = cost.traffic_bytes * np.where(exceeds_cache, 1.3, 1)
+    return cost.launches * machine.seconds_per_launch + traffic_bytes / machine.memory_bytes_per_second
 
 
 def chunk_size(size: Sequence[int], cells: int) -> Size:
-    """The size of the fewest, most equal chunks of at most `cells` cells, cut along time first."""
+    """Return the size of the fewest, most equal chunks of at most `cells` cells. Time is cut first, and width last."""
     width = even_step(size[2], cells)
     height = even_step(size[1], cells // width)
-    return even_step(size[0], cells // (width * height)), height, width
+    frames = even_step(size[0], cells // (width * height))
+    return frames, height, width
 
 
 def even_step(total: int, most: int) -> int:
-    """The step that covers `total` in the fewest, most equal parts of at most `most`."""
-    return math.ceil(total / math.ceil(total / max(1, most)))
+    """Return the step that covers `total` in the fewest, most equal parts of at most `most`."""
+    parts = math.ceil(total / max(1, most))
+    return math.ceil(total / parts)
 
 
 def chunks(size: Sequence[int], chunk: Size) -> Iterator[Box]:
-    t, h, w = (
-        [slice(lo, min(lo + step, end)) for lo in range(0, end, step)] for end, step in zip(size, chunk, strict=False)
+    """Iterate over the boxes of size `chunk` that cover the first three axes of `size`. The last may be shorter."""
+    times, rows, columns = (
+        [slice(start, min(start + step, length)) for start in range(0, length, step)]
+        for length, step in zip(size, chunk, strict=False)
     )
-    return itertools.product(t, h, w)
+    return itertools.product(times, rows, columns)
 
 
 def rounded_up(count: int, multiple: int) -> int:

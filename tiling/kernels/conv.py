@@ -1,4 +1,8 @@
-"""What the convolution kernels share: filters in a kernel's own form, kept for the whole call or made at each use."""
+"""What the convolution kernels share: splitting the filters into groups, and putting each group in the kernel's form.
+
+A kernel's "form" is the layout, and perhaps the transform, in which it multiplies by the filters. The groups are either
+prepared once and kept for the whole call, or made again at each use.
+"""
 
 from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Iterator
@@ -19,7 +23,7 @@ AConvKernel = TypeVar("AConvKernel", bound="ConvKernel")
 
 
 class FilterGroup(NamedTuple):
-    """The filters of some output channels."""
+    """The filters, in a kernel's form, and the bias of a range of output channels."""
 
     outputs: slice
     form: Any
@@ -28,92 +32,114 @@ class FilterGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class ConvKernel(Kernel[Conv]):
-    """Making one group at a time lets a fast form be used in a budget that could not hold all of it."""
+    """A convolution that computes its output channels in groups.
 
-    dtype: torch.dtype  # that it computes in
-    outputs: int = 1  # in one group
-    kept: bool = False
+    Making one group's filters at a time lets a fast form be used in a budget that could not hold all of it.
+    """
+
+    dtype: torch.dtype  # the dtype that it computes in
+    outputs: int = 1  # the number of output channels in one group
+    kept: bool = False  # all groups are prepared once, instead of being made at each use
 
     @abstractmethod
     def form(self, filters: Tensor) -> Any:
-        """From [outputs, kt, kh, kw, in], in this kernel's dtype."""
+        """Put filters [outputs, kt, kh, kw, in], which already have this kernel's dtype, into its form."""
 
     def form_bytes(self, outputs: int, machine: Machine) -> int:
-        """What the form of so many outputs holds. With 0, it is a view of the filters."""
+        """Return the size of the form for `outputs` channels, or 0 if the form is a view of the filters."""
         return 0
 
     def forming_bytes(self, outputs: int, machine: Machine) -> int:
-        """What `form` allocates, its result included."""
+        """Return what `form` allocates for `outputs` channels, its result included."""
         return self.form_bytes(outputs, machine)
 
     def use_bytes(self, outputs: int, machine: Machine) -> int:
-        """What a library allocates for the filters of so many outputs, each time that they are used."""
+        """Return what a library allocates for the filters of `outputs` channels, each time that they are used."""
         return 0
 
     def _making_bytes(self, outputs: int, machine: Machine) -> int:
-        widened = outputs * (self.op.depth + 1) * self.dtype.itemsize if self.dtype != machine.dtype else 0
-        return self.op.filter_bytes(outputs, machine.itemsize) + widened + self.forming_bytes(outputs, machine)
+        """Return all that is allocated to make one group from the stored weights: to rearrange, widen and form it."""
+        widened_bytes = outputs * (self.op.depth + 1) * self.dtype.itemsize if self.dtype != machine.dtype else 0
+        return self.op.filter_bytes(outputs, machine.itemsize) + widened_bytes + self.forming_bytes(outputs, machine)
 
     def _group_bytes(self, outputs: int, machine: Machine) -> int:
+        """Return what one finished group holds, or 0 if it is only a view of the stored weights."""
         if not self._making_bytes(outputs, machine):
             return 0
-        bias = outputs * self.dtype.itemsize
-        return bias + (self.form_bytes(outputs, machine) or outputs * self.op.depth * self.dtype.itemsize)
+        filter_bytes = self.form_bytes(outputs, machine)
+        if not filter_bytes:  # the form is a view, which keeps a rearranged or widened copy alive
+            filter_bytes = outputs * self.op.depth * self.dtype.itemsize
+        bias_bytes = outputs * self.dtype.itemsize
+        return filter_bytes + bias_bytes
 
     def variants(self: AConvKernel, machine: Machine, scratch_bytes: float) -> Iterator[AConvKernel]:
-        """With its groups kept, and with each made when it is used."""
-        channels, sample = self.op.channels, min(self.op.channels, 192)
-        making, using = self._making_bytes(sample, machine) / sample, self.use_bytes(sample, machine) / sample
-        largest = max(self._group_bytes(sample, machine) / sample, using, 1)
-        rearranging = self.op.filter_bytes(sample, machine.itemsize) / sample
+        """Yield this kernel with its groups kept, and with each group made when it is used, sized for `scratch_bytes`.
+
+        If the groups are only views of the stored weights, just one of the two is offered.
+        """
+        channels = self.op.channels
+        # These four are bytes for each output channel, averaged over a sample group.
+        sample = min(channels, 192)
+        making_bytes = self._making_bytes(sample, machine) / sample
+        use_bytes = self.use_bytes(sample, machine) / sample
+        rearranging_bytes = self.op.filter_bytes(sample, machine.itemsize) / sample
+        largest_tensor_bytes = max(self._group_bytes(sample, machine) / sample, use_bytes, 1)
 
         def sized(kept: bool, bytes_per_output: float) -> AConvKernel:
-            in_a_chunk = machine.chunk_bytes / (largest if kept else max(largest, rearranging))
-            most = min(scratch_bytes / max(bytes_per_output, 1e-9), in_a_chunk, channels)
+            """Return the variant with the largest groups that fit both the scratch and the machine's chunk size."""
+            if not bytes_per_output and not making_bytes:
+                return replace(self, outputs=channels, kept=kept)
+            tensor_bytes = largest_tensor_bytes if kept else max(largest_tensor_bytes, rearranging_bytes)
+            most = min(scratch_bytes / max(bytes_per_output, 1e-9), machine.chunk_bytes / tensor_bytes, channels)
             outputs = even_step(channels, int(most))
-            if 16 < outputs < channels:  # whole vector registers, in fours if there are so many
+            if 16 < outputs < channels:  # fill whole vector registers, and four at a time if there are so many
                 outputs -= outputs % (64 if outputs > 64 else 16)
-            return replace(self, outputs=outputs if bytes_per_output or making else channels, kept=kept)
+            return replace(self, outputs=outputs, kept=kept)
 
-        if making or machine.weights_resident:
-            yield sized(True, using)
-        if making or not machine.weights_resident:
-            yield sized(False, making + using)
+        if making_bytes or machine.weights_resident:
+            yield sized(kept=True, bytes_per_output=use_bytes)
+        if making_bytes or not machine.weights_resident:
+            yield sized(kept=False, bytes_per_output=making_bytes + use_bytes)
 
     @property
     def group_count(self) -> int:
         return -(-self.op.channels // self.outputs)
 
     def prepared_bytes(self, machine: Machine) -> int:
-        whole, rest = divmod(self.op.channels, self.outputs)
-        return self.kept * (
-            whole * self._group_bytes(self.outputs, machine) + (rest and self._group_bytes(rest, machine))
-        )
+        if not self.kept:
+            return 0
+        full_groups, last_outputs = divmod(self.op.channels, self.outputs)
+        last_group_bytes = self._group_bytes(last_outputs, machine) if last_outputs else 0
+        return full_groups * self._group_bytes(self.outputs, machine) + last_group_bytes
 
     def preparing_bytes(self, machine: Machine) -> int:
-        return self.kept * self._making_bytes(self.outputs, machine)
+        return self._making_bytes(self.outputs, machine) if self.kept else 0
 
     def preparing_seconds(self, machine: Machine) -> float:
-        once = replace(self, kept=False).with_groups(Cost(), 1, machine)
-        making = once.launches * machine.seconds_per_launch + once.traffic_bytes / machine.memory_bytes_per_second
-        return super().preparing_seconds(machine) + float(making)
+        making = replace(self, kept=False).with_groups(Cost(), 1, machine)
+        seconds = making.launches * machine.seconds_per_launch + making.traffic_bytes / machine.memory_bytes_per_second
+        return super().preparing_seconds(machine) + float(seconds)
 
     @property
     def prepared_key(self) -> Hashable:
         return type(self), self.op, self.dtype, self.outputs
 
     def prepare(self, lookup: Lookup, machine: Machine) -> Any:
-        return list(self._make(lookup)) if self.kept else None
+        return list(self._make_groups(lookup)) if self.kept else None
 
     def groups(self, lookup: Lookup, prepared: Any) -> Iterable[FilterGroup]:
-        """Let go of each before asking for the next."""
-        return prepared or self._make(lookup)
+        """Return the prepared groups, or an iterator that makes them one at a time.
 
-    def _make(self, lookup: Lookup) -> Iterator[FilterGroup]:
+        The caller must drop each group before it asks for the next, because the cost counts only one.
+        """
+        return self._make_groups(lookup) if prepared is None else prepared
+
+    def _make_groups(self, lookup: Lookup) -> Iterator[FilterGroup]:
         op = self.op
-        stored, bias = lookup(op.weight), lookup(op.bias) if op.bias else None
-        for lo in range(0, op.channels, self.outputs):
-            outputs = slice(lo, min(lo + self.outputs, op.channels))
+        stored = lookup(op.weight)
+        bias = lookup(op.bias) if op.bias else None
+        for first in range(0, op.channels, self.outputs):
+            outputs = slice(first, min(first + self.outputs, op.channels))
             yield FilterGroup(
                 outputs,
                 self.form(op.filters(stored, outputs).to(self.dtype)),
@@ -121,13 +147,15 @@ class ConvKernel(Kernel[Conv]):
             )
 
     def with_groups(self, cost: Cost, uses: Figure, machine: Machine) -> Cost:
-        """`cost`, with that of going through all groups so many times."""
-        making = 0 if self.kept else self._making_bytes(self.outputs, machine)
+        """Add to `cost` what it takes to go through all filter groups `uses` times, making any that are not kept."""
+        making_bytes = 0 if self.kept else self._making_bytes(self.outputs, machine)
+        making_launches = 30 if making_bytes else 0
         return cost._replace(
-            scratch_bytes=cost.scratch_bytes + making + self.use_bytes(self.outputs, machine),
-            launches=cost.launches + uses * self.group_count * (30 if making else 0),
-            traffic_bytes=cost.traffic_bytes + uses * self.group_count * 4 * making,
+            scratch_bytes=cost.scratch_bytes + making_bytes + self.use_bytes(self.outputs, machine),
+            launches=cost.launches + uses * self.group_count * making_launches,
+            traffic_bytes=cost.traffic_bytes + uses * self.group_count * 4 * making_bytes,
         )
 
     def target(self, box: Box, into: Tensor | None, window: Tensor) -> Tensor:
+        """Return `into`, or if there is none a new tensor for the box, with the window's dtype and device."""
         return window.new_empty(*size_of(box), self.op.channels) if into is None else into

@@ -16,6 +16,8 @@ from .triton_fused import TritonAdd
 
 @dataclass(frozen=True)
 class Direct(Kernel[SimpleOp]):
+    """The kernel that calls a `SimpleOp`'s own `write`."""
+
     name = "direct"
 
     @classmethod

@@ -1,8 +1,8 @@
-"""The norm in as few torch calls as each device allows."""
+"""The RMS norm and its SiLU, in as few torch calls as each device allows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,20 +18,21 @@ from .base import Cost, Kernel, Work, chunk_size, chunks
 
 
 def _mixes_dtypes_freely(machine: Machine) -> bool:
-    """A CPU first copies every half-precision operand of a float32 operation."""
+    """Say whether a float32 operation can read the machine's dtype as it is. A CPU first copies half precision."""
     return not machine.is_cpu or machine.itemsize >= 4
 
 
 @dataclass(frozen=True)
 class _Norm(Kernel[NormSiLU]):
-    def _vectors(self, lookup: Lookup) -> tuple[Tensor | None, Tensor | None]:
-        gain, shift = self.op.gain, self.op.shift
-        return lookup(gain).view(-1) if gain else None, lookup(shift) if shift else None
+    def _gain_and_shift(self, lookup: Lookup) -> tuple[Tensor | None, Tensor | None]:
+        gain = lookup(self.op.gain).view(-1) if self.op.gain else None
+        shift = lookup(self.op.shift) if self.op.shift else None
+        return gain, shift
 
 
 @dataclass(frozen=True)
 class TorchNorm(_Norm):
-    """Four or five calls, which allocate only one number for each cell."""
+    """The norm in four or five torch calls, which allocate only one number for each cell."""
 
     name = "torch norm"
 
@@ -55,20 +56,28 @@ class TorchNorm(_Norm):
 
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
         into = windows[0].new_empty(windows[0].shape) if into is None else into
-        normalise(windows[0], into, prepared, *self._vectors(lookup))
+        normalise(windows[0], into, prepared, *self._gain_and_shift(lookup))
         return functional.silu(into, inplace=True)
 
 
-def norm_constants(channels: int, eps: float, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+class NormConstants(NamedTuple):
+    """The two scalars that `normalise` needs, as tensors on the device, so that they are made only once."""
+
+    floor: Tensor  # sqrt(channels * eps), in at least float32
+    zero: Tensor
+
+
+def norm_constants(channels: int, eps: float, device: torch.device, dtype: torch.dtype) -> NormConstants:
     floor = torch.full((), (channels * eps) ** 0.5, device=device, dtype=torch.promote_types(dtype, torch.float32))
-    return floor, torch.zeros((), device=device, dtype=dtype)
+    return NormConstants(floor, torch.zeros((), device=device, dtype=dtype))
 
 
-def normalise(
-    block: Tensor, into: Tensor, constants: tuple[Tensor, Tensor], gain: Tensor | None, shift: Tensor | None
-) -> None:
-    """x / sqrt(mean of x^2 + eps) is x * sqrt(channels) / hypot(length of x, floor). Lengths are at least float32,
-    because squares of activations overflow float16."""
+def normalise(block: Tensor, into: Tensor, constants: NormConstants, gain: Tensor | None, shift: Tensor | None) -> None:
+    """Write the RMS norm of `block` over its last axis to `into`, which may be `block`. A shift needs a gain.
+
+    x / sqrt(mean of x^2 + eps) is computed as x * sqrt(channels) / hypot(length of x, floor). Lengths are at least
+    float32, because squares of activations overflow float16.
+    """
     floor, zero = constants
     lengths = torch.linalg.vector_norm(block, dim=-1, keepdim=True, dtype=floor.dtype).hypot_(floor)
     scale = block.shape[-1] ** 0.5
@@ -83,16 +92,17 @@ def normalise(
 
 @dataclass(frozen=True)
 class WideNorm(_Norm):
-    """For half precision on a CPU: in float32, in chunks that stay in the cache."""
+    """The norm for half precision on a CPU. It computes in float32, in chunks that stay in the cache."""
 
-    cells: int
+    cells: int  # the most cells in one chunk
 
     name = "float32 norm"
 
     @classmethod
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["WideNorm"]:
         if isinstance(op, NormSiLU) and not machine.triton and not _mixes_dtypes_freely(machine):
-            yield cls(op, max(1, int(min(scratch_bytes, machine.threads * MIB) / (4 * op.channels))))
+            chunk_bytes = min(scratch_bytes, machine.threads * MIB)
+            yield cls(op, cells=max(1, int(chunk_bytes / (4 * op.channels))))
 
     def prepare(self, lookup: Lookup, machine: Machine) -> Any:
         return norm_constants(self.op.channels, self.op.eps, machine.device, torch.float32)
@@ -108,7 +118,7 @@ class WideNorm(_Norm):
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
         (block,) = windows
         into = block.new_empty(block.shape) if into is None else into
-        gain, shift = (None if vector is None else vector.float() for vector in self._vectors(lookup))
+        gain, shift = (None if vector is None else vector.float() for vector in self._gain_and_shift(lookup))
         for part in chunks(block.shape, chunk_size(block.shape, self.cells)):
             wide = block[part].float()
             normalise(wide, wide, prepared, gain, shift)
@@ -119,9 +129,10 @@ class WideNorm(_Norm):
 
 @dataclass(frozen=True)
 class FusedNorm(_Norm):
-    """Two calls where torch has a fused RMS norm, as on CUDA from 2.9 on, at the cost of one more block."""
+    """The norm in two calls where torch has a fused RMS norm, as on CUDA from 2.9 on. It takes one more block."""
 
-    name, optional = "fused norm", True
+    name = "fused norm"
+    optional = True
 
     @classmethod
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["FusedNorm"]:
@@ -133,15 +144,18 @@ class FusedNorm(_Norm):
 
     def cost(self, work: Work, machine: Machine) -> Cost:
         cell_bytes = self.op.channels * machine.itemsize
+        blocks = 1 if work.dense else 2  # torch first copies a window that is not contiguous
+        copy_passes = 0 if work.dense else 2
+        shift_passes = 2 if self.op.shift else 0
         return Cost(
-            scratch_bytes=work.box_cells * ((1 if work.dense else 2) * cell_bytes + machine.wide.itemsize),
+            scratch_bytes=work.box_cells * (blocks * cell_bytes + machine.wide.itemsize),
             work=work.cells * cell_bytes,
             calls=work.calls,
-            traffic_bytes=work.cells * cell_bytes * ((0 if work.dense else 2) + (2 if self.op.shift else 0)),
+            traffic_bytes=work.cells * cell_bytes * (copy_passes + shift_passes),
         )
 
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
-        gain, shift = self._vectors(lookup)
+        gain, shift = self._gain_and_shift(lookup)
         normed = functional.rms_norm(windows[0], [self.op.channels], gain, self.op.eps)
         if shift is not None:
             normed.add_(shift)

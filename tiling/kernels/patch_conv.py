@@ -1,4 +1,4 @@
-"""Convolution as a matrix product of copied patches, a chunk at a time.
+"""Convolution as a matrix product of copied patches (im2col), a chunk at a time.
 
 It needs no library and no copy of the filters, so it serves where torch would copy out all patches at once, where a
 small tile does not repay oneDNN's repacking of a wide layer, and in the smallest budgets.
@@ -24,28 +24,39 @@ from .conv import ConvKernel
 from .library_conv import padded_flops
 
 
+def _is_emulated(machine: Machine, dtype: torch.dtype) -> bool:
+    return dtype == machine.dtype and not machine.native
+
+
 def matmul_rate(machine: Machine, dtype: torch.dtype) -> Rate:
-    emulated = dtype == machine.dtype and not machine.native
+    """Return the nominal speed of matrix products in `dtype`, which is the machine's own dtype or a wider one."""
     if machine.is_cpu:
-        return Rate(5e9 if emulated else 5.2e11 / dtype.itemsize, 1.5e10, 3e-5)
-    slow = emulated or dtype != machine.dtype
-    return Rate(
-        (5e12 if emulated else 1e13) if slow else 9e13, machine.memory_bytes_per_second, machine.seconds_per_launch
-    )
+        flops_per_second = 5e9 if _is_emulated(machine, dtype) else 5.2e11 / dtype.itemsize
+        return Rate(flops_per_second, weight_bytes_per_second=1.5e10, seconds_per_call=3e-5)
+    if _is_emulated(machine, dtype):
+        flops_per_second = 5e12
+    elif dtype != machine.dtype:
+        flops_per_second = 1e13
+    else:
+        flops_per_second = 9e13
+    return Rate(flops_per_second, machine.memory_bytes_per_second, machine.seconds_per_launch)
 
 
 def matmul_scratch_bytes(machine: Machine, dtype: torch.dtype, weight_elements: Figure) -> Figure:
-    """A CPU multiplies half precision with oneDNN, which repacks one operand."""
-    return (
-        machine.threads * MIB / 2 + 2 * weight_elements
-        if machine.is_cpu and machine.native and dtype.itemsize < 4
-        else 0
-    )
+    """Return what the library allocates inside a matrix product.
+
+    That is 0 except for half precision on a CPU, which multiplies with oneDNN, and oneDNN repacks one operand.
+    """
+    if machine.is_cpu and machine.native and dtype.itemsize < 4:
+        return machine.threads * MIB / 2 + 2 * weight_elements
+    return 0
 
 
 @dataclass(frozen=True)
 class PatchConv(ConvKernel):
-    cells: int = 1  # in one chunk
+    """A convolution that copies each output cell's patch of input into a row, and multiplies the rows by filters."""
+
+    cells: int = 1  # the most output cells in one chunk
 
     name = "patches"
 
@@ -56,18 +67,21 @@ class PatchConv(ConvKernel):
 
     @classmethod
     def _sized(cls, op: Conv, machine: Machine, dtype: torch.dtype, scratch_bytes: float) -> Iterator["PatchConv"]:
+        """Return the variants that compute in `dtype`, with half of the scratch for patches and half for filters."""
         cell_bytes = (op.depth + op.channels) * dtype.itemsize
-        # In the cache, if that still leaves enough rows to repay reading the weights.
-        chunk_bytes = min(scratch_bytes / 2, machine.chunk_bytes, max(machine.cache_bytes / 2, 512 * cell_bytes))
-        return cls(op, dtype, cells=max(1, int(chunk_bytes / cell_bytes))).variants(machine, scratch_bytes / 2)
+        # A chunk stays in the cache, if that still leaves enough rows to repay reading the weights.
+        useful_bytes = max(machine.cache_bytes / 2, 512 * cell_bytes)
+        chunk_bytes = min(scratch_bytes / 2, machine.chunk_bytes, useful_bytes)
+        cells = max(1, int(chunk_bytes / cell_bytes))
+        return cls(op, dtype, cells=cells).variants(machine, scratch_bytes / 2)
 
     def nominal_rate(self, machine: Machine) -> Rate:
         return matmul_rate(machine, self.dtype)
 
     def rate(self, machine: Machine) -> Rate | None:
-        return (
-            self.nominal_rate(machine) if self.dtype == machine.dtype and not machine.native else super().rate(machine)
-        )
+        if _is_emulated(machine, self.dtype):  # the probe does not time an emulated dtype
+            return self.nominal_rate(machine)
+        return super().rate(machine)
 
     def form(self, filters: Tensor) -> Tensor:
         return filters.flatten(1)
@@ -76,26 +90,32 @@ class PatchConv(ConvKernel):
         return int(matmul_scratch_bytes(machine, self.dtype, outputs * self.op.depth))
 
     def cost(self, work: Work, machine: Machine) -> Cost:
-        op, itemsize, pieces = self.op, self.dtype.itemsize, work.chunks(self.cells)
-        as_it_lies = op.filter_size == (1, 1, 1) and work.dense and self.dtype == machine.dtype
+        op = self.op
+        itemsize = self.dtype.itemsize
+        chunk_count = work.chunks(self.cells)
+        rows_are_views = op.filter_size == (1, 1, 1) and work.dense and self.dtype == machine.dtype
+        copied_per_cell = 0 if rows_are_views else op.depth
         cost = Cost(
             scratch_bytes=np.minimum(work.box_cells, self.cells) * (op.depth + self.outputs) * itemsize,
             flops=work.cells * (2 * op.depth * op.channels),
             work=work.cells * padded_flops(op, machine) * (1 + 8 / self.outputs),
-            weight_bytes=pieces * (op.depth * op.channels * itemsize),
-            calls=(pieces * self.group_count + 3 * work.calls) / 4,
-            launches=pieces * (1 + self.group_count),
-            traffic_bytes=work.cells * (((not as_it_lies) * op.depth + 2 * op.channels) * itemsize),
+            weight_bytes=chunk_count * (op.depth * op.channels * itemsize),
+            calls=(chunk_count * self.group_count + 3 * work.calls) / 4,
+            launches=chunk_count * (1 + self.group_count),
+            traffic_bytes=work.cells * ((copied_per_cell + 2 * op.channels) * itemsize),
         )
-        return self.with_groups(cost, pieces, machine)
+        return self.with_groups(cost, chunk_count, machine)
 
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
-        op, (window,), size = self.op, windows, size_of(box)
+        op = self.op
+        (window,) = windows
+        size = size_of(box)
         strides = window.stride()
-        starts = [stride * step for stride, step in zip(strides, op.stride, strict=False)]
-        patches = window.as_strided((*size, *op.filter_size, op.in_channels), (*starts, *strides))
-        alone = math.prod(size) <= self.cells and self.outputs == op.channels
-        if into is None and alone and self.dtype == window.dtype:
+        patch_strides = [stride * step for stride, step in zip(strides, op.stride, strict=False)]
+        # This is a view [t, h, w, kt, kh, kw, in], in which neighbouring patches overlap.
+        patches = window.as_strided((*size, *op.filter_size, op.in_channels), (*patch_strides, *strides))
+        is_one_product = math.prod(size) <= self.cells and self.outputs == op.channels
+        if into is None and is_one_product and self.dtype == window.dtype:
             (group,) = self.groups(lookup, prepared)
             return functional.linear(patches.reshape(-1, op.depth), group.form, group.bias).view(*size, -1)
         into = self.target(box, into, window)
@@ -111,7 +131,7 @@ class PatchConv(ConvKernel):
 
 @dataclass(frozen=True)
 class WidePatchConv(PatchConv):
-    """The same in float32, for half precision that is emulated, or whose library takes more memory than there is."""
+    """`PatchConv` in float32, for half precision that is emulated, or whose library takes more memory than there is."""
 
     name = "float32 patches"
 

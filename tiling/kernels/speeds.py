@@ -21,47 +21,60 @@ from ..graph.ops.transformer import NeighbourhoodAttention
 from . import KERNELS, attention_probe, probe
 
 _FORMAT = 1  # raise it when a change to a kernel, its costs or a probe outdates the figures that users have kept
-_WORTH_CPU_FLOPS, _WORTH_GPU_FLOPS = 2e11, 2e13  # a smaller job would not repay a probe
+# A smaller job than these would not repay a probe.
+_WORTH_CPU_FLOPS = 2e11
+_WORTH_GPU_FLOPS = 2e13
 
-MakeRoom = Callable[[float], bool]  # tries to free so many bytes on the device, and tells whether they now are free
+MakeRoom = Callable[[float], bool]  # it tries to free so many bytes on the device, and says whether they are now free
 
 
 class _Probe(NamedTuple):
+    """A set of timings that are taken together and kept in one record."""
+
     name: str
-    measure: Callable[[Machine], dict[str, Any]]  # gives fields of `Machine`
+    measure: Callable[[Machine], dict[str, Any]]  # it returns fields of `Machine`
     peak_bytes: float
 
 
 def measured_for(graph: Graph, machine: Machine, budget_bytes: float, make_room: MakeRoom) -> Machine:
-    """`machine` with measured speeds, if the job is large enough to repay a probe and its budget could hold one.
+    """Return `machine` with measured speeds, if the job is large enough to repay a probe and its budget can hold one.
 
     Whether another job has already measured them plays no part, or the same job would get two plans.
     """
     if machine.device.type == "meta" or not machine.optional_kernels:
         return machine
-    conv_flops = attention_flops = 0.0
-    for value, op in graph.ops.items():
-        if isinstance(op, Conv):
-            conv_flops += op.cell_flops * math.prod(graph.sizes[value])
-        elif isinstance(op, NeighbourhoodAttention):
-            attention_flops += op.attending_flops * math.prod(graph.sizes[value])
+    conv_flops, attention_flops = _conv_and_attention_flops(graph)
     worth_flops = _WORTH_CPU_FLOPS if machine.is_cpu else _WORTH_GPU_FLOPS
     if max(conv_flops, attention_flops) < worth_flops:
         return machine
     if machine.is_cpu:
         _keep_freed_blocks()
     measured = machine
-    for each in _probes(machine, with_attention=attention_flops >= worth_flops):
-        if each.peak_bytes <= budget_bytes:
-            measured = _with_fields(measured, _kept_or_measured(each, machine, make_room))
+    for wanted in _probes(machine, with_attention=attention_flops >= worth_flops):
+        if wanted.peak_bytes <= budget_bytes:
+            measured = _with_fields(measured, _kept_or_measured(wanted, machine, make_room))
     return measured
 
 
+def _conv_and_attention_flops(graph: Graph) -> tuple[float, float]:
+    """Return the FLOPs of all convolutions, and of all neighbourhood attention without its linear maps."""
+    conv_flops = 0.0
+    attention_flops = 0.0
+    for value, op in graph.ops.items():
+        if isinstance(op, Conv):
+            conv_flops += op.cell_flops * math.prod(graph.sizes[value])
+        elif isinstance(op, NeighbourhoodAttention):
+            attention_flops += op.attending_flops * math.prod(graph.sizes[value])
+    return conv_flops, attention_flops
+
+
 def measure_afresh(machine: Machine) -> tuple[Machine, bool]:
-    """`machine` with new measurements, and whether those could be kept in place of the old ones."""
-    measured, kept = machine, True
-    for each in _probes(machine, with_attention=True):
-        fields, record = _measure(each, machine), _record(each, machine)
+    """Run all probes again. Return `machine` with the new speeds, and whether they replaced the old ones on disk."""
+    measured = machine
+    kept = True
+    for wanted in _probes(machine, with_attention=True):
+        fields = _measure(wanted, machine)
+        record = _record(wanted, machine)
         measured = _with_fields(measured, fields)
         try:
             with record.locked():
@@ -72,6 +85,7 @@ def measure_afresh(machine: Machine) -> tuple[Machine, bool]:
 
 
 def _probes(machine: Machine, with_attention: bool) -> list[_Probe]:
+    """Return the probes that can run on this machine."""
     probes = [_Probe("speeds", probe.probe, probe.peak_bytes(machine))]
     if with_attention and attention_probe.may_try(machine):
         probes.append(_Probe("attention-speeds", attention_probe.probe, attention_probe.PEAK_BYTES))
@@ -79,7 +93,11 @@ def _probes(machine: Machine, with_attention: bool) -> list[_Probe]:
 
 
 def _kept_or_measured(wanted: _Probe, machine: Machine, make_room: MakeRoom) -> dict[str, Any]:
-    """Empty where nothing can be measured or kept. Nominal speeds, unlike a timing, are the same after a restart."""
+    """Return a probe's results from its record, after measuring and writing them if there are none yet.
+
+    The result is empty if they cannot be measured or cannot be kept. Nominal speeds then apply, which unlike a timing
+    are the same after a restart.
+    """
     record = _record(wanted, machine)
     if (fields := record.read()) is not None:
         return fields
@@ -98,17 +116,22 @@ def _kept_or_measured(wanted: _Probe, machine: Machine, make_room: MakeRoom) -> 
 
 
 def _measure(wanted: _Probe, machine: Machine) -> dict[str, Any]:
+    """Run a probe under the torch settings of a real job, with its weights on the device."""
     with own_settings(machine.device):
         return wanted.measure(replace(machine, weights_resident=True))
 
 
 def _with_fields(machine: Machine, fields: dict[str, Any]) -> Machine:
+    """Return `machine` with a probe's results, whose rates are added to those that it already has."""
     rates = {name: Rate(*figures) for name, figures in fields.get("rates", {}).items()}
     return replace(replace(machine, **fields), rates={**machine.rates, **rates})
 
 
 def _record(wanted: _Probe, machine: Machine) -> Record:
-    """Machines may share a home folder, so it is named after the hardware and the libraries, not after the host."""
+    """Return the record on disk that holds this probe's results for this machine.
+
+    Machines may share a home folder, so it is named after the hardware and the libraries, not after the host.
+    """
     hardware: list[Any] = [platform.machine(), torch.backends.cpu.get_cpu_capability(), os.cpu_count()]
     libraries: list[Any] = [_FORMAT, [kind.name for kind in KERNELS], torch.__version__]
     if machine.device.type in ("cuda", "xpu"):
@@ -121,7 +144,10 @@ def _record(wanted: _Probe, machine: Machine) -> Record:
 
 
 def _keep_freed_blocks() -> None:
-    """glibc gives back to the system whatever is freed past twice the largest block that it has seen freed, up to
-    32 MiB. A kernel's scratch would then fault in again for every chunk, which can double its time. So show it a
-    block of that size, which is never touched and so takes no memory."""
+    """Make glibc keep freed blocks of up to 32 MiB, by allocating and freeing one of nearly that size.
+
+    glibc gives back to the system whatever is freed past twice the largest block that it has seen freed, up to 32 MiB.
+    A kernel's scratch would then fault in again for every chunk, which can double its time. The block is never
+    touched, so it takes no memory.
+    """
     np.empty(31 * MIB, dtype=np.uint8)

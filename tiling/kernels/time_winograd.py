@@ -19,54 +19,80 @@ from ..graph.span import Box
 from ..graph.weight import Lookup
 from .base import Cost, Work
 from .conv import ConvKernel, FilterGroup
-from .library_conv import convolve, library_form, padded_flops, repacked_bytes, transposes_results, workspace_bytes
+from .library_conv import (
+    convolve,
+    grouping_slowdown,
+    library_form,
+    padded_flops,
+    repacked_bytes,
+    transposes_results,
+    workspace_bytes,
+)
 
-_STEP = (1, 1, 1)
+_STRIDE = (1, 1, 1)
 
 
 @dataclass(frozen=True)
 class TimeWinograd(ConvKernel):
-    name, optional = "time Winograd", True
+    """A 3x3x3 convolution in half precision that makes each pair of frames from four 2-D library convolutions."""
+
+    name = "time Winograd"
+    optional = True
 
     @classmethod
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["TimeWinograd"]:
-        suits = isinstance(op, Conv) and op.tolerant and op.filter_size == (3, 3, 3) and op.stride == _STEP
-        if suits and machine.itemsize < 4 and 2 in machine.library_dims:
-            yield from cls(op, machine.dtype).variants(machine, scratch_bytes)  # type: ignore[arg-type]
+        if not (isinstance(op, Conv) and op.tolerant and op.filter_size == (3, 3, 3) and op.stride == _STRIDE):
+            return
+        if machine.itemsize < 4 and 2 in machine.library_dims:
+            yield from cls(op, machine.dtype).variants(machine, scratch_bytes)
 
     def nominal_rate(self, machine: Machine) -> None:
         return None
 
     def form(self, filters: Tensor) -> list[Tensor]:
+        """Return four 2-D filters from the three time taps a, b and c: a, (a + b + c) / 2, (a - b + c) / 2 and c."""
         first, middle, last = filters.float().split(1, dim=1)
         ends = first + last
         taps = first, (ends + middle).mul_(0.5), ends.sub_(middle).mul_(0.5), last
         return [library_form(tap.to(self.dtype, memory_format=torch.contiguous_format)) for tap in taps]
 
+    def _tap_elements(self, outputs: int) -> int:
+        """Return the number of weights in one time tap of the filters for `outputs` channels."""
+        return outputs * self.op.depth // 3
+
     def form_bytes(self, outputs: int, machine: Machine) -> int:
-        return outputs * self.op.depth // 3 * 4 * self.dtype.itemsize
+        return 4 * self._tap_elements(outputs) * self.dtype.itemsize
 
     def forming_bytes(self, outputs: int, machine: Machine) -> int:
-        return self.form_bytes(outputs, machine) + outputs * self.op.depth // 3 * 5 * 4
+        float32_bytes = 5 * self._tap_elements(outputs) * 4  # `form` holds the three taps and two sums of them
+        return self.form_bytes(outputs, machine) + float32_bytes
 
     def use_bytes(self, outputs: int, machine: Machine) -> int:
-        return repacked_bytes(self.op, outputs, 9, machine)
+        return repacked_bytes(self.op, outputs, taps=9, machine=machine)
 
     def cost(self, work: Work, machine: Machine) -> Cost:
-        op, itemsize, (time, height, width) = self.op, machine.itemsize, work.lengths
-        pairs, odd = np.ceil(time.most / 2), np.where(time.kinds > 1, 0.5, time.most % 2) * time.boxes
-        convolved = (2 * time.total + odd) * height.total * width.total  # cells: a last, single frame takes three
-        inputs, outputs = pairs * (height.most + 2) * (width.most + 2), pairs * height.most * width.most
+        op = self.op
+        itemsize = machine.itemsize
+        time, height, width = work.lengths
+
+        # One convolution takes one frame for each pair of the box's frames.
+        pairs = np.ceil(time.most / 2)
+        input_cells = pairs * (height.most + 2) * (width.most + 2)
+        output_cells = pairs * height.most * width.most
+        result_copies = 2 if transposes_results(machine) else 1
+        held_elements = input_cells * op.in_channels + output_cells * self.outputs * result_copies
+
+        # A frame in a pair takes two convolutions, and a last, single frame takes three.
+        odd_boxes = np.where(time.kinds > 1, 0.5, time.most % 2) * time.boxes
+        convolved_cells = (2 * time.total + odd_boxes) * height.total * width.total
         cost = Cost(
-            scratch_bytes=(inputs * op.in_channels + outputs * self.outputs * (1 + transposes_results(machine)))
-            * itemsize
-            + workspace_bytes(op, inputs, machine),
-            flops=convolved * (18 * op.in_channels * op.channels),
-            work=convolved * padded_flops(op, machine) / 3 * (1 + 8 / self.outputs * (self.group_count > 1)),
+            scratch_bytes=held_elements * itemsize + workspace_bytes(op, input_cells, machine),
+            flops=convolved_cells * (18 * op.in_channels * op.channels),
+            work=convolved_cells * padded_flops(op, machine) / 3 * grouping_slowdown(self),
             weight_bytes=work.calls * self.form_bytes(op.channels, machine),
             calls=work.calls * self.group_count,
             traffic_bytes=work.cells * ((6 * op.in_channels * self.group_count + 8 * op.channels) * itemsize),
-            shapes=work.shapes * (1 + (odd > 0)),
+            shapes=work.shapes * np.where(odd_boxes > 0, 2, 1),
         )
         return self.with_groups(cost, work.calls, machine)
 
@@ -78,16 +104,23 @@ class TimeWinograd(ConvKernel):
         return into
 
     def _run_group(self, window: Tensor, group: FilterGroup, into: Tensor) -> None:
-        """even = m1 + m2 + m3, and odd = m2 - m3 - m4."""
-        even, odd, frames = into[0::2], into[1::2], len(into)
+        """Write one group's output channels to `into`, computing all pairs of frames at once.
+
+        A pair reads the input frames d0 to d3. Let m1 to m4 be the convolutions of d0 - d2, d1 + d2, d2 - d1 and
+        d1 - d3 with the four filters. Then the even frame is m1 + m2 + m3, and the odd frame is m2 - m3 - m4.
+        """
+        even = into[0::2]
+        odd = into[1::2]
+        frames = len(into)
+        pairs = len(odd)
         d0, d1, d2 = (window[first : first + frames : 2] for first in range(3))
-        d3, pairs = window[3::2], len(odd)
-        mixed = window.new_empty(d0.shape)
-        even.copy_(convolve(torch.add(d1, d2, out=mixed), group.form[1], group.bias, _STEP))
-        m3 = convolve(torch.sub(d2, d1, out=mixed), group.form[2], None, _STEP)
+        d3 = window[3::2]
+        combined = window.new_empty(d0.shape)  # it holds each sum or difference of input frames in turn
+        even.copy_(convolve(torch.add(d1, d2, out=combined), group.form[1], group.bias, _STRIDE))
+        m3 = convolve(torch.sub(d2, d1, out=combined), group.form[2], None, _STRIDE)
         torch.sub(even[:pairs], m3[:pairs], out=odd)
         even.add_(m3)
         del m3
-        even.add_(convolve(torch.sub(d0, d2, out=mixed), group.form[0], None, _STEP))
+        even.add_(convolve(torch.sub(d0, d2, out=combined), group.form[0], None, _STRIDE))
         if pairs:
-            odd.sub_(convolve(torch.sub(d1[:pairs], d3, out=mixed[:pairs]), group.form[3], None, _STEP))
+            odd.sub_(convolve(torch.sub(d1[:pairs], d3, out=combined[:pairs]), group.form[3], None, _STRIDE))

@@ -1,5 +1,8 @@
-"""The norm and the sum as Triton programs. Where Triton works they are the only kernels for those two, because only
-they take the bias and the norm that `Wiring` then gives them."""
+"""The kernels that run the norm and the sum as Triton programs.
+
+Where Triton works they are the only kernels for those two operations, because only they take the bias and the norm that
+`Wiring` then gives them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,20 +22,26 @@ from .base import AnOp, Cost, Kernel, Work
 
 @dataclass(frozen=True)
 class _Triton(Kernel[AnOp]):
-    name, optional = "Triton", True
+    """A kernel that launches one Triton program, which reads each input once and needs no scratch."""
+
+    name = "Triton"
+    optional = True
 
     def prepare(self, lookup: Lookup, machine: Machine) -> Any:
+        """Return the module of programs. It is imported only now, because it imports Triton."""
         from . import triton_programs
 
         return triton_programs
 
     def cost(self, work: Work, machine: Machine) -> Cost:
-        passes = 1 + len(self.op.spans)
+        passes = 1 + len(self.op.spans)  # it writes the result and reads each input
         return Cost(launches=3 * work.calls, traffic_bytes=work.cells * (passes * self.op.channels * machine.itemsize))
 
 
 @dataclass(frozen=True)
 class TritonNorm(_Triton[NormSiLU]):
+    """The bias, the norm and the SiLU in one launch."""
+
     @classmethod
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["TritonNorm"]:
         if isinstance(op, NormSiLU) and machine.triton:
@@ -41,14 +50,19 @@ class TritonNorm(_Triton[NormSiLU]):
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
         (block,) = windows
         into = block.new_empty(block.shape) if into is None else into
-        prepared.norm_silu(block, _vector(lookup, self.op.bias), _norm(prepared, lookup, self.op), into)
+        prepared.norm_silu(
+            block, _optional_weight(lookup, self.op.bias), _norm_arguments(prepared, lookup, self.op), into
+        )
         return into
 
 
 @dataclass(frozen=True)
 class TritonAdd(_Triton[Add]):
+    """The sum of two blocks and a bias in one launch, which may also compute the norm that follows."""
+
     @staticmethod
     def takes(op: Op, machine: Machine) -> bool:
+        """Say whether this kernel runs `op` on this machine, in place of the operation's own code."""
         return machine.triton and isinstance(op, Add) and not op.relu
 
     @classmethod
@@ -58,7 +72,7 @@ class TritonAdd(_Triton[Add]):
 
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
         into = torch.empty_like(windows[0], memory_format=torch.contiguous_format) if into is None else into
-        prepared.add(*windows, _vector(lookup, self.op.bias), into, whole(size_of(box)))
+        prepared.add(*windows, _optional_weight(lookup, self.op.bias), into, whole(size_of(box)))
         return into
 
     def run_joined(
@@ -72,15 +86,16 @@ class TritonAdd(_Triton[Add]):
         window: Box | None,
         *windows: Tensor,
     ) -> None:
-        """Write the sum to buffer[block], and the norm of buffer[window] to `into`."""
-        main, skip = windows or (None, None)
-        bias = _vector(lookup, self.op.bias)
-        prepared.add(main, skip, bias, buffer, block, _norm(prepared, lookup, norm), into, window)
+        """Write the sum to buffer[block], and the norm of buffer[window] to `into`. Either box may be None."""
+        main, skip = windows if windows else (None, None)
+        bias = _optional_weight(lookup, self.op.bias)
+        prepared.add(main, skip, bias, buffer, block, _norm_arguments(prepared, lookup, norm), into, window)
 
 
-def _vector(lookup: Lookup, weight: Weight | None) -> Tensor | None:
+def _optional_weight(lookup: Lookup, weight: Weight | None) -> Tensor | None:
     return lookup(weight) if weight else None
 
 
-def _norm(programs: Any, lookup: Lookup, op: NormSiLU) -> Any:
-    return programs.Norm(op.eps, _vector(lookup, op.gain), _vector(lookup, op.shift))
+def _norm_arguments(programs: Any, lookup: Lookup, op: NormSiLU) -> Any:
+    """Return the norm's eps, gain and shift as the programs take them."""
+    return programs.Norm(op.eps, _optional_weight(lookup, op.gain), _optional_weight(lookup, op.shift))

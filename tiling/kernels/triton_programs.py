@@ -1,7 +1,9 @@
 """Bias, skip, norm, modulation and SiLU in one pass over memory. Importing this file imports Triton.
 
-Each program takes some rows of one cell each. Strides are given in cells, so that Triton sees that every row is
-aligned, and no size is specialised, so that it compiles once for each width. No tensor has 2^31 elements.
+Each instance of a program takes ROWS cells, one to a row of LANES elements: CHANNELS rounded up to a power of two. An
+argument such as `into_t` or `into_y` is that tensor's stride along time or height. Strides are given in cells, so that
+Triton sees that every row is aligned. No size is specialised, so that it compiles once for each number of channels. No
+tensor has 2^31 elements.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -15,10 +17,11 @@ from torch import Tensor
 from ..graph.span import Box
 
 _ELEMENTS_PER_PROGRAM = 4096
-_NOWHERE = (slice(0, 0),) * 3
 
 
 class Norm(NamedTuple):
+    """The parameters of an RMS norm."""
+
     eps: float
     gain: Tensor | None
     shift: Tensor | None
@@ -26,7 +29,8 @@ class Norm(NamedTuple):
 
 # Triton reads a program's annotations, so only its compile-time arguments have them.
 @triton.jit
-def _normed(value, c, eps, gain, shift, CHANNELS: tl.constexpr, GAIN: tl.constexpr, SHIFT: tl.constexpr):  # type: ignore[no-untyped-def]
+def _norm_silu(value, c, eps, gain, shift, CHANNELS: tl.constexpr, GAIN: tl.constexpr, SHIFT: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Return the SiLU of the RMS norm of each row of `value`. `c` holds the channel numbers."""
     value = value / tl.sqrt(tl.sum(value * value, axis=1)[:, None] / CHANNELS + eps)
     if GAIN:
         value *= tl.load(gain + c, c < CHANNELS, 0.0).to(tl.float32)
@@ -41,13 +45,17 @@ def norm_program(  # type: ignore[no-untyped-def]
     CHANNELS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr,
     BIAS: tl.constexpr, GAIN: tl.constexpr, SHIFT: tl.constexpr,
 ):  # fmt: skip
-    cell, c = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, LANES)[None, :]
-    t, y, x = cell // width // height, cell // width % height, cell % width
+    """Do the work of `norm_silu` for ROWS cells of `block`."""
+    cell = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    c = tl.arange(0, LANES)[None, :]
+    t = cell // width // height
+    y = cell // width % height
+    x = cell % width
     inside = (cell < cells) & (c < CHANNELS)
     value = tl.load(block + (t * block_t + y * block_y + x) * CHANNELS + c, inside, 0.0).to(tl.float32)
     if BIAS:
         value += tl.load(bias + c, c < CHANNELS, 0.0).to(tl.float32)
-    value = _normed(value, c, eps, gain, shift, CHANNELS, GAIN, SHIFT)
+    value = _norm_silu(value, c, eps, gain, shift, CHANNELS, GAIN, SHIFT)
     tl.store(into + (t * into_t + y * into_y + x) * CHANNELS + c, value.to(into.dtype.element_ty), inside)
 
 
@@ -68,8 +76,16 @@ def add_program(  # type: ignore[no-untyped-def]
     CHANNELS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr,
     BIAS: tl.constexpr, NORM: tl.constexpr, GAIN: tl.constexpr, SHIFT: tl.constexpr,
 ):  # fmt: skip
-    cell, c = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, LANES)[None, :]
-    t, y, x = cell // width // height, cell // width % height, cell % width
+    """Do the work of `add` for ROWS cells of `total`.
+
+    bt0 to bx1 are the start and the stop, along t, y and x, of the block that is summed. nt0 to nx1 are those of the
+    window that is normed.
+    """
+    cell = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    c = tl.arange(0, LANES)[None, :]
+    t = cell // width // height
+    y = cell // width % height
+    x = cell % width
     inside = (cell < cells) & (c < CHANNELS)
     new = inside & (t >= bt0) & (t < bt1) & (y >= by0) & (y < by1) & (x >= bx0) & (x < bx1)
     value = tl.load(main + ((t - bt0) * main_t + (y - by0) * main_y + x - bx0) * CHANNELS + c, new, 0.0).to(tl.float32)
@@ -80,19 +96,20 @@ def add_program(  # type: ignore[no-untyped-def]
     rounded = value.to(total.dtype.element_ty)
     if NORM:
         wanted = inside & (t >= nt0) & (t < nt1) & (y >= ny0) & (y < ny1) & (x >= nx0) & (x < nx1)
-        # From the rounded sum, as the next tile will see it in its tail.
+        # The norm reads the rounded sum, which is what the next tile will see in its tail.
         value = tl.where(new, rounded.to(tl.float32), tl.load(place, wanted & (new == 0), 0.0).to(tl.float32))
-        value = _normed(value, c, eps, gain, shift, CHANNELS, GAIN, SHIFT)
+        value = _norm_silu(value, c, eps, gain, shift, CHANNELS, GAIN, SHIFT)
         target = into + ((t - nt0) * into_t + (y - ny0) * into_y + x - nx0) * CHANNELS + c
         tl.store(target, value.to(into.dtype.element_ty), wanted)
     tl.store(place, rounded, new)
 
 
 def norm_silu(block: Tensor, bias: Tensor | None, norm: Norm, into: Tensor) -> None:
-    grid, sizes, constants = _layout(block)
-    with _on(block.device):
+    """Write the SiLU of the norm of block + bias to `into`."""
+    grid, sizes, constants = _launch_sizes(block)
+    with _on_device(block.device):
         norm_program[grid](
-            block, into, *_or(block, bias, norm.gain, norm.shift), norm.eps, *sizes, *_strides(block, into),
+            block, into, *_pointers(block, bias, norm.gain, norm.shift), norm.eps, *sizes, *_cell_strides(block, into),
             *constants, bias is not None, norm.gain is not None, norm.shift is not None,
         )  # fmt: skip
 
@@ -107,33 +124,48 @@ def add(
     into: Tensor | None = None,
     window: Box | None = None,
 ) -> None:
-    """total[block] = main + skip + bias. With `norm`, into = norm(total[window]). Either box may be left out."""
-    grid, sizes, constants = _layout(total)
-    eps, gain, shift = norm or (0.0, None, None)
-    blocks = _or(total, main, skip, total, into)
-    bounds = [end for part in (*(block or _NOWHERE), *(window or _NOWHERE)) for end in (part.start, part.stop)]
-    with _on(total.device):
+    """Write main + skip + bias to total[block]. With `norm`, also write the norm and SiLU of total[window] to `into`.
+
+    Either box may be left out.
+    """
+    grid, sizes, constants = _launch_sizes(total)
+    eps, gain, shift = Norm(0.0, None, None) if norm is None else norm
+    blocks = _pointers(total, main, skip, total, into)
+    bounds = [*_bounds(block), *_bounds(window)]
+    with _on_device(total.device):
         add_program[grid](
-            *blocks, *_or(total, bias, gain, shift), eps, *sizes, *_strides(*blocks), *bounds,
+            *blocks, *_pointers(total, bias, gain, shift), eps, *sizes, *_cell_strides(*blocks), *bounds,
             *constants, bias is not None, norm is not None, gain is not None, shift is not None,
         )  # fmt: skip
 
 
-def _layout(block: Tensor) -> tuple[tuple[int], tuple[int, int, int], tuple[int, int, int]]:
+def _launch_sizes(block: Tensor) -> tuple[tuple[int], tuple[int, int, int], tuple[int, int, int]]:
+    """Return the grid that covers `block`, the arguments (cells, height, width), and (CHANNELS, LANES, ROWS)."""
     frames, height, width, channels = block.shape
-    cells, lanes = frames * height * width, 1 << (channels - 1).bit_length()
-    rows = max(1, _ELEMENTS_PER_PROGRAM // lanes)
-    return (-(-cells // rows),), (cells, height, width), (channels, lanes, rows)
+    cells = frames * height * width
+    padded_channels = 1 << (channels - 1).bit_length()
+    rows = max(1, _ELEMENTS_PER_PROGRAM // padded_channels)
+    instances = -(-cells // rows)
+    return (instances,), (cells, height, width), (channels, padded_channels, rows)
 
 
-def _strides(*blocks: Tensor) -> list[int]:
+def _bounds(box: Box | None) -> list[int]:
+    """Return the start and the stop of a box along each axis. A missing box is an empty one."""
+    if box is None:
+        return [0] * 6
+    return [end for part in box for end in (part.start, part.stop)]
+
+
+def _cell_strides(*blocks: Tensor) -> list[int]:
+    """Return the strides of each block along time and height, in cells."""
     return [stride // block.shape[3] for block in blocks for stride in block.stride()[:2]]
 
 
-def _or(stand_in: Tensor, *tensors: Tensor | None) -> list[Tensor]:
-    """A program needs a pointer even for what it never reads."""
+def _pointers(stand_in: Tensor, *tensors: Tensor | None) -> list[Tensor]:
+    """Replace each missing tensor by `stand_in`, because a program needs a pointer even for what it never reads."""
     return [stand_in if tensor is None else tensor for tensor in tensors]
 
 
-def _on(device: torch.device) -> AbstractContextManager[object]:
+def _on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Return a context in which Triton launches on `device`."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

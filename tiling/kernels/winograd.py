@@ -1,8 +1,11 @@
 """Winograd convolution in height and width, for a CPU: 4x4 outputs from 36 multiplies in place of 144.
 
-Each frame is transformed once and used by every time tap. It rounds too coarsely for half precision, so it always
-computes in at least float32. The transforms are sparse sums of rows, which `embedding_bag` does at the speed of the
-cache, whatever the matrix library.
+Each frame is cut into overlapping patches, and each patch is transformed into as many "points" as it has cells. The
+points are multiplied by the filters' points, and the products are transformed back into 4x4 outputs.
+
+Each frame is transformed once and used by every time tap. The method rounds too coarsely for half precision, so it
+always computes in at least float32. The transforms are sparse sums of rows, which `embedding_bag` does at the speed of
+the cache, whatever the matrix library.
 """
 
 import functools
@@ -24,73 +27,96 @@ from .base import Cost, Work, chunks, even_step, rounded_up
 from .conv import ConvKernel
 
 PATCH = 4  # outputs along each side of a patch
-_POINTS = (0, 1, -1, 0.5, -2)  # small and of mixed size, which rounds better than 0, 1, -1, 2, -2
-_MIN_CHANNELS = 16  # in and out: with fewer, the transforms are all the work
-_MIN_ROWS, _MAX_ROWS = 12, 768  # patches in a chunk, over all its frames
-_MAX_FRAMES = 32
-_TABLE_BYTES = 9000  # for each patch: the indices and factors of the four sums
+_POINTS = (0, 1, -1, 0.5, -2)  # they are small and of mixed size, which rounds better than 0, 1, -1, 2, -2
+_MIN_CHANNELS = 16  # with fewer input or output channels, the transforms are all the work
+_MIN_CHUNK_PATCHES = 12  # this and the maximum count the patches of all frames of a chunk
+_MAX_CHUNK_PATCHES = 768
+_MAX_CHUNK_FRAMES = 32
+_INDEX_BYTES = 9000  # each patch needs this much for the indices and factors of the four transform steps
 
 
-class _Sums(NamedTuple):
-    """Each result is a weighted sum of some rows of a table. In each of many groups, the same sums are taken."""
+class _SparseSums(NamedTuple):
+    """A sparse matrix as `embedding_bag` takes it: each result is a weighted sum of some rows of a table.
 
-    rows: Tensor  # [groups, terms]
+    The table's rows come in groups, such as the cells of one patch, and the same sums are taken in every group.
+    """
+
+    rows: Tensor  # [groups, terms]: the table row of each term
     starts: Tensor  # [groups, results]: each result's first term
     factors: Tensor  # [groups, terms]
 
     @staticmethod
-    def of(matrix: np.ndarray, groups: int, dtype: torch.dtype) -> "_Sums":
-        """`matrix` is [results, rows of one group]."""
+    def from_matrix(matrix: np.ndarray, groups: int, dtype: torch.dtype) -> "_SparseSums":
+        """Return the sums that apply `matrix` [results, rows of one group] to each of `groups` consecutive groups."""
         results, rows = np.nonzero(matrix)
-        group = np.arange(groups, dtype=np.int32)[:, None]
+        group_numbers = np.arange(groups, dtype=np.int32)[:, None]
         starts = np.searchsorted(results, np.arange(len(matrix))).astype(np.int32)
-        return _Sums(
-            torch.from_numpy(group * matrix.shape[1] + rows.astype(np.int32)),
-            torch.from_numpy(group * len(rows) + starts),
+        return _SparseSums(
+            torch.from_numpy(group_numbers * matrix.shape[1] + rows.astype(np.int32)),
+            torch.from_numpy(group_numbers * len(rows) + starts),
             torch.from_numpy(matrix[results, rows]).to(dtype).expand(groups, -1).contiguous(),
         )
 
-    def over(self, table: Tensor, groups: int, rows: Tensor | None = None) -> Tensor:
-        rows = self.rows[:groups] if rows is None else rows
-        terms = rows.view(-1), self.starts[:groups].view(-1), False, 0, False, self.factors[:groups].view(-1)
-        return torch.embedding_bag(table, *terms)[0]
+    def apply(self, table: Tensor, groups: int, rows: Tensor | None = None) -> Tensor:
+        """Return the sums of the first `groups` groups of `table` [rows, channels], as [groups * results, channels].
+
+        `rows` replaces `self.rows` for a table whose groups do not lie one after another.
+        """
+        if rows is None:
+            rows = self.rows[:groups]
+        starts = self.starts[:groups].view(-1)
+        factors = self.factors[:groups].view(-1)
+        return torch.embedding_bag(table, rows.view(-1), starts, per_sample_weights=factors)[0]
 
 
-class _Matrices(NamedTuple):
-    inputs: tuple[np.ndarray, np.ndarray]  # down each column of a patch, then along each row
-    filters: np.ndarray  # both at once
-    outputs: tuple[np.ndarray, np.ndarray]
+class _Transforms(NamedTuple):
+    """The matrices of the three transforms. Each acts on a flattened patch or filter."""
+
+    inputs: tuple[np.ndarray, np.ndarray]  # the first goes down each column of a patch, the second along each row
+    filters: np.ndarray  # this does both directions at once
+    outputs: tuple[np.ndarray, np.ndarray]  # these are two steps again, like `inputs`
 
 
 @functools.cache
-def _matrices(taps: int) -> _Matrices:
-    """Cook-Toom, for a filter of taps x taps."""
+def _transforms(taps: int) -> _Transforms:
+    """Return the Cook-Toom transforms for a filter of `taps` x `taps`."""
     side = PATCH + taps - 1
 
-    def evaluate(terms: int) -> np.ndarray:
+    def evaluation(terms: int) -> np.ndarray:
+        """Return the matrix that evaluates a polynomial of `terms` coefficients at the points and at infinity."""
         at_infinity = np.eye(terms)[-1]
         return np.vstack([np.vander(_POINTS[: side - 1], terms, increasing=True), at_infinity])
 
-    def in_turn(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def columns_then_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the two steps that apply a 1-D transform to both axes of a flattened patch."""
         return np.kron(matrix, np.eye(side)), np.kron(np.eye(len(matrix)), matrix)
 
-    inputs = np.linalg.inv(evaluate(side)).T
+    inputs = np.linalg.inv(evaluation(side)).T
     inputs[np.abs(inputs) < 1e-12] = 0
-    return _Matrices(in_turn(inputs), np.kron(evaluate(taps), evaluate(taps)), in_turn(evaluate(PATCH).T))
+    return _Transforms(
+        inputs=columns_then_rows(inputs),
+        filters=np.kron(evaluation(taps), evaluation(taps)),
+        outputs=columns_then_rows(evaluation(PATCH).T),
+    )
 
 
-def _filter_sums(taps: int, filters: int, dtype: torch.dtype) -> _Sums:
-    """From so many filters, each taps x taps rows, to the first point of them all, then the second, and so on."""
-    firsts = np.arange(filters, dtype=np.int32)[:, None] * taps**2
-    rows, factors, counts = [], [], []
-    for point in _matrices(taps).filters:
+def _filter_sums(taps: int, filter_count: int, dtype: torch.dtype) -> _SparseSums:
+    """Return the sums that transform `filter_count` filters, each `taps` x `taps` rows of a table, as one group.
+
+    The results are the first point of all filters, then the second point of all filters, and so on.
+    """
+    first_rows = np.arange(filter_count, dtype=np.int32)[:, None] * taps**2
+    rows = []
+    factors = []
+    terms_per_point = []
+    for point in _transforms(taps).filters:
         used = np.flatnonzero(point).astype(np.int32)  # two fifths of the factors are zero
-        rows.append((firsts + used).ravel())
-        factors.append(np.tile(point[used], filters))
-        counts.append(len(used))
-    lengths = np.repeat(counts, filters)
-    starts = (lengths.cumsum() - lengths).astype(np.int32)
-    return _Sums(
+        rows.append((first_rows + used).ravel())
+        factors.append(np.tile(point[used], filter_count))
+        terms_per_point.append(len(used))
+    terms_per_result = np.repeat(terms_per_point, filter_count)
+    starts = (terms_per_result.cumsum() - terms_per_result).astype(np.int32)
+    return _SparseSums(
         torch.from_numpy(np.concatenate(rows))[None],
         torch.from_numpy(starts)[None],
         torch.from_numpy(np.concatenate(factors)).to(dtype)[None],
@@ -99,11 +125,12 @@ def _filter_sums(taps: int, filters: int, dtype: torch.dtype) -> _Sums:
 
 @dataclass(frozen=True)
 class Winograd(ConvKernel):
-    """Its products go to the matrix library."""
+    """A Winograd convolution whose products are batched matrix products, one for each point and time tap."""
 
-    rows: int = _MIN_ROWS  # input patches in one chunk
+    chunk_patches: int = _MIN_CHUNK_PATCHES  # the most input patches in one chunk, over all its frames
 
-    name, optional = "Winograd", True
+    name = "Winograd"
+    optional = True
 
     @classmethod
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["Winograd"]:
@@ -111,138 +138,181 @@ class Winograd(ConvKernel):
             return
         if op.stride != (1, 1, 1) or op.filter_size[1:] not in ((2, 2), (3, 3)):
             return
+        # Half of the scratch is for the filters, and half for a chunk of patches.
         for kernel in cls(op, machine.wide).variants(machine, scratch_bytes / 2):
-            fitting = min(scratch_bytes / 2 / kernel._row_bytes, machine.chunk_bytes / kernel._patch_bytes)
-            rows = int(min(fitting, _MAX_ROWS))
-            if rows >= _MIN_ROWS:
-                yield replace(kernel, rows=rows)
+            fit_in_scratch = scratch_bytes / 2 / kernel._peak_bytes_per_patch
+            fit_in_one_tensor = machine.chunk_bytes / kernel._patch_bytes
+            chunk_patches = int(min(fit_in_scratch, fit_in_one_tensor, _MAX_CHUNK_PATCHES))
+            if chunk_patches >= _MIN_CHUNK_PATCHES:
+                yield replace(kernel, chunk_patches=chunk_patches)
 
     def nominal_rate(self, machine: Machine) -> Rate:
-        return Rate(5.2e11 / self.dtype.itemsize, 1e10, 6e-4)
+        return Rate(5.2e11 / self.dtype.itemsize, weight_bytes_per_second=1e10, seconds_per_call=6e-4)
 
     @property
     def _side(self) -> int:
+        """The number of cells along each side of an input patch."""
         return PATCH + self.op.filter_size[1] - 1
 
     @property
     def _halo(self) -> int:
+        """The number of frames that a chunk reads beyond those that it makes."""
         return self.op.filter_size[0] - 1
 
     @property
     def _patch_bytes(self) -> int:
+        """The size of one input patch, before or after its transform."""
         return self._side**2 * self.op.in_channels * self.dtype.itemsize
 
     @property
-    def _row_bytes(self) -> int:
+    def _peak_bytes_per_patch(self) -> int:
         """A chunk's peak for each input patch: the input twice, or once beside a group's products and their sums."""
-        sums = (self._side + PATCH) * self._side * self.outputs * self.dtype.itemsize
-        return self._patch_bytes + max(self._patch_bytes, sums) + _TABLE_BYTES
+        products_and_sums_bytes = (self._side + PATCH) * self._side * self.outputs * self.dtype.itemsize
+        return self._patch_bytes + max(self._patch_bytes, products_and_sums_bytes) + _INDEX_BYTES
 
     def form(self, filters: Tensor) -> Any:
-        """[points, outputs, kt, in]"""
+        """Return the transformed filters, [points, outputs, kt, in]."""
         outputs, frames, taps, _, channels = filters.shape
         sums = _filter_sums(taps, outputs * frames, self.dtype)
-        return sums.over(filters.view(-1, channels), 1).view(-1, outputs, frames, channels)
+        return sums.apply(filters.view(-1, channels), 1).view(-1, outputs, frames, channels)
 
     def form_bytes(self, outputs: int, machine: Machine) -> int:
         return outputs * self.op.filter_size[0] * self._patch_bytes
 
     def forming_bytes(self, outputs: int, machine: Machine) -> int:
-        return self.form_bytes(outputs, machine) + outputs * self.op.filter_size[0] * _TABLE_BYTES + 2**14
+        return self.form_bytes(outputs, machine) + outputs * self.op.filter_size[0] * _INDEX_BYTES + 2**14
 
-    def _step(self, frames: Figure) -> Figure:
-        """A chunk is as many frames as possible, because each chunk transforms its time halo again."""
-        return np.ceil(frames / np.ceil(frames / min(_MAX_FRAMES, self.rows - self._halo)))
-
-    def _chunking(self, work: Work) -> tuple[Figure, Figure]:
-        """About how many chunks there are in all, and how many patches they multiply."""
-        time, height, width = work.lengths
-        step = self._step(time.most)
-        filled = (step + self._halo) * np.ceil(height.most / PATCH) * np.ceil(width.most / PATCH) / self.rows
-        pieces = work.calls * np.ceil(time.most / step) * np.where(filled > 1, 1.2 * filled + 0.5, 1)
-        return pieces, time.total * height.groups(PATCH) * width.groups(PATCH)
+    def _chunk_frames(self, box_frames: Figure) -> Figure:
+        """Return the output frames in one chunk: as many as possible, because each chunk transforms its halo again."""
+        most_frames = min(_MAX_CHUNK_FRAMES, self.chunk_patches - self._halo)
+        return np.ceil(box_frames / np.ceil(box_frames / most_frames))
 
     def cost(self, work: Work, machine: Machine) -> Cost:
-        op, (time, height, width), (pieces, patches) = self.op, work.lengths, self._chunking(work)
-        step = self._step(time.most)
-        box_rows = (step + self._halo) * np.ceil(height.most / PATCH) * np.ceil(width.most / PATCH)
-        products = patches * (2 * self._side**2 * op.filter_size[0] * op.in_channels)
-        cost = Cost(
-            scratch_bytes=np.minimum(box_rows, self.rows) * self._row_bytes + 2**14,
-            flops=products * op.channels,
-            work=products * (rounded_up(op.channels, 8) + 12 * self.group_count),
-            weight_bytes=pieces * self.form_bytes(op.channels, machine),
-            calls=(pieces * (1 + self.group_count) + work.calls) / 3,
-            traffic_bytes=patches
-            * ((step + self._halo) / step * op.in_channels + op.channels)
-            * (2.5 * self._side**2 * self.dtype.itemsize),
-        )
-        return self.with_groups(cost, pieces, machine)
+        op = self.op
+        time, height, width = work.lengths
+        chunk_frames = self._chunk_frames(time.most)
+        input_frames = chunk_frames + self._halo
 
-    def _chunk(self, size: Size) -> Size:
-        """For a box of this size: frames, patches down and patches across."""
-        step = int(self._step(size[0]))
-        return step, *fewest_chunks(size, self.rows // (step + self._halo))
+        # A box is cut along time first. Each slice is cut in space only if it has too many patches for one chunk.
+        slice_patches = input_frames * np.ceil(height.most / PATCH) * np.ceil(width.most / PATCH)
+        fullness = slice_patches / self.chunk_patches
+        chunks_per_slice = np.where(fullness > 1, 1.2 * fullness + 0.5, 1)
+        chunk_count = work.calls * np.ceil(time.most / chunk_frames) * chunks_per_slice
+
+        output_patches = time.total * height.groups(PATCH) * width.groups(PATCH)
+        flops_per_channel = output_patches * (2 * self._side**2 * op.filter_size[0] * op.in_channels)
+        transformed_channels = input_frames / chunk_frames * op.in_channels + op.channels  # for each output patch
+        cost = Cost(
+            scratch_bytes=np.minimum(slice_patches, self.chunk_patches) * self._peak_bytes_per_patch + 2**14,
+            flops=flops_per_channel * op.channels,
+            work=flops_per_channel * (rounded_up(op.channels, 8) + 12 * self.group_count),
+            weight_bytes=chunk_count * self.form_bytes(op.channels, machine),
+            calls=(chunk_count * (1 + self.group_count) + work.calls) / 3,
+            traffic_bytes=output_patches * transformed_channels * (2.5 * self._side**2 * self.dtype.itemsize),
+        )
+        return self.with_groups(cost, chunk_count, machine)
 
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
-        (window,), halo, margin = windows, self._halo, self._side - PATCH
-        into, (step, down, across) = self.target(box, into, window), self._chunk(size_of(box))
-        matrices, rows = _matrices(margin + 1), (step + halo) * down * across
-        sums = [_Sums.of(matrix, rows, self.dtype) for matrix in (*matrices.inputs, *matrices.outputs)]
-        for t, y, x in chunks(size_of(box), (step, down * PATCH, across * PATCH)):
+        (window,) = windows
+        into = self.target(box, into, window)
+        size = size_of(box)
+        halo = self._halo
+        margin = self._side - PATCH  # the cells that a patch reads beyond its outputs, in height and in width
+        frames = int(self._chunk_frames(size[0]))
+        patches_down, patches_across = _patches_per_chunk(size, self.chunk_patches // (frames + halo))
+
+        patch_count = (frames + halo) * patches_down * patches_across
+        transforms = _transforms(self.op.filter_size[1])
+        input_sums = [_SparseSums.from_matrix(matrix, patch_count, self.dtype) for matrix in transforms.inputs]
+        output_sums = [_SparseSums.from_matrix(matrix, patch_count, self.dtype) for matrix in transforms.outputs]
+
+        for t, y, x in chunks(size, (frames, patches_down * PATCH, patches_across * PATCH)):
             source = window[t.start : t.stop + halo, y.start : y.stop + margin, x.start : x.stop + margin]
-            inputs = self._transform(source, *sums[:2])
+            inputs = self._transform_inputs(source, *input_sums)
             for group in self.groups(lookup, prepared):
-                self._finish(inputs, group.form, group.bias, into[t, y, x, group.outputs], *sums[2:])
+                self._write_outputs(inputs, group.form, group.bias, into[t, y, x, group.outputs], *output_sums)
                 del group
             del inputs
         return into
 
-    def _transform(self, source: Tensor, down: _Sums, along: _Sums) -> Tensor:
-        """[frames, patches, points, in]"""
-        side, (frames, height, width, channels) = self._side, source.shape
+    def _transform_inputs(self, source: Tensor, column_sums: _SparseSums, row_sums: _SparseSums) -> Tensor:
+        """Cut a chunk's window [frames, h, w, in] into patches and transform them to [frames, patches, points, in]."""
+        side = self._side
         margin = side - PATCH
-        tall, wide = rounded_up(height - margin, PATCH) + margin, rounded_up(width - margin, PATCH) + margin
-        cells = source.new_empty(frames, tall, wide, channels, dtype=self.dtype)
-        (cells if (tall, wide) == (height, width) else cells.zero_())[:, :height, :width] = source
-        numbers = np.arange(frames * tall * wide, dtype=np.int32).reshape(frames, tall, wide)
-        corners = numbers[:, : tall - margin : PATCH, : wide - margin : PATCH].reshape(frames, -1)
-        within = down.rows[0].numpy()
-        rows = torch.from_numpy(corners.reshape(-1, 1) + (within // side * wide + within % side))
-        columns = down.over(cells.view(-1, channels), len(rows), rows)
+        frames, height, width, channels = source.shape
+        padded_height = rounded_up(height - margin, PATCH) + margin
+        padded_width = rounded_up(width - margin, PATCH) + margin
+        cells = source.new_empty(frames, padded_height, padded_width, channels, dtype=self.dtype)
+        if (padded_height, padded_width) != (height, width):
+            cells.zero_()
+        cells[:, :height, :width] = source
+
+        # The patches are never copied out. The first step finds each term from its patch's top left corner.
+        cell_numbers = np.arange(frames * padded_height * padded_width, dtype=np.int32).reshape(cells.shape[:3])
+        corners = cell_numbers[:, : padded_height - margin : PATCH, : padded_width - margin : PATCH]
+        places_in_patch = column_sums.rows[0].numpy()
+        offsets = places_in_patch // side * padded_width + places_in_patch % side
+        rows = torch.from_numpy(corners.reshape(-1, 1) + offsets)
+        columns = column_sums.apply(cells.view(-1, channels), len(rows), rows)
         del cells
-        return along.over(columns, len(rows)).view(*corners.shape, side**2, channels)
+        return row_sums.apply(columns, len(rows)).view(frames, -1, side**2, channels)
 
     def _products(self, inputs: Tensor, form: Any) -> Tensor:
-        """[frames, patches, points, outputs], with the first three in any order in memory."""
-        frames, patches = len(inputs) - self._halo, inputs.shape[1]
-        products = inputs.new_empty(len(form), frames * patches, form.shape[1])
-        for tap in range(form.shape[2]):
-            later = inputs[tap : tap + frames].flatten(0, 1).transpose(0, 1)
-            products.baddbmm_(later, form[:, :, tap].mT, beta=1 if tap else 0)
+        """Multiply the transformed inputs by the transformed filters, and sum over input channels and time taps.
+
+        The result is [frames, patches, points, outputs]. Its first three axes may be in any order in memory.
+        """
+        frames = len(inputs) - self._halo
+        patches = inputs.shape[1]
+        points, outputs, time_taps, _ = form.shape
+        products = inputs.new_empty(points, frames * patches, outputs)
+        for tap in range(time_taps):
+            by_point = inputs[tap : tap + frames].flatten(0, 1).transpose(0, 1)
+            products.baddbmm_(by_point, form[:, :, tap].mT, beta=0 if tap == 0 else 1)
         return products.transpose(0, 1).unflatten(0, (frames, patches))
 
-    def _finish(self, inputs: Tensor, form: Any, bias: Tensor | None, into: Tensor, down: _Sums, along: _Sums) -> None:
+    def _write_outputs(
+        self,
+        inputs: Tensor,
+        form: Any,
+        bias: Tensor | None,
+        into: Tensor,
+        column_sums: _SparseSums,
+        row_sums: _SparseSums,
+    ) -> None:
+        """Multiply transformed inputs by one group's filters, transform the products back, and write them to `into`."""
         frames, height, width, channels = into.shape
-        tall, across = math.ceil(height / PATCH), math.ceil(width / PATCH)
+        patches_down = math.ceil(height / PATCH)
+        patches_across = math.ceil(width / PATCH)
+
+        # Each step rebinds `table`, which frees the result of the step before.
         table = self._products(inputs, form)
-        by_frame, by_patch, by_point = (stride // channels for stride in table.stride()[:3])
-        firsts = np.add.outer(np.arange(frames) * by_frame, np.arange(tall * across) * by_patch).astype(np.int32)
-        rows = torch.from_numpy(firsts.reshape(-1, 1) + down.rows[0].numpy() * by_point)
-        table = down.over(table.as_strided((table.numel() // channels, channels), (channels, 1)), len(rows), rows)
-        table = along.over(table, len(rows))
+        frame_stride, patch_stride, point_stride = (stride // channels for stride in table.stride()[:3])
+        frame_starts = np.arange(frames) * frame_stride
+        patch_starts = np.arange(patches_down * patches_across) * patch_stride
+        first_rows = np.add.outer(frame_starts, patch_starts).astype(np.int32)
+        rows = torch.from_numpy(first_rows.reshape(-1, 1) + column_sums.rows[0].numpy() * point_stride)
+        table = table.as_strided((table.numel() // channels, channels), (channels, 1))  # its rows in memory order
+        table = column_sums.apply(table, len(rows), rows)
+        table = row_sums.apply(table, len(rows))
         if bias is not None:
             table.add_(bias)
-        cells = table.view(frames, tall, across, PATCH, PATCH, channels).transpose(2, 3)
+
+        cells = table.view(frames, patches_down, patches_across, PATCH, PATCH, channels).transpose(2, 3)
         if height % PATCH or width % PATCH:
-            into.copy_(cells.reshape(frames, -1, across * PATCH, channels)[:, :height, :width])
+            into.copy_(cells.reshape(frames, -1, patches_across * PATCH, channels)[:, :height, :width])
         else:
             into.view(cells.shape).copy_(cells)
 
 
-def fewest_chunks(size: Size, patches: int) -> tuple[int, int]:
-    """The patches down and across, at most so many together, that cover a frame of the box in the fewest chunks."""
-    tall, wide = math.ceil(size[1] / PATCH), math.ceil(size[2] / PATCH)
-    widths = range(min(wide, patches), 0, -1)
-    across = min(widths, key=lambda across: math.ceil(wide / across) * math.ceil(tall / (patches // across)))
-    return even_step(tall, patches // across), even_step(wide, across)
+def _patches_per_chunk(size: Size, most_patches: int) -> tuple[int, int]:
+    """Return a chunk's patches down and across, at most `most_patches` in all, that cover a frame in fewest chunks."""
+    frame_down = math.ceil(size[1] / PATCH)
+    frame_across = math.ceil(size[2] / PATCH)
+
+    def chunk_count(across: int) -> int:
+        return math.ceil(frame_across / across) * math.ceil(frame_down / (most_patches // across))
+
+    widest_first = range(min(frame_across, most_patches), 0, -1)
+    across = min(widest_first, key=chunk_count)
+    return even_step(frame_down, most_patches // across), even_step(frame_across, across)
