@@ -1,7 +1,9 @@
 """The planner is pure and follows the machine that it is given; the probe and torch describe that machine."""
 
+import collections
 import functools
 import math
+import random
 from dataclasses import replace
 
 import pytest
@@ -16,39 +18,46 @@ from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.tiling.device.machine import Machine, Rate
 from tiled_video_vae.tiling.device.memory import GIB, Memory
+from tiled_video_vae.tiling.graph.ops.conv import Conv
 from tiled_video_vae.tiling.kernels import probe, triton_support
-from tiled_video_vae.tiling.kernels.base import machine_seconds
+from tiled_video_vae.tiling.kernels.library_conv import LibraryConv
+from tiled_video_vae.tiling.kernels.patch_conv import PatchConv
+from tiled_video_vae.tiling.kernels.winograd import Winograd
 from tiled_video_vae.tiling.planning import policy
 from tiled_video_vae.vae import memory_provider
 from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.synthetic import random_vae
 
-CPU, META, CUDA = map(torch.device, ("cpu", "meta", "cuda"))
+CPU = torch.device("cpu")
+META = torch.device("meta")
+CUDA = torch.device("cuda")
 DRY = Machine(META, torch.bfloat16)
 
 
 def released(family="wan2.1", dtype=torch.bfloat16):
+    """Return a VAE of a released model's size on the meta device, where its weights take no memory."""
     return random_vae(RELEASED[family], "meta", dtype)
 
 
 def request_for(size, tiling=None, family="wan2.1"):
+    """Return the planner's request for decoding a latent of this size."""
     vae = released(family)
     return vae.plan_decode((1, vae.latent_channels, *size), tiling).request
 
 
 def share_of(name, plan):
-    """Of the multiplies of a direct convolution, in the layers that have this kernel."""
-    convs = [
-        (k, k.op.depth * k.op.channels * math.prod(plan.graph.sizes[v]))
-        for v, k in plan.kernels.items()
-        if hasattr(k.op, "depth")
-    ]
-    return sum(work for kernel, work in convs if kernel.name == name) / sum(work for _, work in convs)
+    """Return the share of the plan's multiplies, counted as in direct convolutions, that goes to this kernel."""
+    multiplies = collections.Counter()
+    for value, kernel in plan.kernels.items():
+        if isinstance(kernel.op, Conv):
+            multiplies[kernel.name] += kernel.op.depth * kernel.op.channels * math.prod(plan.graph.sizes[value])
+    return multiplies[name] / multiplies.total()
 
 
 def test_a_plan_depends_on_nothing_but_its_arguments(forgetful_planner):
-    vae, plans = small_vae("wan2.2", torch.float32, divisor=8), []
+    vae = small_vae("wan2.2", torch.float32, divisor=8)
+    plans = []
     vae.weights.prepared.clear()
     for _ in range(2):
         vae.decode(latent(vae, 2, 3, 3), on_plan=plans.append)
@@ -74,15 +83,15 @@ def test_each_layers_kernel_follows_the_measured_rates(rates, winner):
 
 def test_the_kernel_depends_on_the_tile():
     machine = replace(Machine.cpu(torch.float32, 2), onednn=True, library_dims=frozenset({2, 3}))
-    large, small = (
-        policy.within(request_for((3, 8, 8), t, "wan2.2"), machine, Memory()) for t in (ONE_TILE, Tiling(None, 1, 16))
-    )
+    large = policy.within(request_for((3, 8, 8), ONE_TILE, "wan2.2"), machine, Memory())
+    small = policy.within(request_for((3, 8, 8), Tiling(None, 1, 16), "wan2.2"), machine, Memory())
     assert share_of("patches", large) < 0.3 < share_of("patches", small)
 
 
 @pytest.mark.parametrize(("family", "size", "most"), [("wan2.1", (21, 90, 160), 1), ("ltx2.3", (16, 22, 40), 0.5)])
 def test_time_winograd_is_used_only_where_tolerated_and_measured_faster(family, size, most):
-    request, others = request_for(size, Tiling(2), family), {"library": Rate(3e13), "patches": Rate(1e13)}
+    request = request_for(size, Tiling(2), family)
+    others = {"library": Rate(3e13), "patches": Rate(1e13)}
     rates = [{}, *(others | {"time Winograd": Rate(share * 3e13)} for share in (0.6, 1))]
     unmeasured, slower, faster = (policy.within(request, replace(DRY, rates=each), Memory()) for each in rates)
     assert share_of("time Winograd", unmeasured) == share_of("time Winograd", slower) == 0
@@ -118,19 +127,70 @@ def test_the_flops_of_a_plan_are_the_counted_ones():
     assert job.plan.flops == counter.flops
 
 
-def test_a_probe_recovers_the_rates_behind_its_timings():
-    machine, truth = abilities.describe(CPU, torch.float32), Rate(1.1e11, 4e9, 2e-4)
-    for name, trials in probe._trials(machine, probe._CPU, torch.ones(2**20)).items():
-        costs = [(trial, trial.kernel.cost(trial.work, machine)) for trial in trials]
-        seconds = [
-            machine_seconds(c, t.work, t.kernel.op.channels, machine)
-            + c.work / truth[0]
-            + c.weight_bytes / truth[1]
-            + c.calls * truth[2]
-            for t, c in costs
-        ]
-        if "norm" not in name:
-            assert probe.fit(trials, seconds, machine) == pytest.approx(truth, rel=0.1), name
+# The speeds of the processor that `probed_rates` simulates.
+FLOPS_PER_SECOND = 1e11
+WEIGHT_BYTES_PER_SECOND = 2e9
+SECONDS_PER_CALL = 1e-3
+
+
+class FakeClock:
+    """A clock that moves only when it is told to, and by a tick at each reading, so that nothing takes no time."""
+
+    def __init__(self):
+        self.seconds = 0.0
+
+    def perf_counter(self):
+        self.seconds += 5e-5
+        return self.seconds
+
+
+def probed_rates(monkeypatch, slowdown=lambda name: 1):
+    """Return the rates that the probe finds on a simulated processor, whose convolutions only advance a fake clock.
+
+    Their times follow from the shapes of the window and the weight, not from the kernels' own `cost`. Each time is
+    multiplied by `slowdown(kernel.name)`.
+    """
+    clock = FakeClock()
+
+    def run(kernel, lookup, prepared, box, into, window):
+        weight = lookup(kernel.op.weight)
+        cells = math.prod(length - taps + 1 for length, taps in zip(window.shape[:3], weight.shape[2:], strict=True))
+        flops = 2 * cells * weight.numel()
+        if isinstance(kernel, Winograd):
+            flops /= 4
+        seconds = SECONDS_PER_CALL + weight.nbytes / WEIGHT_BYTES_PER_SECOND + flops / FLOPS_PER_SECOND
+        clock.seconds += seconds * slowdown(kernel.name)
+
+    machine = replace(Machine.cpu(torch.float32, 2), library_dims=frozenset({2, 3}))
+    with monkeypatch.context() as patch:
+        patch.setattr(probe, "time", clock)
+        for kind in LibraryConv, PatchConv, Winograd:
+            patch.setattr(kind, "run", run)
+        return probe.probe(machine)["rates"]
+
+
+def test_a_probe_finds_the_speeds_at_which_the_library_runs(monkeypatch):
+    rate = probed_rates(monkeypatch)["library"]
+    assert rate.work_per_second == pytest.approx(FLOPS_PER_SECOND, rel=0.03)
+    assert rate.weight_bytes_per_second == pytest.approx(WEIGHT_BYTES_PER_SECOND, rel=0.1)
+    assert rate.seconds_per_call == pytest.approx(SECONDS_PER_CALL, rel=0.1)
+
+
+@pytest.mark.parametrize("slowed", ["library", "patches", "Winograd"])
+def test_a_probe_finds_a_kernel_that_takes_twice_as_long_half_as_fast(monkeypatch, slowed):
+    before = probed_rates(monkeypatch)
+    after = probed_rates(monkeypatch, lambda name: 2 if name == slowed else 1)
+    ratios = {name: after[name].work_per_second / before[name].work_per_second for name in before}
+    assert ratios.pop(slowed) == pytest.approx(0.5, rel=0.1)
+    assert ratios == pytest.approx(dict.fromkeys(ratios, 1))
+
+
+def test_noisy_timings_give_finite_positive_rates(monkeypatch):
+    """The noise is so large that a small trial often takes longer than a large one."""
+    rng = random.Random(0)
+    for _ in range(10):
+        for name, rate in probed_rates(monkeypatch, lambda _: rng.lognormvariate(0, 2)).items():
+            assert all(0 < figure < math.inf for figure in rate), (name, rate)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -163,8 +223,9 @@ def test_a_first_call_repays_the_weights_that_it_prepares(family):
 
 
 def card(monkeypatch, dtype, capability, backend, efficient_attention, optional_kernels=True):
-    """Describes a card from these answers of torch's."""
-    asked, empty = [], torch.empty
+    """Return the `Machine` of a CUDA card about which torch gives these answers."""
+    asked = []
+    empty = torch.empty
 
     def select(x, *_):
         asked.append(x)
@@ -245,14 +306,16 @@ def test_apple_gpus_share_the_hosts_memory_and_need_a_recent_torch(monkeypatch):
 def test_what_trades_memory_or_precision_for_speed_is_off_inside_our_work_and_nowhere_else(request, owner, name):
     request.addfinalizer(functools.partial(setattr, owner, name, getattr(owner, name)))
     setattr(owner, name, True)
-    vae, inside, outside = small_vae("wan2.1"), [], []
+    vae = small_vae("wan2.1")
+    inside = []
+    outside = []
 
-    def look(done, total):
+    def record_setting(done, total):
         inside.append(getattr(owner, name))
         if done == total:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        for _ in vae.decode_stream(latent(vae, 3, 2, 2), Tiling(tile_frames=1), progress=look):
+        for _ in vae.decode_stream(latent(vae, 3, 2, 2), Tiling(tile_frames=1), progress=record_setting):
             outside.append(getattr(owner, name))
     assert set(inside) == {False} and outside == [True, True] and getattr(owner, name)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..device.machine import MIB, Machine, Rate
@@ -15,17 +16,27 @@ from ..graph.ops.norm import NormSiLU
 from ..graph.span import Size, Span, whole
 from ..graph.weight import Weight
 from . import offers
-from .base import Cost, Kernel, Lengths, Work, machine_seconds
+from .base import Kernel, Lengths, Work, machine_seconds
+from .conv import ConvKernel
 
 _SECONDS = 0.4  # no new round starts after this
+_MIN_ROUNDS = 2
 _MAX_ROUNDS = 30
+_TIMED_LAUNCHES = 50
+_SMALL_BOX = (2, 4, 4)
+# The least share of its own trial's time that each term of a rate is given: the calls, the weights and the work.
+_MIN_SHARES = (0.05, 0.05, 0.5)
+
+_Call = Callable[[], object]
 
 
 class _Sizes(NamedTuple):
+    """The sizes of the trials on one kind of device."""
+
     channels: int
-    box: Size  # large enough to be bound by arithmetic
-    pass_elements: int
-    peak_bytes: int  # of the whole probe, in float32
+    box: Size  # it is large enough to be bound by arithmetic
+    copied_elements: int  # the length of the copy that times the memory
+    peak_bytes: int  # what the whole probe takes in float32
 
 
 _CPU = _Sizes(128, (8, 16, 16), 2**19, 64 * MIB)
@@ -33,97 +44,143 @@ _GPU = _Sizes(192, (8, 64, 96), 2**24, 384 * MIB)
 
 
 def peak_bytes(machine: Machine) -> float:
+    """Return the most device memory that `probe` takes."""
     if machine.is_cpu:
         return _CPU.peak_bytes * machine.wide.itemsize / 4 + machine.threads * MIB
     return _GPU.peak_bytes * machine.itemsize / 4 / machine.usable_share
 
 
 class _Trial(NamedTuple):
+    """One kernel on one box, ready to be timed."""
+
     kernel: Kernel[Any]
     work: Work
-    run: Callable[[], object]
+    run: _Call
 
 
 def probe(machine: Machine) -> dict[str, Any]:
-    """The fields of `machine` that can be measured."""
-    started, sizes = time.perf_counter(), _CPU if machine.is_cpu else _GPU
+    """Time a launch, a copy and the kernels, and return the results as fields of `Machine`."""
+    deadline = time.perf_counter() + _SECONDS
+    sizes = _CPU if machine.is_cpu else _GPU
     # Constant values would let a GPU run cooler, and so faster, than it does on a picture.
     noise = torch.randn(65521, generator=torch.Generator().manual_seed(0)).to(machine.device, machine.dtype)
     window_elements = math.prod(length + 2 for length in sizes.box) * sizes.channels
-    pool = noise.repeat(max(2 * sizes.pass_elements, window_elements) // len(noise) + 1)
-    cell, (first, second) = noise[:8].clone(), pool[: 2 * sizes.pass_elements].chunk(2)
-    trials = _trials(machine, sizes, pool)
-    calls = [lambda: [cell.neg_() for _ in range(50)], lambda: second.copy_(first)]
-    calls += [trial.run for group in trials.values() for trial in group]
+    pool = noise.repeat(max(2 * sizes.copied_elements, window_elements) // len(noise) + 1)
+    cell = noise[:8].clone()
+    source, target = pool[: 2 * sizes.copied_elements].chunk(2)
 
-    # In rounds, so that a busy moment does not fall on one kernel alone. The first also loads the libraries.
+    def launch() -> None:
+        for _ in range(_TIMED_LAUNCHES):
+            cell.neg_()
+
+    def copy() -> None:
+        target.copy_(source)
+
+    trials = _trials(machine, sizes, pool)
+    runs = [trial.run for group in trials.values() for trial in group]
+    seconds = _best_seconds([launch, copy, *runs], machine.device, deadline)
+
+    fields: dict[str, Any] = {
+        # A real launch takes about three times as long, because it also makes views and has strides to follow.
+        "seconds_per_launch": 3 * seconds[launch] / _TIMED_LAUNCHES,
+        "memory_bytes_per_second": 2 * source.nbytes / seconds[copy],
+    }
+    machine = replace(machine, **fields)
+    rates = {name: fit(group, [seconds[trial.run] for trial in group], machine) for name, group in trials.items()}
+    return {**fields, "rates": rates}
+
+
+def _best_seconds(calls: list[_Call], device: torch.device, deadline: float) -> dict[_Call, float]:
+    """Run all calls in rounds until the deadline, and return the shortest time of each.
+
+    With rounds, a busy moment does not fall on one kernel alone. The first round also loads the libraries.
+    """
     best = dict.fromkeys(calls, math.inf)
-    for number in range(_MAX_ROUNDS):
-        if number >= 2 and time.perf_counter() - started > _SECONDS:
+    for rounds_done in range(_MAX_ROUNDS):
+        if rounds_done >= _MIN_ROUNDS and time.perf_counter() > deadline:
             break
         for call in calls:
-            synchronize(machine.device)
-            before = time.perf_counter()
+            synchronize(device)
+            started = time.perf_counter()
             call()
-            synchronize(machine.device)
-            best[call] = min(best[call], time.perf_counter() - before)
-
-    basics = {
-        "seconds_per_launch": 3 * best[calls[0]] / 50,  # a real one also takes views, and has strides to follow
-        "memory_bytes_per_second": 2 * first.nbytes / best[calls[1]],
-    }
-    machine = replace(machine, **basics)  # type: ignore[arg-type]
-    rates = {name: fit(group, [best[trial.run] for trial in group], machine) for name, group in trials.items()}
-    return {**basics, "rates": rates}
+            synchronize(device)
+            best[call] = min(best[call], time.perf_counter() - started)
+    return best
 
 
 def _trials(machine: Machine, sizes: _Sizes, pool: torch.Tensor) -> dict[str, list[_Trial]]:
-    """For each kernel with a rate of its own: a run bound by its overhead, one by its weights, one by its work."""
-    trials: dict[str, list[_Trial]] = {}
-    tensors: dict[Weight, torch.Tensor] = {}
-    prepared: dict[Hashable, Any] = {}
+    """Return three trials for each kernel that has a rate of its own, by name. `pool` supplies inputs and weights.
+
+    The first trial is bound by the overhead of a call, the second by reading the weights, and the third by the work.
+    """
+    weights: dict[Weight, torch.Tensor] = {}
+    prepared_by_key: dict[Hashable, Any] = {}
 
     def lookup(weight: Weight) -> torch.Tensor:
-        if weight not in tensors:
+        if weight not in weights:
             values = pool[: weight.elements].view(weight.shape)
-            tensors[weight] = channels_last(values * 0.01) if values.ndim > 1 else values
-        return tensors[weight]
+            weights[weight] = channels_last(values * 0.01) if values.ndim > 1 else values
+        return weights[weight]
 
-    def add(kernel: Kernel[Any], size: Size) -> None:
-        shape = [span.window(length) for span, length in zip(kernel.op.spans[0], size, strict=True)]
-        window = pool[: math.prod(shape) * kernel.op.channels].view(*shape, -1)
-        if kernel.prepared_key not in prepared:
-            prepared[kernel.prepared_key] = kernel.prepare(lookup, machine)
-        ready, work = prepared[kernel.prepared_key], Work([Lengths(length, length) for length in size])
-        trial = _Trial(kernel, work, lambda: kernel.run(lookup, ready, whole(size), None, window))
-        trials.setdefault(kernel.name, []).append(trial)
+    def make_trial(kernel: Kernel[Any], size: Size) -> _Trial:
+        window_size = [span.window(length) for span, length in zip(kernel.op.spans[0], size, strict=True)]
+        window = pool[: math.prod(window_size) * kernel.op.channels].view(*window_size, -1)
+        if kernel.prepared_key not in prepared_by_key:
+            prepared_by_key[kernel.prepared_key] = kernel.prepare(lookup, machine)
+        prepared = prepared_by_key[kernel.prepared_key]
+        work = Work([Lengths(length, length) for length in size])
+        return _Trial(kernel, work, lambda: kernel.run(lookup, prepared, whole(size), None, window))
 
-    for channels, size in (16, (2, 4, 4)), (sizes.channels, (2, 4, 4)), (sizes.channels, sizes.box):
-        weight, gain = Weight("filters", (channels, channels, 3, 3, 3)), Weight("gain", (channels,))
-        conv = Conv(channels, channels, weight, None, (Span(3),) * 3, tolerant=True)
-        for op in conv, NormSiLU(channels, 1e-8, gain):
+    trials: dict[str, list[_Trial]] = {}
+    layers = [(16, _SMALL_BOX), (sizes.channels, _SMALL_BOX), (sizes.channels, sizes.box)]
+    for channels, size in layers:
+        filters = Weight("filters", (channels, channels, 3, 3, 3))
+        conv = Conv(channels, channels, filters, None, (Span(3),) * 3, tolerant=True)
+        norm = NormSiLU(channels, 1e-8, Weight("gain", (channels,)))
+        for op in conv, norm:
             for kernel in offers(op, machine, sizes.peak_bytes / 2):
-                nominal, kept = kernel.nominal_rate(machine), getattr(kernel, "kept", True)
-                emulated = not machine.native and getattr(kernel, "dtype", None) == machine.dtype
-                if kept and not emulated and (nominal is None or nominal.work_per_second < math.inf):
-                    add(kernel, size)
-    return {name: group for name, group in trials.items() if len(group) == 3}
+                if _is_timed(kernel, machine):
+                    trials.setdefault(kernel.name, []).append(make_trial(kernel, size))
+    return {name: group for name, group in trials.items() if len(group) == len(layers)}
+
+
+def _is_timed(kernel: Kernel[Any], machine: Machine) -> bool:
+    """Say whether the probe times this kernel.
+
+    It must have a rate of its own. A convolution must also keep its filters, and not compute in an emulated dtype.
+    """
+    if isinstance(kernel, ConvKernel):
+        emulated = not machine.native and kernel.dtype == machine.dtype
+        if emulated or not kernel.kept:
+            return False
+    nominal = kernel.nominal_rate(machine)
+    return nominal is None or nominal.work_per_second < math.inf
 
 
 def fit(trials: list[_Trial], seconds: list[float], machine: Machine) -> Rate:
-    """Each trial gives the term that bounds it, after the other terms are taken off. A floor under each term keeps
-    noise from making it vanish."""
-    costs: list[Cost] = [trial.kernel.cost(trial.work, machine) for trial in trials]
-    terms = [[float(cost.calls), float(cost.weight_bytes), float(cost.work)] for cost in costs]
-    known = [machine_seconds(c, t.work, t.kernel.op.channels, machine) for c, t in zip(costs, trials, strict=True)]
-    prices = [0.0, 0.0, 0.0]
-    for term in (2, 0, 1) * 4:
-        others = sum(
-            amount * price
-            for other, (amount, price) in enumerate(zip(terms[term], prices, strict=True))
-            if other != term
-        )
-        left = max(seconds[term] - float(known[term]) - others, seconds[term] * (0.5 if term == 2 else 0.05))
-        prices[term] = left / terms[term][term] if terms[term][term] else 0
+    """Return the rate that best explains how long one kernel's three trials took, by least squares.
+
+    Apart from launches and traffic, a trial's time is the sum of three terms: for its calls, its weights and its work.
+    Trial n is the one that term n dominates. Each term is held between a floor and the whole of that trial's time, so
+    that noise can neither make it vanish nor make it huge.
+    """
+    amounts = np.zeros((3, 3))  # [trial, term]
+    own_seconds = np.array(seconds)
+    for number, trial in enumerate(trials):
+        cost = trial.kernel.cost(trial.work, machine)
+        amounts[number] = cost.calls, cost.weight_bytes, cost.work
+        own_seconds[number] -= machine_seconds(cost, trial.work, trial.kernel.op.channels, machine)
+
+    # A term that the kernel lacks, such as a norm's weights, costs nothing, and its trial is left out.
+    own_amounts = amounts.diagonal()
+    present = own_amounts > 0
+    # At its highest price, in seconds for each unit, a term takes all the time of its own trial.
+    highest_prices = np.divide(seconds, own_amounts, out=np.zeros(3), where=present)
+    # The unknowns are shares of those prices, so that calls, bytes and FLOPs are on one scale.
+    shares = np.linalg.lstsq((amounts * highest_prices)[present], own_seconds[present], rcond=None)[0]
+    prices = np.clip(shares, _MIN_SHARES, 1) * highest_prices
+    seconds_per_call, seconds_per_weight_byte, seconds_per_work = prices.tolist()
+
     # The trials' weights stay in the cache, and a real layer's do not.
-    return Rate(1 / prices[2], 1 / max(prices[1], 2 / machine.memory_bytes_per_second), prices[0])
+    seconds_per_weight_byte = max(seconds_per_weight_byte, 2 / machine.memory_bytes_per_second)
+    return Rate(1 / seconds_per_work, 1 / seconds_per_weight_byte, seconds_per_call)
