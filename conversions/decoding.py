@@ -64,7 +64,7 @@ def decode_file(
     check_not_an_input(output, Path(latent), audio)
     video_output = VideoOutput(
         path=output,
-        parts_folder=_cache_for(output),
+        parts_folder=_parts_folder_for(output),
         format=(format or "h264") if is_pipe(output) else format_of(output, format),
         quality=quality,
         frame_rate=frame_rate,
@@ -84,11 +84,12 @@ def decode_file(
     with joined(vae.device) if across_ranks else nullcontext(Ranks()) as ranks:
         if ranks.size > 1 and tiling and tiling.temporal_overlap is not None:
             raise InputError("temporal_overlap cannot be shared among ranks, as each decodes a part. Leave it at -1.")
-        reports = ranks.rank == 0
-        decoded = DecodedFrames(source, _Decoder(vae, tiling), Callbacks(progress, on_plan) if reports else Callbacks())
+        is_first_rank = ranks.rank == 0  # the other ranks report nothing
+        callbacks = Callbacks(progress, on_plan) if is_first_rank else Callbacks()
+        decoded = DecodedFrames(source, _Decoder(vae, tiling), callbacks)
         conversion = VideoConversion(decoded, video_output)
         warn_the_caller(source.notices)
-        conversion.run(ranks, on_resume if reports else None)
+        conversion.run(ranks, on_resume if is_first_rank else None)
 
     _, _, height, width, _ = source.output_shape
     rate = conversion.encoding.rate
@@ -98,6 +99,8 @@ def decode_file(
 
 @dataclass(frozen=True)
 class _Decoder:
+    """The `Decoder` for a `VideoVAE`."""
+
     vae: VideoVAE
     tiling: Tiling | None
     is_repeatable: bool = True
@@ -106,11 +109,12 @@ class _Decoder:
         return self.vae.job(source, sink, self.tiling)
 
     def to_images(self, pixels: Tensor, clamped: bool) -> Tensor:
-        """The formats that cannot hold other values clamp as they are written."""
+        """Convert the pixels in place, without clamping: a format that holds only [0, 1] clamps as it is written."""
         return to_unit_range_(pixels).flatten(0, 1)
 
 
-def _cache_for(output: Path) -> Path:
+def _parts_folder_for(output: Path) -> Path:
+    """Return the folder for an output's parts. It is beside the output or, for a pipe, in the temporary folder."""
     if is_pipe(output):
         return cache_in(Path(tempfile.gettempdir()), str(output))
     return cache_in(output.resolve().parent, output.resolve().name)

@@ -45,13 +45,12 @@ def encode_file(
 
     The keywords are the inputs of Tiled Encode Video. `metadata` is stored beside the clip's facts.
     """
-    video, output = Path(video), Path(output)
+    video = Path(video)
+    output = Path(output)
+    metadata = metadata or {}
     selection = Selection(first_frame, frame_count, width, height, frame_rate)
     check_not_an_input(output, video)
-    if not all(isinstance(text, str) for item in (metadata or {}).items() for text in item):
-        raise InputError("metadata must map strings to strings. Convert its values with str.")
-    if taken := (metadata or {}).keys() & ClipFacts.__dataclass_fields__.keys():
-        raise InputError(f"metadata has the key {min(taken)!r}, which is one of the clip's facts. Rename it.")
+    _check_metadata(metadata)
     with footage_of(video, selection, check_size, Colour.checked(colour_matrix, colour_range)) as footage:
         source = Pixels(vae.layout, footage, extra_frames, extra_pixels, latent_values)
         source.taken_from(footage.facts, footage.notices)
@@ -59,11 +58,23 @@ def encode_file(
         job = vae.job(source, Sink(stream=True), tiling)
         check_latent_replaceable(output)
         batch, *size, channels = source.output_shape
-        shape, slabs = (batch, channels, *size), (slab.movedim(4, 1) for slab in job.stream(progress, on_plan))
-        write_slabs(output, shape, slabs, {**(metadata or {}), **source.facts.as_metadata(), "source": mark_of(video)})
+        shape = batch, channels, *size
+        slabs = (slab.movedim(4, 1) for slab in job.stream(progress, on_plan))
+        write_slabs(output, shape, slabs, {**metadata, **source.facts.as_metadata(), "source": path_digest(video)})
     return FileResult(output, source.facts, shape, job.plan)
 
 
-def mark_of(video: Path) -> str:
-    """It tells sources apart without giving their paths away."""
+def _check_metadata(metadata: Mapping[str, str]) -> None:
+    """Raise unless the caller's metadata holds only strings, under keys that the clip's facts do not use."""
+    if not all(isinstance(key, str) and isinstance(value, str) for key, value in metadata.items()):
+        raise InputError("metadata must map strings to strings. Convert its values with str.")
+    if taken := metadata.keys() & ClipFacts.__dataclass_fields__.keys():
+        raise InputError(f"metadata has the key {min(taken)!r}, which is one of the clip's facts. Rename it.")
+
+
+def path_digest(video: Path) -> str:
+    """Return a digest of a source's real path, which tells sources apart without giving their paths away.
+
+    It is stored in users' latent files as "source", so its value must not change.
+    """
     return hashlib.sha256(os.fsencode(os.path.realpath(video))).hexdigest()[:16]

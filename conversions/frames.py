@@ -40,7 +40,7 @@ class Run(NamedTuple):
 
 
 class Frames(ABC):
-    """The batch items follow one another in the file."""
+    """The frames to write to a video file, in which the batch items follow one another."""
 
     shape: tuple[int, ...]  # [B, F, H, W, C]
     first_frame: int  # where they start in the whole clip
@@ -49,7 +49,7 @@ class Frames(ABC):
 
     @abstractmethod
     def prepare(self, encoding: Encoding, notices: list[Notice]) -> None:
-        """Get ready to be read for this encoding, or raise. The notices are to be told with the result."""
+        """Get ready to be read for this encoding, or raise. The notices are to be reported with the result."""
 
     @abstractmethod
     def read(self, runs: list[Run]) -> Generator[Tensor, None, None]:
@@ -170,6 +170,7 @@ class DecodedFrames(Frames):
             done_frames += extent(run.frames)
 
     def _decode(self, run: Run, done_frames: int, total_frames: int) -> Generator[Tensor, None, None]:
+        """Yield the frames of one run. Its progress is reported as a part of `total_frames`, after `done_frames`."""
         progress, on_plan, on_frame = self._callbacks
         part = self._source.part(run.item, run.frames)
         if (part.items, part.box) != (self.job.source.items, self.job.source.box):
@@ -188,7 +189,7 @@ class DecodedFrames(Frames):
                 yield from images
 
     def last(self) -> Tensor:
-        """Any of them that an earlier run had already written are decoded again."""
+        """Return the last frames. If a stopped call had already written any of them, they are decoded again."""
         if len(self._last) < self._last_count:
             main_job = self.job
             frames = self._source.frames

@@ -17,10 +17,13 @@ from ..notices import Notice, Wording, naming, warning
 from ..vae.families.registry import formats_with
 
 UNMARKED_SCALE = 0.18215  # ComfyUI divides files without the marker by this
-_LISTED, _DEEPEST = 12, 4
+_MAX_LISTED_TENSORS = 12  # in an error message
+_MAX_NESTING = 4  # of the dicts and lists that are searched in a PyTorch file
 
 
 class LatentFile(NamedTuple):
+    """A video latent that was read from a file, with what the file says of it."""
+
     samples: Tensor  # [B, C, t, h, w], or stills [B, C, h, w]
     facts: ClipFacts
     audio: Tensor | None  # the audio part of LTX-2's latent
@@ -53,16 +56,28 @@ def read_latent(path: str | os.PathLike[str], key: str | None = None, rescale: b
     """
     path = Path(path)
     if kinds.kind_of(path) == kinds.PYTORCH:
-        tensors, facts, unmarked = dict(_tensors_in(_unpickled(path))), ClipFacts(), False
-        key = _chosen(path, {name: tuple(tensor.shape) for name, tensor in tensors.items()}, key)
+        tensors = dict(_tensors_in(_unpickled(path)))
+        key = _choose_key(path, {name: tuple(tensor.shape) for name, tensor in tensors.items()}, key)
+        facts = ClipFacts()
+        rescaled = False
     else:
         header = read_header(path)
-        key, facts = _chosen(path, header.shapes, key), header.facts
-        tensors, unmarked = read_tensors(path), rescale and key == TENSOR and not header.marked
-    samples = tensors[key].float() / UNMARKED_SCALE if unmarked else tensors[key].detach()
-    if samples.ndim == 4 and formats_with(len(samples)) and (key != TENSOR or not formats_with(samples.shape[1])):
+        key = _choose_key(path, header.shapes, key)
+        tensors = read_tensors(path)
+        facts = header.facts
+        rescaled = rescale and key == TENSOR and not header.has_format_marker
+    samples = tensors[key].float() / UNMARKED_SCALE if rescaled else tensors[key].detach()
+    if _lacks_batch_axis(samples, key):
         samples = samples[None]
-    return LatentFile(samples, facts, tensors.get(AUDIO) if key == TENSOR else None, key, unmarked)
+    audio = tensors.get(AUDIO) if key == TENSOR else None
+    return LatentFile(samples, facts, audio, key, rescaled)
+
+
+def _lacks_batch_axis(samples: Tensor, key: str) -> bool:
+    """Say whether a tensor is one clip [C, t, h, w]. Under ComfyUI's key, stills [B, C, h, w] win where both fit."""
+    if samples.ndim != 4 or not formats_with(samples.shape[0]):
+        return False
+    return key != TENSOR or not formats_with(samples.shape[1])
 
 
 def write_latent(
@@ -75,22 +90,29 @@ def write_latent(
 
 
 class SeveralLatentsError(FileError):
-    """The user has to choose."""
+    """The user has to choose which of a file's tensors is the latent."""
 
 
-def _chosen(path: Path, shapes: Mapping[str, tuple[int, ...]], key: str | None) -> str:
-    found = [name for name, shape in shapes.items() if len(shape) in (4, 5)]
-    usual = TENSOR if TENSOR in found else found[0] if len(found) == 1 else None
-    if (chosen := usual if key is None else key) is not None and chosen in found:
-        return chosen
-    if not found:
+def _choose_key(path: Path, shapes: Mapping[str, tuple[int, ...]], key: str | None) -> str:
+    """Return the latent's key: the one asked for, else ComfyUI's, else the only one that fits. Otherwise raise."""
+    candidates = [name for name, shape in shapes.items() if len(shape) in (4, 5)]
+    if not candidates:
         raise FileError(f"{path} holds no video latent: none of its tensors is of floats with 4 or 5 axes. {REMEDY}")
-    if key is None and any(name.endswith(".bias") for name in shapes):
+    if key is not None:
+        if key in candidates:
+            return key
+        cause = f"has no latent {key!r}, but"
+    elif TENSOR in candidates:
+        return TENSOR
+    elif len(candidates) == 1:
+        return candidates[0]
+    elif any(name.endswith(".bias") for name in shapes):
         raise FileError(f"{path} is a model, not a latent file. {REMEDY}")
-    listed = ", ".join(f"{name} {list(shapes[name])}" for name in found[:_LISTED])
-    if len(found) > _LISTED:
+    else:
+        cause = f"holds {len(candidates)} tensors that could be a latent:"
+    listed = ", ".join(f"{name} {list(shapes[name])}" for name in candidates[:_MAX_LISTED_TENSORS])
+    if len(candidates) > _MAX_LISTED_TENSORS:
         listed += ", ..."
-    cause = f"has no latent {key!r}, but" if key is not None else f"holds {len(found)} tensors that could be a latent:"
     remedy = Wording(
         "Choose one with key.", command_line="Choose one with --key.", editor="Choose one with the key input."
     )
@@ -98,6 +120,7 @@ def _chosen(path: Path, shapes: Mapping[str, tuple[int, ...]], key: str | None) 
 
 
 def _unpickled(path: Path) -> Any:
+    """Load a PyTorch file into host memory, without running any code in it."""
     try:
         with path.open("rb") as file:
             return torch.load(file, map_location="cpu", weights_only=True)
@@ -110,10 +133,11 @@ def _unpickled(path: Path) -> Any:
         raise damaged(path, error) from error
 
 
-def _tensors_in(stored: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
-    """Keys are joined with dots."""
+def _tensors_in(stored: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    """Yield each dense tensor of floats in nested dicts and lists, with its keys joined by dots as its name."""
     if isinstance(stored, Tensor) and stored.is_floating_point() and stored.layout == torch.strided:
-        yield ".".join(path), stored
-    elif isinstance(stored, Mapping | list | tuple) and len(path) < _DEEPEST:
-        for key, value in stored.items() if isinstance(stored, Mapping) else enumerate(stored):
-            yield from _tensors_in(value, (*path, str(key)))
+        yield ".".join(keys), stored
+    elif isinstance(stored, Mapping | list | tuple) and len(keys) < _MAX_NESTING:
+        items = stored.items() if isinstance(stored, Mapping) else enumerate(stored)
+        for key, value in items:
+            yield from _tensors_in(value, (*keys, str(key)))

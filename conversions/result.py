@@ -9,6 +9,8 @@ from ..tiling.planning.plan import Plan
 
 @dataclass(frozen=True)
 class FileResult:
+    """The file that `encode_file` or `decode_file` has written, and how it was made."""
+
     path: Path
     facts: ClipFacts  # of what was written
     latent_shape: tuple[int, ...]

@@ -19,6 +19,8 @@ from .ranks import Ranks
 
 @dataclass(frozen=True, kw_only=True)
 class VideoOutput:
+    """Where and how the user wants a video to be written."""
+
     path: Path
     parts_folder: Path  # where finished parts wait until they are joined
     format: str
@@ -49,6 +51,7 @@ class VideoConversion:
         frames.prepare(self.encoding, self._notices)
 
     def _frame_rate(self) -> float | Fraction:
+        """Return the rate to write at: the user's, else the latent's own, else its family's."""
         asked = self.output.frame_rate
         own = self.frames.facts.frame_rate
         if own and (not asked or is_same_rate(asked, own)):
@@ -91,10 +94,10 @@ class VideoConversion:
         return sound
 
     def run(self, ranks: Ranks | None = None, on_resume: Callable[[str], None] | None = None) -> list[Notice]:
-        """Decode and write. Returns the notices about what showed only then."""
+        """Decode and write the video. Return the notices that arose while doing so."""
         notices = []
 
-        def tell_of_resuming(text: str) -> None:
+        def report_resuming(text: str) -> None:
             notices.append(note(text))
             if on_resume:
                 on_resume(text)
@@ -108,7 +111,7 @@ class VideoConversion:
             self._sound,
             self._earlier,
             ranks,
-            tell_of_resuming,
+            report_resuming,
             output.first_number,
         )
         return notices + (self._earlier.notices if self._earlier else [])

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from ..errors import FileError
 
-_PARTIAL = ".tiled-video-vae-{}.partial"
+_PARTIAL_NAME = ".tiled-video-vae-{}.partial"
 _REMEDIES = {
     **dict.fromkeys([errno.ENOSPC, errno.EFBIG, errno.EDQUOT], "Free some disk space, or choose another disk."),
     **dict.fromkeys([errno.EACCES, errno.EPERM, errno.EROFS], "Change its permissions, or choose another folder."),
@@ -25,27 +25,32 @@ _REMEDIES = {
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a new file, which becomes `path` if the block ends well. A link is followed, a pipe or a device is
-    written through, and a write-protected file is refused."""
-    with explaining(path):
+    """Yield the path of a new file, which becomes `path` if the block raises nothing.
+
+    A link is followed, a pipe or a device is written through, and a write-protected file is refused.
+    """
+    with explaining_write_errors(path):
         refuse_protected(path)
-        if (mode := mode_of(path)) and not stat.S_ISREG(mode):
-            with path.open("wb") as pipe, _partial(Path(tempfile.gettempdir())) as (partial, lock):
+        mode = mode_of(path)
+        if mode and not stat.S_ISREG(mode):
+            with path.open("wb") as pipe, _partial_file(Path(tempfile.gettempdir())) as (partial, locked_file):
                 yield partial
-                shutil.copyfileobj(lock, pipe)
+                shutil.copyfileobj(locked_file, pipe)
             return
         target = Path(os.path.realpath(path))
-        with _folder(target.parent), _partial(target.parent) as (partial, lock):
+        with _ensuring_folder(target.parent), _partial_file(target.parent) as (partial, locked_file):
             mode_of(target)  # a name that is too long shows only once its folder exists
             yield partial
             with suppress(OSError):  # there is no earlier file, or the disk has no modes
                 shutil.copymode(target, partial)
-            if sys.platform == "win32":  # which renames no open file. Elsewhere the lock keeps other runs' sweeps off
-                lock.close()
+            # Windows renames no open file. Elsewhere the lock is kept, so that no other run deletes the file.
+            if sys.platform == "win32":
+                locked_file.close()
             partial.replace(target)
 
 
 def refuse_protected(path: Path) -> None:
+    """Raise if `path` is a folder or a write-protected file."""
     mode = mode_of(path) or 0
     if stat.S_ISDIR(mode):
         raise FileError(f"{path} is a folder. Give the name of a file to write.")
@@ -54,6 +59,7 @@ def refuse_protected(path: Path) -> None:
 
 
 def mode_of(path: Path) -> int | None:
+    """Return the file's type and permission bits, or None if it does not exist. Any other `OSError` is raised."""
     try:
         return path.stat().st_mode
     except FileNotFoundError:
@@ -61,7 +67,8 @@ def mode_of(path: Path) -> int | None:
 
 
 @contextmanager
-def explaining(path: Path) -> Iterator[None]:
+def explaining_write_errors(path: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `FileError` that says why `path` cannot be written, and what to do."""
     try:
         yield
     except OSError as error:  # PyAV's errors of this kind are OSErrors too
@@ -70,33 +77,38 @@ def explaining(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _folder(folder: Path) -> Iterator[None]:
-    """Made if it is missing, and removed again if nothing comes to lie in it."""
-    made = [each for each in (folder, *folder.parents) if not each.exists()]
+def _ensuring_folder(folder: Path) -> Iterator[None]:
+    """Create the folder and its missing parents, and remove them again if they are still empty after the block."""
+    created = [each for each in (folder, *folder.parents) if not each.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield
     finally:
-        for each in made:
+        for each in created:
             with suppress(OSError):
                 each.rmdir()
 
 
-@contextmanager
-def _partial(folder: Path) -> Iterator[tuple[Path, BinaryIO]]:
-    """A new file, and the open handle that marks it as in use. Those that killed runs left in `folder` go first."""
-    for earlier in folder.glob(_PARTIAL.format("*")):
-        with suppress(OSError), ExitStack() as stack:  # it is in use, or another user's
-            if sys.platform != "win32":  # which removes no open file anyway
+def _delete_abandoned_files(folder: Path) -> None:
+    """Delete the partial files that killed runs have left in `folder`."""
+    for earlier in folder.glob(_PARTIAL_NAME.format("*")):
+        with suppress(OSError), ExitStack() as stack:  # the file is in use, or is another user's
+            if sys.platform != "win32":  # Windows needs no lock, as it removes no open file
                 _lock(stack.enter_context(earlier.open("rb")), wait=False)
             earlier.unlink()
+
+
+@contextmanager
+def _partial_file(folder: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    """Yield the path of a new temporary file in `folder`, and the locked handle that shows it to be in use."""
+    _delete_abandoned_files(folder)
     while True:
-        path = folder / _PARTIAL.format(uuid.uuid4().hex)
+        path = folder / _PARTIAL_NAME.format(uuid.uuid4().hex)
         try:
             with path.open("x+b") as file:
-                with suppress(OSError):  # a disk without locks, where nothing is swept either
+                with suppress(OSError):  # on a disk without locks, other runs delete nothing either
                     _lock(file, wait=True)
-                if path.exists():  # else another run swept it before it was locked
+                if path.exists():  # another run may have deleted it before it was locked
                     yield path, file
                     return
         finally:
@@ -104,7 +116,8 @@ def _partial(folder: Path) -> Iterator[tuple[Path, BinaryIO]]:
 
 
 def _lock(file: BinaryIO, wait: bool) -> None:
+    """Take an exclusive lock, except on Windows. Without `wait`, a file that is already locked raises `OSError`."""
     if sys.platform != "win32":
         import fcntl
 
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB * (not wait))
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -9,10 +9,14 @@ from torch import Tensor
 
 
 def captions(labels: Sequence[str], panel_width: int) -> Tensor:
-    """A strip [H, W, 3] in [0, 1] to go under the panels. Its height is even, as video formats prefer."""
-    size_pixels = max(8, min(panel_width // 14, 3 * panel_width // (2 * max(map(len, labels)))))
-    font, panels = ImageFont.load_default(size_pixels), []
+    """Draw a strip [H, W, 3] in [0, 1] with one label under each panel. Its height is even, as video formats prefer."""
+    longest_label = max(map(len, labels))
+    fitting_pixels = 3 * panel_width // (2 * longest_label)
+    font_pixels = max(8, min(panel_width // 14, fitting_pixels))
+    font = ImageFont.load_default(font_pixels)
+    panels = []
     for label in labels:
-        panels.append(panel := Image.new("RGB", (panel_width, 2 * size_pixels)))
-        ImageDraw.Draw(panel).text((panel_width / 2, size_pixels), label, "white", font, anchor="mm")
+        panel = Image.new("RGB", (panel_width, 2 * font_pixels))
+        ImageDraw.Draw(panel).text((panel_width / 2, font_pixels), label, "white", font, anchor="mm")
+        panels.append(panel)
     return torch.from_numpy(np.hstack([np.asarray(panel) for panel in panels])) / 255

@@ -1,4 +1,4 @@
-"""From a decoded frame to RGB or RGBA, by its tags, by the user's word, or by a guess that is told."""
+"""Converting a decoded frame to RGB or RGBA, by the user's settings, by its tags, or by a guess with a warning."""
 
 import re
 from dataclasses import replace
@@ -17,33 +17,42 @@ from .tags import HDR_TRANSFERS, LUMA_WEIGHTS, MATRIX_TAGS, PRIMARIES_TAGS, TRAN
 
 MATRICES = {"bt601": "smpte170m", "bt709": "bt709", "bt2020": "bt2020nc"}  # the user's words, and their tags
 RANGES = ("limited", "full")
-_BY_TAG = {number: name for name, number in MATRIX_TAGS.items()} | {10: "bt2020nc"}
-_BY_PRIMARIES = {1: "bt709", 5: "bt601", 6: "bt601", 9: "bt2020"}
+_MATRIX_BY_NUMBER = {number: name for name, number in MATRIX_TAGS.items()} | {10: "bt2020nc"}
+_MATRIX_BY_PRIMARIES = {1: "bt709", 5: "bt601", 6: "bt601", 9: "bt2020"}
 _TAGS_KEPT = "A video that this pack writes gets its tags back; elsewhere it will"
-UNTAGGED = 2  # FFmpeg's number, for the matrix, the primaries and the transfer curve alike
+UNTAGGED = 2  # FFmpeg's number for "unspecified", for the matrix, the primaries and the transfer curve alike
 
 
 class Colour(NamedTuple):
-    """None leaves it to each frame's tags."""
+    """The colour matrix and range that the user asks for. Where one is None, each frame's tags decide."""
 
     matrix: str | None = None
     range: str | None = None
 
     @staticmethod
     def checked(matrix: str | None, range: str | None) -> "Colour":
-        for name, value, choices in ("colour_matrix", matrix, MATRICES), ("colour_range", range, RANGES):
-            if value is not None:
-                check_choice(name, value, choices)
+        """Return the settings as a `Colour`, or raise if one of them is not among the choices."""
+        if matrix is not None:
+            check_choice("colour_matrix", matrix, MATRICES)
+        if range is not None:
+            check_choice("colour_range", range, RANGES)
         return Colour(matrix, range)
 
 
 class Converter:
+    """Converts one video's frames to RGB or RGBA. Its first frame gives the size, the colour facts and the warnings.
+
+    Errors are phrased to follow the file's name.
+    """
+
     def __init__(self, first: av.VideoFrame, asked: Colour, by_comfyui: bool) -> None:
-        """Errors are phrased to follow the file's name."""
-        self.width, self.height, self.asked = first.width, first.height, asked
+        self.width = first.width
+        self.height = first.height
+        self.asked = asked
         self.notices: list[Notice] = []
-        self.guess = "bt601"
-        primaries, transfer = name_of(first.color_primaries, PRIMARIES_TAGS), name_of(first.color_trc, TRANSFER_TAGS)
+        self.guessed_matrix = "bt601"
+        primaries = name_of(first.color_primaries, PRIMARIES_TAGS)
+        transfer = name_of(first.color_trc, TRANSFER_TAGS)
         if transfer == "linear" and first.format.is_rgb:  # FFmpeg says so of every EXR, and of its own DPX
             transfer = None
         self.facts = ClipFacts(colour_primaries=primaries, colour_transfer=transfer)
@@ -53,14 +62,18 @@ class Converter:
             self.notices.append(
                 warning(f"The video has a wide gamut, which is not converted. {_TAGS_KEPT} look paler.")
             )
-        if "pf" in first.format.name:
+        if "pf" in first.format.name:  # FFmpeg's names for planar floats have these letters
             self.notices.append(
                 warning("The pictures hold floats. They are clipped to 0 to 1, and not converted from linear light.")
             )
-        if not _is_yuv(first):
-            return
-        matrix, full = self._coding(first)
-        self.facts = replace(self.facts, colour_matrix=matrix, colour_range="pc" if full else "tv")
+        if _is_yuv(first):
+            self._choose_matrix_and_range(first, by_comfyui)
+
+    def _choose_matrix_and_range(self, first: av.VideoFrame, by_comfyui: bool) -> None:
+        """Add a YUV video's matrix and range to the facts, and warn of whichever has to be assumed."""
+        matrix = self._known_matrix(first)
+        colour_range = "pc" if self._is_full_range(first) else "tv"
+        self.facts = replace(self.facts, colour_matrix=matrix, colour_range=colour_range)
         if matrix is None:
             if first.colorspace > 7:
                 raise FileError(
@@ -68,57 +81,70 @@ class Converter:
                     "or ICtCp).",
                     naming("colour_matrix", "Export it in BT.709, or set {} if the tag is wrong."),
                 )
-            self.guess, reason = _guess(first, by_comfyui)
+            self.guessed_matrix, reason = _guess_matrix(first, by_comfyui)
             self.notices.append(
                 warning(
-                    f"The video has no colour matrix tag, so {self.guess} is assumed, {reason}.",
+                    f"The video has no colour matrix tag, so {self.guessed_matrix} is assumed, {reason}.",
                     naming("colour_matrix", "{} overrides it."),
                 )
             )
-        if not asked.range and first.color_range == ColorRange.UNSPECIFIED and not _is_full(first):
+        if not self.asked.range and first.color_range == ColorRange.UNSPECIFIED and not _is_tagged_full_range(first):
             self.notices.append(
                 warning(
                     "The video has no range tag, so limited is assumed.", naming("colour_range", "{} overrides it.")
                 )
             )
 
-    def _coding(self, frame: av.VideoFrame) -> tuple[str | None, bool]:
-        """Its matrix, if the user or its tag names one, and whether its range is full."""
-        matrix = MATRICES[self.asked.matrix] if self.asked.matrix else _BY_TAG.get(frame.colorspace)
-        return matrix, self.asked.range == "full" if self.asked.range else _is_full(frame)
+    def _known_matrix(self, frame: av.VideoFrame) -> str | None:
+        """Return the matrix that the user names, else the one that the frame's tag names, else None."""
+        return MATRICES[self.asked.matrix] if self.asked.matrix else _MATRIX_BY_NUMBER.get(frame.colorspace)
+
+    def _is_full_range(self, frame: av.VideoFrame) -> bool:
+        return self.asked.range == "full" if self.asked.range else _is_tagged_full_range(frame)
 
     def values(self, frame: av.VideoFrame, alpha: bool) -> Tensor:
-        """[H, W, 3 + alpha] in [0, 1], at the size of the first frame."""
+        """Return the frame as [H, W, 3] in [0, 1], or [H, W, 4] with `alpha`, at the size of the first frame."""
         if not _is_yuv(frame):
-            return _packed(frame, self.width, self.height)[..., : 3 + alpha]
+            channels = 4 if alpha else 3
+            return _rgba(frame, self.width, self.height)[..., :channels]
+
+        # The tags are read first, because `_yuv_planes` clears them.
+        matrix = self._known_matrix(frame) or MATRICES[self.guessed_matrix]
+        is_full_range = self._is_full_range(frame)
+        stored_bits = frame.format.components[0].bits
+        bits = stored_bits if stored_bits in (8, 10, 12) else 16
 
         # FFmpeg only upsamples the chroma: its own conversion is up to two 8-bit steps out.
-        matrix, full = self._coding(frame)
-        bits = frame.format.components[0].bits
-        bits = bits if bits in (8, 10, 12) else 16
-        y, u, v, *opacity = _planes(frame, self.width, self.height, alpha, bits)
-        step, top = 2 ** (bits - 8), 2**bits - 1
-        y = y / top if full else (y - 16 * step) / (219 * step)
-        u, v = ((chroma - 128 * step) / (top if full else 224 * step) for chroma in (u, v))
-        k_red, k_blue = LUMA_WEIGHTS[matrix or MATRICES[self.guess]]
-        red, blue = y + 2 * (1 - k_red) * v, y + 2 * (1 - k_blue) * u
-        green = (y - k_red * red - k_blue * blue) / (1 - k_red - k_blue)
-        return torch.stack([red, green, blue, *(plane / top for plane in opacity)], dim=2).clamp_(0, 1)
+        y, u, v, *opacity = _yuv_planes(frame, self.width, self.height, alpha, bits)
+        step = 2 ** (bits - 8)  # one 8-bit step, at this depth
+        peak = 2**bits - 1
+        y = y / peak if is_full_range else (y - 16 * step) / (219 * step)
+        chroma_range = peak if is_full_range else 224 * step
+        u = (u - 128 * step) / chroma_range
+        v = (v - 128 * step) / chroma_range
+        red_weight, blue_weight = LUMA_WEIGHTS[matrix]
+        red = y + 2 * (1 - red_weight) * v
+        blue = y + 2 * (1 - blue_weight) * u
+        green = (y - red_weight * red - blue_weight * blue) / (1 - red_weight - blue_weight)
+        return torch.stack([red, green, blue, *(plane / peak for plane in opacity)], dim=2).clamp_(0, 1)
 
 
 def is_transparent(frame: av.VideoFrame) -> bool:
-    """Anywhere. Many files, and every GIF, have an alpha channel that they do not use."""
-    may_be = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
-    if not may_be:
+    """Say whether any pixel is transparent. Many files, and every GIF, have an alpha channel that they do not use."""
+    has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+    if not has_alpha:
         return False
-    size = frame.width, frame.height
-    opacity = _planes(frame, *size, alpha=True, bits=8)[3] / 255 if _is_yuv(frame) else _packed(frame, *size)[..., 3]
+    if _is_yuv(frame):
+        opacity = _yuv_planes(frame, frame.width, frame.height, alpha=True, bits=8)[3] / 255
+    else:
+        opacity = _rgba(frame, frame.width, frame.height)[..., 3]
     return bool(opacity.min() < 0.995)
 
 
-def _guess(frame: av.VideoFrame, by_comfyui: bool) -> tuple[str, str]:
-    if frame.color_primaries in _BY_PRIMARIES:
-        return _BY_PRIMARIES[frame.color_primaries], "from its primaries"
+def _guess_matrix(frame: av.VideoFrame, by_comfyui: bool) -> tuple[str, str]:
+    """Return the likeliest matrix of a frame that has no tag for it, and the reason to give the user."""
+    if frame.color_primaries in _MATRIX_BY_PRIMARIES:
+        return _MATRIX_BY_PRIMARIES[frame.color_primaries], "from its primaries"
     if by_comfyui:
         return "bt601", "as ComfyUI writes it"
     if max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) >= 720:
@@ -131,41 +157,52 @@ def _is_yuv(frame: av.VideoFrame) -> bool:
     return not (form.is_rgb or form.has_palette or len(form.components) < 3 or form.name.startswith("xyz"))
 
 
-def _is_full(frame: av.VideoFrame) -> bool:
+def _is_tagged_full_range(frame: av.VideoFrame) -> bool:
     return frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
 
 
 def reformatted(frame: av.VideoFrame, **target: Any) -> av.VideoFrame:
-    """In one thread: with more, PyAV 17 now and then leaves rows unwritten."""
+    """Return `frame.reformat(**target)`, run in one thread: with more, PyAV 17 now and then leaves rows unwritten."""
     return frame.reformat(**target, threads=1)
 
 
 def _untagged(frame: av.VideoFrame) -> av.VideoFrame:
-    """FFmpeg refuses to scale frames with some tags."""
+    """Clear the frame's colour tags in place, and return it. FFmpeg refuses to scale frames that have certain tags."""
     frame.colorspace = frame.color_primaries = frame.color_trc = UNTAGGED
     return frame
 
 
-def _planes(frame: av.VideoFrame, width: int, height: int, alpha: bool, bits: int) -> list[Tensor]:
-    """Y, U, V and perhaps alpha, each [H, W], in the range that they are stored in."""
-    form = f"yuv{'a' * alpha}444p{'' if bits == 8 else f'{bits}le'}"
-    same = ColorRange.JPEG if _is_full(frame) else ColorRange.MPEG
-    ranges = {"src_color_range": same, "dst_color_range": same}
-    planes = reformatted(_untagged(frame), width=width, height=height, format=form, **ranges).planes
-    return [_rows(plane, "u1" if bits == 8 else "<u2") for plane in planes]
+def _yuv_planes(frame: av.VideoFrame, width: int, height: int, alpha: bool, bits: int) -> list[Tensor]:
+    """Return Y, U, V and, if asked for, alpha. Each is [H, W], in the range that it is stored in."""
+    components = "yuva" if alpha else "yuv"
+    depth = "" if bits == 8 else f"{bits}le"
+    stored_range = ColorRange.JPEG if _is_tagged_full_range(frame) else ColorRange.MPEG
+    planes = reformatted(
+        _untagged(frame),
+        width=width,
+        height=height,
+        format=f"{components}444p{depth}",
+        src_color_range=stored_range,
+        dst_color_range=stored_range,
+    ).planes
+    return [_plane_values(plane, "u1" if bits == 8 else "<u2") for plane in planes]
 
 
-def _rows(plane: Any, kind: str) -> Tensor:
-    return torch.from_numpy(np.frombuffer(plane, kind).reshape(plane.height, -1)[:, : plane.width].astype(np.float32))
+def _plane_values(plane: Any, dtype: str) -> Tensor:
+    """Return a plane of this NumPy dtype as float32 [H, W], without the padding at the end of each row."""
+    padded_rows = np.frombuffer(plane, dtype).reshape(plane.height, -1)
+    return torch.from_numpy(padded_rows[:, : plane.width].astype(np.float32))
 
 
-def _packed(frame: av.VideoFrame, width: int, height: int) -> Tensor:
-    """[H, W, 4]"""
+def _rgba(frame: av.VideoFrame, width: int, height: int) -> Tensor:
+    """Return a frame that is not YUV as [H, W, 4] in [0, 1]."""
     form = frame.format
+    bits = form.components[0].bits
     if re.fullmatch("gbra?pf(16|32)le", form.name) and (frame.width, frame.height) == (width, height):
-        kind = f"<f{form.components[0].bits // 8}"  # FFmpeg would convert them with about 11 bits
-        green, blue, red, *opacity = (_rows(plane, kind) for plane in frame.planes)
-        return torch.stack([red, green, blue, *(opacity or [torch.ones_like(red)])], dim=2).nan_to_num_().clamp_(0, 1)
-    name, top = ("rgba", 255) if form.components[0].bits <= 8 else ("rgba64le", 65535)
-    values = reformatted(_untagged(frame), width=width, height=height, format=name).to_ndarray()
-    return torch.from_numpy(values / np.float32(top))
+        # Floats are read directly, because FFmpeg would convert them with about 11 bits.
+        green, blue, red, *alpha = (_plane_values(plane, f"<f{bits // 8}") for plane in frame.planes)
+        opacity = alpha[0] if alpha else torch.ones_like(red)
+        return torch.stack([red, green, blue, opacity], dim=2).nan_to_num_().clamp_(0, 1)
+    pixel_format, peak = ("rgba", 255) if bits <= 8 else ("rgba64le", 65535)
+    values = reformatted(_untagged(frame), width=width, height=height, format=pixel_format).to_ndarray()
+    return torch.from_numpy(values / np.float32(peak))

@@ -12,9 +12,11 @@ from .rates import as_standard
 from .tags import MATRIX_TAGS, PRIMARIES_TAGS, RANGE_TAGS, TRANSFER_TAGS, Tags
 
 LATENT_VALUES = ("raw", "normalised")
-_VERSION_KEY, _VERSION = "tiled_video_vae", "2"
-_OF_VERSION_1 = ("frames", "frame_rate", "pixel_aspect")  # which has no version key
-_COUNTS, _RATIOS = ("frames", "width", "height"), ("frame_rate", "pixel_aspect", "start_seconds")
+_VERSION_KEY = "tiled_video_vae"
+_VERSION = "2"
+_VERSION_1_FACTS = ("frames", "frame_rate", "pixel_aspect")  # files of that version have no version key
+_COUNTS = ("frames", "width", "height")
+_RATIOS = ("frame_rate", "pixel_aspect", "start_seconds")
 _CHOICES = {
     "colour_primaries": PRIMARIES_TAGS,
     "colour_transfer": TRANSFER_TAGS,
@@ -26,7 +28,7 @@ _CHOICES = {
 
 @dataclass(frozen=True, kw_only=True)
 class ClipFacts:
-    """None is unknown. The colour tags have FFmpeg's names."""
+    """What is known of the clip that a latent was made from. None is unknown. The colour tags have FFmpeg's names."""
 
     frames: int | None = None  # this and the size are without any padding
     width: int | None = None
@@ -42,35 +44,46 @@ class ClipFacts:
     latent_values: str | None = None
 
     def __post_init__(self) -> None:
+        """Check each known fact, and store the ratios as fractions."""
         for name, value in self.known().items():
-            if name in _RATIOS and isinstance(value, numbers.Real) and 0 <= float(value) < 1e9:
+            if name in _RATIOS:
+                if not (isinstance(value, numbers.Real) and 0 <= float(value) < 1e9):
+                    raise InputError(f"{name} is {value!r}. Give a number above 0.")
                 exact = Fraction(float(value)).limit_denominator(10**6)
                 object.__setattr__(self, name, as_standard(exact) if name == "frame_rate" else exact)
-            elif name in _RATIOS or (name in _COUNTS and not (isinstance(value, numbers.Integral) and int(value) > 0)):
-                raise InputError(f"{name} is {value!r}. Give a {'whole ' * (name in _COUNTS)}number above 0.")
+            elif name in _COUNTS and not (isinstance(value, numbers.Integral) and int(value) > 0):
+                raise InputError(f"{name} is {value!r}. Give a whole number above 0.")
             elif name in _CHOICES and value not in _CHOICES[name]:
                 raise InputError(f"{name} is {str(value)[:20]!r}. Use one of {', '.join(_CHOICES[name])}.")
 
     def known(self) -> dict[str, Any]:
+        """Return the facts that are not None, by name."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
     @property
     def tags(self) -> Tags:
-        """For a video that is written. What is unknown is as in HD video."""
-        found = self.colour_primaries, self.colour_transfer, self.colour_matrix, self.colour_range
+        """The colour tags for a video that is written of this clip. Those that are unknown are as in HD video."""
         usual = Tags(matrix="bt2020nc" if self.colour_primaries == "bt2020" else "bt709")
-        return Tags(*(tag or default for tag, default in zip(found, usual, strict=True)))
+        return Tags(
+            primaries=self.colour_primaries or usual.primaries,
+            transfer=self.colour_transfer or usual.transfer,
+            matrix=self.colour_matrix or usual.matrix,
+            range=self.colour_range or usual.range,
+        )
 
     def as_metadata(self) -> dict[str, str]:
+        """Return the facts as a safetensors file's metadata. Those that are unknown or 0 are left out."""
         return {_VERSION_KEY: _VERSION} | {name: str(value) for name, value in self.known().items() if value}
 
     @staticmethod
     def from_metadata(metadata: Mapping[str, str]) -> "ClipFacts":
-        """Raises `ValueError`."""
-        names = ClipFacts.__dataclass_fields__ if _VERSION_KEY in metadata else _OF_VERSION_1
+        """Read the facts from a file's metadata, or raise `ValueError` if one is malformed. A 0 counts as unknown."""
+        names = ClipFacts.__dataclass_fields__ if _VERSION_KEY in metadata else _VERSION_1_FACTS
         values: dict[str, Any] = {name: metadata[name] for name in names if name in metadata}
         for name in values.keys() & {*_COUNTS, *_RATIOS}:
-            if not re.fullmatch(r"\d{1,20}(\.\d{1,20}|/[1-9]\d{0,19})?", values[name]):
-                raise ValueError(f"its {name} is {values[name][:20]!r}")
-            values[name] = (int(Fraction(values[name])) if name in _COUNTS else Fraction(values[name])) or None
+            text = values[name]
+            if not re.fullmatch(r"\d{1,20}(\.\d{1,20}|/[1-9]\d{0,19})?", text):  # as in 24, 29.97 or 30000/1001
+                raise ValueError(f"its {name} is {text[:20]!r}")
+            number = int(Fraction(text)) if name in _COUNTS else Fraction(text)
+            values[name] = None if number == 0 else number
         return ClipFacts(**values)

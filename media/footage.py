@@ -29,7 +29,7 @@ _SLACK_SECONDS = 0.0011  # Matroska rounds times to milliseconds
 
 @dataclass(frozen=True)
 class Selection:
-    """0 leaves each as the source has it."""
+    """Which frames to take from a source, and at what size and rate. A field that is 0 leaves the source as it is."""
 
     first_frame: int = 0  # of the source, or from its end if negative
     frame_count: int = 0  # at most, at the new rate
@@ -39,15 +39,17 @@ class Selection:
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            whole = isinstance(value, numbers.Integral) and (name == "first_frame" or int(value) >= 0)
-            if name != "frame_rate" and not whole:
+            if name == "frame_rate":
+                continue
+            may_be_negative = name == "first_frame"
+            if not (isinstance(value, numbers.Integral) and (may_be_negative or int(value) >= 0)):
                 raise InputError(f"{name} is {value!r}. Give a whole number, or 0 to leave it as it is.")
         if self.frame_rate:
             checked_rate(self.frame_rate)
 
 
 class Footage:
-    """A `FrameReader`. It holds one frame of the source at a time."""
+    """A `FrameReader` that applies a `Selection` to a source's pictures. It holds one of those pictures at a time."""
 
     def __init__(
         self,
@@ -59,94 +61,130 @@ class Footage:
         trim: tuple[float, float] = (0, math.inf),
         repeated_pictures: frozenset[int] = frozenset(),
     ) -> None:
-        """`picture(n)` is [H, W, C] in [0, 1]. `seconds` are the pictures' times where they are unevenly spaced, and
-        each of `repeated_pictures` equals the one before."""
+        """Work out which pictures are taken, and their size, without reading any.
+
+        `picture(n)` returns [H, W, C] in [0, 1], and `shape` is the source's [F, H, W, C]. `seconds` holds the
+        pictures' times if they are unevenly spaced. `trim` is the start and the end, in seconds, of the part to select
+        from. Each of `repeated_pictures` equals the one before.
+        """
         self._repeated_pictures = repeated_pictures
         self._picture = picture
         self.notices: list[Notice] = []
-        rate = facts.frame_rate or (checked_rate(selection.frame_rate) if selection.frame_rate else None)
-        self._time: Callable[[int], Any] = seconds.__getitem__ if seconds else (1 / (rate or Fraction(1))).__mul__
-        lo, hi = (bisect.bisect_left(range(shape[0]), end - _SLACK_SECONDS, key=self._time) for end in trim)
-        if not -(hi - lo) <= selection.first_frame < hi - lo:
-            raise InputError(f"first_frame is {selection.first_frame}, but the video has {hi - lo} frames. Lower it.")
-        self._sources = range(lo, hi)[selection.first_frame :]
-        self._step, count = self._retimed(rate, selection.frame_rate, bool(seconds))
-        if selection.frame_count > count:
-            self.notices.append(
-                warning(f"There are only {count} of the {selection.frame_count} frames that were asked for.")
-            )
-        size = self._fit(shape[1], shape[2], selection)
-        self.shape = min(count, selection.frame_count or count), *size, shape[3]
-        if seconds and not self._step and 1 < self.shape[0] < shape[0]:  # the average of the frames that are taken
-            span = seconds[self._sources[self.shape[0] - 1]] - seconds[self._sources[0]]
-            rate = checked_rate((self.shape[0] - 1) / span) if span else rate
-        start = Fraction(self._time(self._sources[0])) if rate else None
-        self.facts = replace(facts, frame_rate=1 / self._step if self._step else rate, start_seconds=start)
-        self._last: tuple[int, Tensor] | None = None
+        source_frames, source_height, source_width, channels = shape
+        is_uneven = bool(seconds)
+        rate = facts.frame_rate
+        if not rate:
+            rate = checked_rate(selection.frame_rate) if selection.frame_rate else None
 
-    def _retimed(self, rate: Fraction | None, asked: float | Fraction, uneven: bool) -> tuple[Fraction | None, int]:
-        """The seconds from one frame to the next, if those are not the source's, and the count of frames."""
-        if not (asked and rate) or (is_same_rate(asked, rate) and not uneven):
-            return None, len(self._sources)
-        step = 1 / checked_rate(asked)
+        self._seconds_at = _picture_times(seconds, rate)
+        self._source_numbers = self._trimmed(source_frames, trim, selection.first_frame)
+        self._step_seconds, available_frames = self._retimed(rate, selection.frame_rate, is_uneven)
+        if selection.frame_count > available_frames:
+            self.notices.append(
+                warning(f"There are only {available_frames} of the {selection.frame_count} frames that were asked for.")
+            )
+        frames = min(available_frames, selection.frame_count or available_frames)
+        height, width = self._choose_size(source_height, source_width, selection)
+        self.shape = frames, height, width, channels
+
+        first = self._source_numbers[0]
+        if is_uneven and not self._step_seconds and 1 < frames < source_frames:
+            # The rate is the average over the frames that are taken, not over the whole source.
+            span_seconds = seconds[self._source_numbers[frames - 1]] - seconds[first]
+            if span_seconds:
+                rate = checked_rate((frames - 1) / span_seconds)
+        self.facts = replace(
+            facts,
+            frame_rate=1 / self._step_seconds if self._step_seconds else rate,
+            start_seconds=Fraction(self._seconds_at(first)) if rate else None,
+        )
+        self._last: tuple[int, Tensor] | None = None  # the number of the picture that was read last, and its pixels
+
+    def _trimmed(self, source_frames: int, trim: tuple[float, float], first_frame: int) -> range:
+        """Return the numbers of the source's pictures that lie within `trim`, from the `first_frame` of those on."""
+        numbers = range(source_frames)
+        lo, hi = (bisect.bisect_left(numbers, end - _SLACK_SECONDS, key=self._seconds_at) for end in trim)
+        count = hi - lo
+        if not -count <= first_frame < count:
+            raise InputError(f"first_frame is {first_frame}, but the video has {count} frames. Lower it.")
+        return range(lo, hi)[first_frame:]
+
+    def _retimed(self, rate: Fraction | None, asked: float | Fraction, is_uneven: bool) -> tuple[Fraction | None, int]:
+        """Return the seconds from one frame to the next, or None to keep the source's, and the count of frames."""
+        numbers = self._source_numbers
+        if not asked or not rate or (is_same_rate(asked, rate) and not is_uneven):
+            return None, len(numbers)
+        step_seconds = 1 / checked_rate(asked)
         self.notices.append(
             note(f"From {float(rate):.6g} to {float(asked):.6g} frames per second, by the nearest frame.")
         )
-        seconds = self._time(self._sources[-1]) - self._time(self._sources[0]) + 1 / rate
-        return step, max(1, round(seconds / step))
+        duration_seconds = self._seconds_at(numbers[-1]) - self._seconds_at(numbers[0]) + 1 / rate
+        return step_seconds, max(1, round(duration_seconds / step_seconds))
 
-    def _fit(self, height: int, width: int, asked: Selection) -> tuple[int, int]:
-        """The picture is scaled to cover the size, and never stretched."""
-        scale = max(asked.height / height, asked.width / width) or 1
-        self._scaled = max(1, round(height * scale)), max(1, round(width * scale))
-        size = asked.height or self._scaled[0], asked.width or self._scaled[1]
+    def _choose_size(self, height: int, width: int, asked: Selection) -> tuple[int, int]:
+        """Return the frames' height and width. Pictures are scaled to cover that size and cropped, never stretched."""
+        scale = max(asked.height / height, asked.width / width) if asked.height or asked.width else 1
+        scaled_height = max(1, round(height * scale))
+        scaled_width = max(1, round(width * scale))
+        self._scaled_size = scaled_height, scaled_width
+        size = asked.height or scaled_height, asked.width or scaled_width
         if scale != 1:
-            self.notices.append(
-                note(f"Scaled from {width} x {height} to {self._scaled[1]} x {self._scaled[0]} pixels.")
-            )
-        if size != self._scaled:
+            self.notices.append(note(f"Scaled from {width} x {height} to {scaled_width} x {scaled_height} pixels."))
+        if size != self._scaled_size:
             self.notices.append(
                 warning(
-                    f"Cropped from {self._scaled[1]} x {self._scaled[0]} to {size[1]} x {size[0]} pixels, around the "
+                    f"Cropped from {scaled_width} x {scaled_height} to {size[1]} x {size[0]} pixels, around the "
                     "centre. Give only a width or a height to keep the whole picture."
                 )
             )
         return size
 
     def frames(self, lo: int, hi: int) -> Tensor:
-        """[hi - lo, H, W, C] in [-1, 1]."""
+        """Return the frames from `lo` up to `hi`, as [hi - lo, H, W, C] in [-1, 1]."""
         result = torch.empty(hi - lo, *self.shape[1:])
-        for target, number in zip(result, map(self._source_of, range(lo, hi)), strict=True):
+        for target, number in zip(result, map(self._source_number, range(lo, hi)), strict=True):
             if self._last is None or self._last[0] != number:
-                self._last = number, self._sized(self._picture(number))
+                self._last = number, self._scaled_and_cropped(self._picture(number))
             target.copy_(self._last[1])
         return to_signed_range_(result)
 
     @property
     def repeated_frames(self) -> list[int]:
-        """Those that equal the one before: the source stands still, or a higher rate shows a picture again."""
-        pairs = itertools.pairwise(map(self._source_of, range(self.shape[0])))
+        """The frames that equal the one before: the source stands still, or a higher rate shows a picture again."""
+        pairs = itertools.pairwise(map(self._source_number, range(self.shape[0])))
         return [
-            number
-            for number, (before, now) in enumerate(pairs, start=1)
-            if self._repeated_pictures.issuperset(range(before + 1, now + 1))
+            frame
+            for frame, (previous, current) in enumerate(pairs, start=1)
+            if self._repeated_pictures.issuperset(range(previous + 1, current + 1))
         ]
 
-    def _source_of(self, number: int) -> int:
-        """The nearest in time, and of two the earlier."""
-        if self._step is None:
-            return self._sources[number]
-        time = self._time(self._sources[0]) + number * self._step
-        after = bisect.bisect_left(self._sources, time, key=self._time)
-        return min(self._sources[max(0, after - 1) : after + 1], key=lambda each: abs(self._time(each) - time))
+    def _source_number(self, frame: int) -> int:
+        """Return the number of the source's picture that is nearest in time to a frame. Of two, it is the earlier."""
+        numbers = self._source_numbers
+        if self._step_seconds is None:
+            return numbers[frame]
+        seconds = self._seconds_at(numbers[0]) + frame * self._step_seconds
+        after = bisect.bisect_left(numbers, seconds, key=self._seconds_at)
+        neighbours = numbers[max(0, after - 1) : after + 1]
+        return min(neighbours, key=lambda number: abs(self._seconds_at(number) - seconds))
 
-    def _sized(self, picture: Tensor) -> Tensor:
-        if picture.shape[:2] != self._scaled:
+    def _scaled_and_cropped(self, picture: Tensor) -> Tensor:
+        if picture.shape[:2] != self._scaled_size:
             planes = picture.float().movedim(2, 0)[None]
-            picture = functional.interpolate(planes, self._scaled, mode="bicubic", antialias=True)[0].movedim(0, 2)
+            picture = functional.interpolate(planes, self._scaled_size, mode="bicubic", antialias=True)[0].movedim(0, 2)
             picture.clamp_(0, 1)
         _, height, width, _ = self.shape
-        return picture[(self._scaled[0] - height) // 2 :, (self._scaled[1] - width) // 2 :][:height, :width]
+        top = (self._scaled_size[0] - height) // 2
+        left = (self._scaled_size[1] - width) // 2
+        return picture[top:, left:][:height, :width]
+
+
+def _picture_times(seconds: Sequence[float], rate: Fraction | None) -> Callable[[int], Any]:
+    """Return a function from a picture's number to its time in seconds. With no times and no rate, each lasts 1 s."""
+    if seconds:
+        return lambda number: seconds[number]
+    step_seconds = 1 / rate if rate else Fraction(1)
+    return lambda number: step_seconds * number
 
 
 @contextmanager
@@ -159,13 +197,22 @@ def footage_of(
     rate_of_pictures: Fraction | None = None,
     on_frame: Callable[[], None] = lambda: None,
 ) -> Iterator[Footage]:
-    """`check_size` may refuse the frames, height and width, before the file is decoded where that can be known."""
-    asked, plain = selection, not selection.frame_rate and trim[0] == 0 and selection.first_frame >= 0
-    if plain and not asked.frame_count and trim[1] == math.inf:
-        frames, *size = stored_size(path)
-        check_size(frames - asked.first_frame, *((asked.height, asked.width) if asked.height or asked.width else size))
-    most = asked.first_frame + asked.frame_count if plain and asked.frame_count else 2**62
-    with VideoReader(path, most, colour, trim[1], on_frame) as reader:
+    """Open a video or numbered pictures, and yield the selected part.
+
+    Where the frames, height and width can be known before the file is decoded, `check_size` gets to refuse them.
+    """
+    start_seconds, end_seconds = trim
+    counts_from_the_start = not selection.frame_rate and start_seconds == 0 and selection.first_frame >= 0
+    if counts_from_the_start and not selection.frame_count and end_seconds == math.inf:
+        frames, height, width = stored_size(path)
+        if selection.height or selection.width:
+            height = selection.height
+            width = selection.width
+        check_size(frames - selection.first_frame, height, width)
+    max_frames = 2**62
+    if counts_from_the_start and selection.frame_count:
+        max_frames = selection.first_frame + selection.frame_count
+    with VideoReader(path, max_frames, colour, end_seconds, on_frame) as reader:
         facts = replace(reader.facts, frame_rate=reader.frame_rate or rate_of_pictures)
         footage = Footage(reader.picture, reader.shape, facts, selection, reader.seconds, trim, reader.repeated_frames)
         footage.notices = reader.notices + footage.notices

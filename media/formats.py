@@ -19,6 +19,8 @@ _PRORES_PROFILES = {"best": "4444", "high": "hq", "medium": "standard", "low": "
 
 
 class Format(NamedTuple):
+    """One kind of output: its codecs, its container, and what writing it takes."""
+
     label: str
     codec: str
     container: str  # a sequence's parts have one too: each packet is a picture's file
@@ -27,16 +29,19 @@ class Format(NamedTuple):
     encoder_bytes_per_pixel: int
     has_alpha: bool = True
     sound_codec: str | None = None  # None for a sequence
-    copied_sound: str = ""  # the codecs that players expect in this container
+    copied_sound: str = ""  # a regular expression for the sound codecs that players expect in this container
 
     @property
     def is_sequence(self) -> bool:
+        """Whether each frame is written as a numbered picture."""
         return self.sound_codec is None
 
-    def copies(self, sound: av.AudioStream) -> bool:
+    def can_copy(self, sound: av.AudioStream) -> bool:
+        """Say whether a sound track can go into this container without being encoded again."""
         codec = sound.codec.canonical_name
-        unheard_of = self.container != "matroska" and codec == "mp3" and sound.rate < 16000  # in MP4 and MOV
-        return bool(re.fullmatch(self.copied_sound, codec)) and not unheard_of
+        if self.container != "matroska" and codec == "mp3" and sound.rate < 16000:
+            return False  # MP3 at such rates is not standard in MP4 and MOV
+        return bool(re.fullmatch(self.copied_sound, codec))
 
 
 _IN_MP4 = "aac|mp3|ac3|eac3|alac|opus|flac"
@@ -55,10 +60,11 @@ NAMES = ".mp4 (H.264), .h265.mp4 (H.265), .mov (ProRes), .mkv (FFV1), _%04d.png 
 
 
 def format_of(path: Path, asked: str | None) -> str:
-    """By the file's name, which must suit any format that is asked for."""
+    """Return the key in `FORMATS` that a file's name picks. If a format is asked for, the name must suit that one."""
     name = path.name.lower()
-    fitting = [key for key, form in FORMATS.items() if name.endswith(form.suffixes)]
-    if asked is not None and not (asked in fitting or (asked == "h265" and fitting == ["h264"])):
+    fitting = [key for key, form in FORMATS.items() if name.endswith(form.suffixes)]  # the last is the most specific
+    is_h265_in_plain_mp4 = asked == "h265" and fitting == ["h264"]
+    if asked is not None and asked not in fitting and not is_h265_in_plain_mp4:
         suffix = checked_format(asked).suffixes[0]
         raise InputError(f"The output {path} would be {FORMATS[asked].label} under another name. End it in {suffix}.")
     if not fitting:
@@ -69,6 +75,7 @@ def format_of(path: Path, asked: str | None) -> str:
 
 
 def checked_format(name: str) -> Format:
+    """Return the format of this name, or raise if there is none or PyAV cannot write it."""
     check_choice("The format", name, FORMATS)
     if FORMATS[name].codec not in av.codecs_available:
         raise InputError(f"This build of PyAV cannot write {FORMATS[name].label}. Install the one from PyPI.")
@@ -76,6 +83,8 @@ def checked_format(name: str) -> Format:
 
 
 class Encoding(NamedTuple):
+    """The settings with which one video is written."""
+
     rate: Fraction
     quality: str = "high"
     pixel_aspect: Fraction | None = None
@@ -85,24 +94,27 @@ class Encoding(NamedTuple):
 
     @staticmethod
     def checked(frame_rate: float | Fraction, quality: str = "high", format: str = "h264") -> "Encoding":
+        """Return an encoding with the user's settings, or raise if one of them cannot be used."""
         check_choice("The quality", quality, QUALITIES)
         checked_format(format)
         return Encoding(checked_rate(frame_rate), quality, format=format)
 
     @property
     def form(self) -> Format:
+        """The `Format` that `format` names."""
         return FORMATS[self.format]
 
     @property
     def written_tags(self) -> Tags:
-        return self.tags._replace(range="tv") if self.format == "prores" else self.tags  # which has no tag for it
+        """The colour tags that the file gets. ProRes has no tag for the range, so its range is always limited."""
+        return self.tags._replace(range="tv") if self.format == "prores" else self.tags
 
     def encoder_bytes(self, height: int, width: int) -> int:
-        """The host memory that writing takes. For H.264 and H.265, it is mostly look-ahead and reference frames."""
+        """Estimate the host memory that writing takes. In H.264 and H.265, most is look-ahead and reference frames."""
         return 32 * 2**20 + self.form.encoder_bytes_per_pixel * height * width
 
     def warnings(self, height: int, width: int) -> list[Notice]:
-        """What a clip of this size loses. One that cannot be written is refused."""
+        """Return a warning for each thing that the clip loses in this format, or raise if its size is unwritable."""
         if self.format == "h265" and (width < 64 or height < 16):  # x265 corrupts memory on narrower pictures
             raise InputError(f"H.265 needs at least 64 x 16 pixels, not {width} x {height}. Choose another format.")
         notices = []
@@ -123,18 +135,22 @@ class Encoding(NamedTuple):
         return notices
 
     def pixel_format(self, height: int, width: int) -> str:
-        """Subsampled chroma needs even sides."""
-        alpha, odd = "a" * self.alpha, height % 2 or width % 2
+        """Return FFmpeg's name for the pixel format to write. Chroma is subsampled only along sides that are even."""
+        alpha = "a" if self.alpha else ""
+        has_odd_width = width % 2 == 1
+        has_odd_side = has_odd_width or height % 2 == 1
+        is_prores_4444 = self.alpha or has_odd_width or self.quality == "best"
         return {
-            "h264": "yuv444p" if odd else "yuv420p",
-            "h265": "yuv444p10le" if odd else "yuv420p10le",
-            "prores": f"yuv{alpha}444p10le" if alpha or width % 2 or self.quality == "best" else "yuv422p10le",
+            "h264": "yuv444p" if has_odd_side else "yuv420p",
+            "h265": "yuv444p10le" if has_odd_side else "yuv420p10le",
+            "prores": f"yuv{alpha}444p10le" if is_prores_4444 else "yuv422p10le",
             "ffv1": f"gbr{alpha}p16le",
             "png": "rgba64be" if alpha else "rgb48be",
             "exr": f"gbr{alpha}pf32le",
         }[self.format]
 
     def options(self, pixel_format: str) -> dict[str, str]:
+        """Return the options for FFmpeg's encoder."""
         crf = str(QUALITIES[self.quality])
         return {
             # Without cpu-independent, x264 on AVX-512 gives another file at each run. stitchable gives all parts one

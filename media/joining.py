@@ -8,6 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
 import torch
 
@@ -30,22 +31,24 @@ class Earlier:
         self.path = path
         self.notices: list[Notice] = []
         with VideoReader(path) as reader:
-            (self.frames, *size, _), found = reader.shape, reader.frame_rate or rate
-            self.is_plain = reader.is_upright and not sequence_at(path)
-        if size != [height, width]:
+            self.frames, own_height, own_width, _ = reader.shape
+            own_rate = reader.frame_rate or rate
+            self._is_upright_file = reader.is_upright and not sequence_at(path)
+        if (own_height, own_width) != (height, width):
             raise InputError(
-                f"The earlier video is {size[1]} x {size[0]} pixels, but the new one is {width} x {height}. "
+                f"The earlier video is {own_width} x {own_height} pixels, but the new one is {width} x {height}. "
                 "Make them the same size."
             )
-        if not is_same_rate(found, rate):
+        if not is_same_rate(own_rate, rate):
             raise InputError(
-                f"The earlier video has {float(found):.6g} frames per second, but the new one {float(rate):.6g}. "
+                f"The earlier video has {float(own_rate):.6g} frames per second, but the new one {float(rate):.6g}. "
                 "Set frame_rate to the earlier one's."
             )
 
     @contextmanager
     def in_the_form_of(self, part: Path, encoding: Encoding) -> Iterator[Path]:
-        if self.is_plain and _form(self.path) == _form(part) and stored_size(self.path)[0] == len(_order(self.path)):
+        """Yield a file of this video that can be joined to `part`: the video itself, or else a copy encoded again."""
+        if self._can_be_copied_before(part):
             yield self.path
             return
         self.notices.append(note("The earlier video is in another format, so it was encoded again."))
@@ -53,60 +56,87 @@ class Earlier:
             write_pictures(Path(folder, "earlier"), reader.pictures(), encoding)
             yield Path(folder, "earlier")
 
+    def _can_be_copied_before(self, part: Path) -> bool:
+        """Say whether this video is coded as `part` is, and shows the frame of every packet that it holds."""
+        if not self._is_upright_file or _codec_settings(self.path) != _codec_settings(part):
+            return False
+        shown_frames, _, _ = stored_size(self.path)
+        return shown_frames == len(_frame_numbers(self.path))
+
     def followed_by(self, sound: Sound | None, rate: Fraction) -> Sound | None:
-        """Its own sound, filled up or cut to its picture, and then `sound`. Silence stands in for either."""
-        like, seconds = sound and (len(sound.waveform), sound.sample_rate), self.frames / rate
-        own = read_sound(self.path, Fraction(0), seconds, like)
+        """Return this video's sound, padded or cut to its picture, and then `sound`. Silence stands in for either."""
+        seconds = self.frames / rate
         if sound is None:
-            return own
-        first = own.waveform if own else torch.zeros(len(sound.waveform), round(seconds * sound.sample_rate))
+            return read_sound(self.path, Fraction(0), seconds)
+        channels = len(sound.waveform)
+        own = read_sound(self.path, Fraction(0), seconds, (channels, sound.sample_rate))
+        first = own.waveform if own else torch.zeros(channels, round(seconds * sound.sample_rate))
         return Sound(torch.cat([first, sound.waveform.to(first)], dim=1), sound.sample_rate)
 
 
-def _form(path: Path) -> Any:
-    """The parameter sets of H.264 and H.265 hold the rest, the rate included."""
+def _codec_settings(path: Path) -> list[Any]:
+    """Return what must be equal in two videos for their packets to be joined.
+
+    In H.264 and H.265, `extradata` holds the parameter sets, which cover all else, the rate included.
+    """
     with opened(path) as file:
         names = "name", "extradata", "profile", "pix_fmt", "colorspace", "color_primaries", "color_trc"
         return [getattr(file.stream.codec_context, name) for name in names]
 
 
-def _order(path: Path) -> list[int]:
-    """For each packet, the number of the frame that it shows."""
+def _frame_numbers(path: Path) -> list[int]:
+    """Return, for each packet in the order of the file, the number of the frame that it shows."""
     times = [packet.pts or 0 for packet in _packets(path)]
     return np.argsort(np.argsort(times)).tolist()
 
 
 def join(path: Path, parts: Sequence[Path], encoding: Encoding, sound: Sound | SoundFile | None) -> None:
-    orders, count = list(map(_order, parts)), 0
-    delay = max(place - frame for order in orders for place, frame in enumerate(order))
+    """Write the parts one after another into one file, with the sound. Their packets are copied, not encoded again."""
+    orders = [_frame_numbers(part) for part in parts]
+    # Decoding times lead by this much, so that no frame is to be shown before it is decoded.
+    delay_frames = max(position - frame for order in orders for position, frame in enumerate(order))
+    frame_seconds = 1 / encoding.rate
     with muxer(path, encoding.form.container) as container:
-        with opened(parts[-1]) as file:
-            size = file.stream.height, file.stream.width
-            header = file.stream.codec_context.extradata
-        video = add_video(container, encoding, *size)  # a stream made from a template has no rate, and so no timecode
-        video.time_base = tick = 1 / encoding.rate
-        video.codec_context.open()
-        video.codec_context.extradata = header
+        video = _add_video_like(container, parts[-1], encoding)
         if isinstance(sound, SoundFile) and sound.timecode:
-            (container if encoding.form.container == "matroska" else video).metadata["timecode"] = sound.timecode
+            metadata = container.metadata if encoding.form.container == "matroska" else video.metadata
+            metadata["timecode"] = sound.timecode
         tracks = sound.tracks(container, encoding) if sound else []
+        written_frames = 0
         for part, order in zip(parts, orders, strict=True):
-            first_frame = count
+            first_frame = written_frames
             for packet, frame in zip(_packets(part), order, strict=True):
                 for track in tracks:
-                    track.advance(count * tick)
-                packet.stream, packet.time_base = video, tick
-                packet.pts, packet.dts, packet.duration = first_frame + frame, count - delay, 1
+                    track.advance(written_frames * frame_seconds)
+                packet.stream = video
+                packet.time_base = frame_seconds
+                packet.pts = first_frame + frame
+                packet.dts = written_frames - delay_frames
+                packet.duration = 1
                 container.mux(packet)
-                count += 1
+                written_frames += 1
         for track in tracks:
             track.finish()
 
 
+def _add_video_like(container: av.container.OutputContainer, part: Path, encoding: Encoding) -> av.VideoStream:
+    """Add a stream that takes the packets of `part`. One made from a template would have no rate, so no timecode."""
+    with opened(part) as file:
+        height = file.stream.height
+        width = file.stream.width
+        header = file.stream.codec_context.extradata
+    video = add_video(container, encoding, height, width)
+    video.time_base = 1 / encoding.rate
+    video.codec_context.open()
+    video.codec_context.extradata = header
+    return video
+
+
 def unpack(pictures: Numbered, first_number: int, parts: Sequence[Path]) -> None:
-    """No earlier picture is replaced until all the new ones are on disk."""
+    """Write each packet of the parts as a numbered picture. No earlier one is replaced until all are on disk."""
     with tempfile.TemporaryDirectory(dir=parts[-1].parent) as folder:
-        packets, numbers = (packet for part in parts for packet in _packets(part)), list[int]()
+        packets = (packet for part in parts for packet in _packets(part))
+        numbers: list[int] = []
         for number, packet in enumerate(packets, first_number):
             Path(folder, str(number)).write_bytes(packet)
             numbers.append(number)
@@ -116,6 +146,6 @@ def unpack(pictures: Numbered, first_number: int, parts: Sequence[Path]) -> None
 
 
 def _packets(path: Path) -> Iterator[Any]:
-    """A generator, so that an error in writing is not taken for one in reading."""
+    """Yield a file's video packets. As this is a generator, an error in writing is not taken for one in reading."""
     with opened(path) as file:
         yield from (packet for packet in file.container.demux(file.stream) if packet.size)

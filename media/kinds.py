@@ -6,9 +6,14 @@ from pathlib import Path
 
 from ..errors import FileError
 
-SAFETENSORS, MP4, WEBP, PLAYLIST = "a safetensors file", "an MP4 or MOV video", "a WebP picture", "a playlist"
-PYTORCH, MATROSKA, PICTURE = "a PyTorch or zip file", "a Matroska or WebM video", "a picture"
-_STARTS = {
+SAFETENSORS = "a safetensors file"
+PYTORCH = "a PyTorch or zip file"
+MP4 = "an MP4 or MOV video"
+MATROSKA = "a Matroska or WebM video"
+WEBP = "a WebP picture"
+PICTURE = "a picture"
+PLAYLIST = "a playlist"
+_SIGNATURES = {  # the first pattern that matches the start of a file gives its kind
     rb"\Z": "empty",
     rb".{4}\0{4}\{": SAFETENSORS,
     rb"GGUF": "a GGUF model",
@@ -25,7 +30,10 @@ _STARTS = {
 
 
 def kind_of(path: Path) -> str | None:
-    """By its first bytes, phrased to follow "is". What cannot be read as a plain file is refused here."""
+    """Return what a file's first bytes show it to be, phrased to follow "is", or None if they are not recognised.
+
+    Whatever cannot be read as a plain file is refused here.
+    """
     try:
         mode = path.stat().st_mode
         if not stat.S_ISREG(mode):
@@ -35,4 +43,4 @@ def kind_of(path: Path) -> str | None:
             start = file.read(512)
     except OSError as error:
         raise FileError(f"{path} cannot be read ({error.strerror}). Check the path and its permissions.") from error
-    return next((kind for pattern, kind in _STARTS.items() if re.match(pattern, start, re.DOTALL)), None)
+    return next((kind for pattern, kind in _SIGNATURES.items() if re.match(pattern, start, re.DOTALL)), None)

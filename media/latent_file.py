@@ -1,5 +1,8 @@
-"""ComfyUI's .latent files: safetensors that hold `latent_tensor` and an empty format marker. Ours add the clip's facts
-as metadata, and any audio part as a further tensor."""
+"""Reading and writing ComfyUI's .latent files.
+
+They are safetensors files that hold `latent_tensor` and an empty format marker. Ours add the clip's facts as metadata,
+and any audio part as a further tensor.
+"""
 
 import json
 import math
@@ -17,34 +20,44 @@ from . import kinds
 from .atomic import replacing
 from .facts import ClipFacts
 
-TENSOR, MARKER, AUDIO = "latent_tensor", "latent_format_version_0", "audio_latent_tensor"
+TENSOR = "latent_tensor"
+MARKER = "latent_format_version_0"
+AUDIO = "audio_latent_tensor"
+_FLOAT32_BYTES = 4
 REMEDY = "Use a .latent file, or a safetensors, .pt or .pth file that holds a video latent."
 
 
 class Header(NamedTuple):
     shapes: dict[str, tuple[int, ...]]  # of the tensors of floats
     metadata: dict[str, str]
-    marked: bool
+    has_format_marker: bool
     facts: ClipFacts
 
 
 def read_header(path: Path) -> Header:
-    """Of any safetensors file."""
-    if (kind := kinds.kind_of(path)) != kinds.SAFETENSORS:
-        raise FileError(f"{path} is {kind + ', ' if kind else ''}not a latent file. {REMEDY}")
+    """Return the shapes and the metadata of any safetensors file, without reading a tensor. A cut file is refused."""
+    kind = kinds.kind_of(path)
+    if kind != kinds.SAFETENSORS:
+        what = f"{kind}, not a latent file" if kind else "not a latent file"
+        raise FileError(f"{path} is {what}. {REMEDY}")
     try:
-        with path.open("rb") as file:
-            entries = json.loads(file.read(min(*struct.unpack("<Q", file.read(8)), 10**8)))
-        metadata = entries.pop("__metadata__", None) or {}
-        floats = {key: tuple(each["shape"]) for key, each in entries.items() if each["dtype"].startswith(("F", "BF"))}
-        facts = ClipFacts.from_metadata(metadata if TENSOR in entries else {})
-        return Header(floats, metadata, MARKER in entries, facts)
-    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        # With framework="pt", a path that is not UTF-8 could not be opened.
+        with safetensors.safe_open(path, framework="numpy") as file:
+            names = file.keys()
+            metadata = file.metadata() or {}
+            shapes = {}
+            for name in names:
+                entry = file.get_slice(name)
+                if entry.get_dtype().startswith(("F", "BF")):
+                    shapes[name] = tuple(entry.get_shape())
+        facts = ClipFacts.from_metadata(metadata if TENSOR in names else {})
+    except (safetensors.SafetensorError, OSError, ValueError) as error:
         raise damaged(path, error) from error
+    return Header(shapes, metadata, MARKER in names, facts)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Into memory: were the file mapped, copying another over it would kill the process."""
+    """Read all of a file's tensors into memory. Were it mapped, copying another file over it would kill the process."""
     try:
         return safetensors.torch.load(path.read_bytes())
     except (safetensors.SafetensorError, OSError, KeyError) as error:
@@ -52,6 +65,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def damaged(path: Path, error: Exception) -> FileError:
+    """Return the error to raise for a latent file that its reader has failed on."""
     return FileError(f"{path} is cut short or damaged ({str(error)[:200]}). Copy or save it again.")
 
 
@@ -62,22 +76,43 @@ def write_slabs(
     metadata: Mapping[str, str] | None = None,
     audio: Tensor | None = None,
 ) -> None:
-    """Write float32 from slabs that follow one another along axis 2. safetensors' own writer needs it all at once."""
-    shapes, end = {MARKER: [0], **({} if audio is None else {AUDIO: audio.shape}), TENSOR: shape}, 0
-    entries: dict[str, Any] = {"__metadata__": dict(metadata or {})}
-    for name, size in shapes.items():
-        entries[name] = {"dtype": "F32", "shape": list(size), "data_offsets": [end, end := end + 4 * math.prod(size)]}
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % 8)
-    row_bytes, written = 4 * math.prod(shape[2:]), 0  # a row is one channel of one batch item
+    """Write a .latent file in float32, from slabs that follow one another along axis 2.
+
+    safetensors' own writer is not used, because it needs the whole tensor at once.
+    """
+    shapes: dict[str, Sequence[int]] = {MARKER: [0]}
+    if audio is not None:
+        shapes[AUDIO] = audio.shape
+    shapes[TENSOR] = shape
+    header = _header_bytes(shapes, metadata or {})
+
+    # A row is one channel of one batch item, and each slab holds a piece of every row.
+    rows = shape[0] * shape[1]
+    row_bytes = _FLOAT32_BYTES * math.prod(shape[2:])
+    written_row_bytes = 0
     with replacing(path) as partial, partial.open("r+b") as file:
-        start = file.write(struct.pack("<Q", len(header)) + header + (b"" if audio is None else _bytes(audio)))
+        tensor_offset = file.write(header)
+        if audio is not None:
+            tensor_offset += file.write(_float32_bytes(audio))
         for slab in slabs:
-            for number, row in enumerate(slab.reshape(shape[0] * shape[1], -1)):
-                file.seek(start + number * row_bytes + written)
-                file.write(_bytes(row))
-            written += 4 * math.prod(slab.shape[2:])
+            for row, piece in enumerate(slab.reshape(rows, -1)):
+                file.seek(tensor_offset + row * row_bytes + written_row_bytes)
+                file.write(_float32_bytes(piece))
+            written_row_bytes += _FLOAT32_BYTES * math.prod(slab.shape[2:])
 
 
-def _bytes(values: Tensor) -> bytes:
+def _header_bytes(shapes: Mapping[str, Sequence[int]], metadata: Mapping[str, str]) -> bytes:
+    """Return the start of a safetensors file in which float32 tensors of these shapes follow, in this order."""
+    entries: dict[str, Any] = {"__metadata__": dict(metadata)}
+    start = 0
+    for name, shape in shapes.items():
+        end = start + _FLOAT32_BYTES * math.prod(shape)
+        entries[name] = {"dtype": "F32", "shape": list(shape), "data_offsets": [start, end]}
+        start = end
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)  # the tensors start at a multiple of 8 bytes
+    return struct.pack("<Q", len(text)) + text
+
+
+def _float32_bytes(values: Tensor) -> bytes:
     return values.detach().to("cpu", torch.float32).numpy().astype("<f4").tobytes()

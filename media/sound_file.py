@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import av
@@ -17,10 +16,10 @@ from .video_file import SPLICE_SECONDS, demuxer, moving_picture
 
 
 class SoundFile:
-    """The stretch of it that goes with a video of `seconds`. It is checked here, before any work.
+    """The part of a file's sound that goes with a video of `seconds`. It is checked here, before any work.
 
-    The video begins `start` seconds into the latent. Its frames lay from and to `in_source` seconds in the latent's
-    source, which counts in place of that if this file could be that source.
+    The video begins `start` seconds into the latent. `in_source` holds the times of its first and last frame in the
+    latent's source. If this file could be that source, the sound begins at the first of those, and else at `start`.
     """
 
     def __init__(
@@ -30,31 +29,35 @@ class SoundFile:
         self.seconds = seconds
         self.notices: list[Notice] = []
         with demuxer(path, "a sound or video file") as container:
-            video, tracks, timecode = moving_picture(container), readable_tracks(container), timecode_of(container)
+            video = moving_picture(container)
+            tracks = readable_tracks(container)
+            timecode = timecode_of(container)
             if not (tracks or timecode):
                 raise FileError(f"{path} has no sound that FFmpeg reads, and no timecode. Leave it out.")
-            length = Fraction(container.duration or 0, av.time_base)
-            self.start = in_source[0] if video and not 0 < length < in_source[1] else start
-            rate = (video and video.average_rate) or encoding.rate
-            self.timecode = timecode and advanced(timecode, rate, self.start, encoding.rate)
-            self._check(tracks, encoding)
-            if unread := len(container.streams.audio) - len(tracks):
+            file_seconds = Fraction(container.duration or 0, av.time_base)  # 0 where it is unknown
+            first_frame_seconds, last_frame_seconds = in_source
+            could_be_the_source = video is not None and not 0 < file_seconds < last_frame_seconds
+            self.start = first_frame_seconds if could_be_the_source else start
+            rate = video.average_rate if video and video.average_rate else encoding.rate
+            self.timecode = advanced(timecode, rate, self.start, encoding.rate) if timecode else None
+            self._check_codecs(tracks, encoding)
+            if unreadable := len(container.streams.audio) - len(tracks):
                 self.notices.append(
-                    warning(f"{unread} of the sound tracks of {path.name} cannot be read, and are left out.")
+                    warning(f"{unreadable} of the sound tracks of {path.name} cannot be read, and are left out.")
                 )
-            if tracks and 0 < length < self.start + seconds - Fraction(1, 10):
-                self.notices.append(
-                    warning(f"{path.name} ends {float(self.start + seconds - length):.1f} s before the video.")
-                )
+            missing_seconds = self.start + seconds - file_seconds
+            if tracks and file_seconds > 0 and missing_seconds > Fraction(1, 10):
+                self.notices.append(warning(f"{path.name} ends {float(missing_seconds):.1f} s before the video."))
             if self.start:
                 self.notices.append(note(f"The sound starts {float(self.start):.3f} s into {path.name}."))
             if not tracks:
                 self.notices.append(warning(f"{path.name} has a timecode, but no sound."))
 
-    def _check(self, tracks: list[av.AudioStream], encoding: Encoding) -> None:
+    def _check_codecs(self, tracks: list[av.AudioStream], encoding: Encoding) -> None:
+        """Add a note for each track that has to be encoded again, or raise if the format cannot hold it."""
         form = encoding.form
         for stream in tracks:
-            if form.copies(stream):
+            if form.can_copy(stream):
                 continue
             codec = stream.codec.canonical_name
             if stream.channels > 8 and form.sound_codec == "aac":
@@ -65,26 +68,26 @@ class SoundFile:
             self.notices.append(note(f"Its {codec} sound is encoded as {form.sound_codec}, to go with {form.label}."))
 
     def tracks(self, container: av.container.OutputContainer, encoding: Encoding) -> list[Any]:
-        made: list[Any] = []
+        """Add each readable track to the container, to be copied if its codec suits and else encoded. Return them."""
+        tracks = []
         with demuxer(self.path) as source:
             for stream in readable_tracks(source):
-                if encoding.form.copies(stream):
-                    made.append(
-                        _CopiedTrack(container, stream, _packets(self.path, stream.index, self.start, self.seconds))
-                    )
+                track: _CopiedTrack | EncodedTrack
+                if encoding.form.can_copy(stream):
+                    track = _CopiedTrack(container, stream, _packets(self.path, stream.index, self.start, self.seconds))
                 else:
                     layout = layout_of(stream, usual=encoding.form.sound_codec == "aac")
                     pieces = decoded(self.path, stream.index, self.start, self.seconds, layout, stream.rate)
-                    made.append(EncodedTrack(container, encoding, layout, stream.rate, pieces))
-                made[-1].stream.disposition = stream.disposition.value
-                made[-1].stream.metadata.update(
-                    {k: v for k, v in stream.metadata.items() if k in ("language", "title")}
-                )
-        return made
+                    track = EncodedTrack(container, encoding, layout, stream.rate, pieces)
+                labels = {key: text for key, text in stream.metadata.items() if key in ("language", "title")}
+                track.stream.disposition = stream.disposition.value
+                track.stream.metadata.update(labels)
+                tracks.append(track)
+        return tracks
 
 
 def _packets(path: Path, index: int, start: Fraction, seconds: Fraction) -> Iterator[av.Packet]:
-    """Of a stretch of one track, in the video's clock."""
+    """Yield the packets for `seconds` of the track `index`, from `start` seconds on, in the new video's clock."""
     with demuxer(path) as container:
         stream: Any = container.streams[index]
         packets = (packet for packet in container.demux(stream) if packet.size and packet.pts is not None)
@@ -92,53 +95,78 @@ def _packets(path: Path, index: int, start: Fraction, seconds: Fraction) -> Iter
         yield from cut(packets, stream, picture_start(container) + start, seconds)
 
 
-def _cut_to_the_sample(packets: Iterator[Any], stream: Any, zero: Fraction, seconds: Fraction) -> Iterator[av.Packet]:
-    clock, wanted, tick = Clock(zero, stream.rate), round(seconds * stream.rate), Fraction(1, stream.rate)
-    sample_bytes = stream.bit_rate // 8 // stream.rate
+def _cut_to_the_sample(packets: Iterator[Any], stream: Any, start: Fraction, seconds: Fraction) -> Iterator[av.Packet]:
+    """Yield exactly `seconds` of a PCM track, or less if it ends, from `start` in the file's clock. Gaps are silent."""
+    clock = Clock(start, stream.rate)
+    wanted_samples = round(seconds * stream.rate)
+    time_base = Fraction(1, stream.rate)
+    sample_bytes = stream.bit_rate // 8 // stream.rate  # for all channels together
     for packet in packets:
-        silence, position = clock.place(packet.pts * stream.time_base, packet.size // sample_bytes)
-        data, position = bytes(silence * sample_bytes) + bytes(packet), position - silence
-        if position >= wanted:
+        silent_samples, position = clock.place(packet.pts * stream.time_base, packet.size // sample_bytes)
+        data = bytes(silent_samples * sample_bytes) + bytes(packet)
+        position -= silent_samples
+        if position >= wanted_samples:
             return
-        if data := data[max(0, -position) * sample_bytes : (wanted - position) * sample_bytes]:
-            yield _packet(data, max(0, position), len(data) // sample_bytes, tick)
+        data = data[max(0, -position) * sample_bytes : (wanted_samples - position) * sample_bytes]
+        if data:
+            yield _pcm_packet(data, max(0, position), len(data) // sample_bytes, time_base)
 
 
-def _cut_to_the_packet(packets: Iterator[Any], stream: Any, zero: Fraction, seconds: Fraction) -> Iterator[av.Packet]:
-    """The packet before the first is kept too, as a decoder needs it."""
-    shift, previous, earlier = round(zero / stream.time_base), None, list[av.Packet]()
+def _cut_to_the_packet(packets: Iterator[Any], stream: Any, start: Fraction, seconds: Fraction) -> Iterator[av.Packet]:
+    """Yield the whole packets that cover `seconds` of a compressed track, from `start` in the file's clock.
+
+    The packet before the first is kept too, as a decoder needs it.
+    """
+    shift_ticks = round(start / stream.time_base)
+    previous_pts = None  # this and the duration are kept by themselves, because the muxer takes the packet apart
+    previous_duration = 0
+    pending: list[av.Packet] = []
     for packet in packets:
-        if previous and not 0 < (packet.pts - shift - previous.pts) * stream.time_base <= SPLICE_SECONDS:
-            shift = packet.pts - previous.pts - (previous.duration or 1)
-        packet.pts = packet.dts = packet.pts - shift
+        if previous_pts is not None:
+            step_seconds = (packet.pts - shift_ticks - previous_pts) * stream.time_base
+            if not 0 < step_seconds <= SPLICE_SECONDS:  # recordings were joined here, so the packet just follows on
+                shift_ticks = packet.pts - previous_pts - previous_duration
+        packet.pts = packet.dts = packet.pts - shift_ticks
         if packet.pts * stream.time_base >= seconds:
             return
-        previous = SimpleNamespace(pts=packet.pts, duration=packet.duration)  # the muxer takes the packet apart
-        earlier.append(packet)
-        if packet.pts + (packet.duration or 1) > 0:
-            yield from earlier
-            earlier.clear()
-        del earlier[:-1]
+        duration = packet.duration or 1
+        previous_pts = packet.pts
+        previous_duration = duration
+        pending.append(packet)
+        if packet.pts + duration > 0:
+            yield from pending
+            pending.clear()
+        else:
+            del pending[:-1]
 
 
-def _packet(data: bytes, position: int, samples: int, tick: Fraction) -> av.Packet:
+def _pcm_packet(data: bytes, position: int, samples: int, time_base: Fraction) -> av.Packet:
     packet = av.Packet(len(data))
     packet.update(data)
     packet.pts = packet.dts = position
-    packet.duration, packet.time_base, packet.is_keyframe = samples, tick, True
+    packet.duration = samples
+    packet.time_base = time_base
+    packet.is_keyframe = True
     return packet
 
 
 class _CopiedTrack:
+    """An output track that takes another file's packets as they are, in step with the video."""
+
     def __init__(self, container: av.container.OutputContainer, source: av.AudioStream, packets: Iterator[Any]) -> None:
-        self.container, self.packets, self.seconds = container, packets, -1
-        self.stream = container.add_stream_from_template(source, opaque=True)
+        self.container = container
+        self.packets = packets
+        self.last_packet_seconds = -1
+        self.stream: Any = container.add_stream_from_template(source, opaque=True)
         self.stream.time_base = Fraction(1, source.rate)
 
     def advance(self, seconds: Fraction | float) -> None:
-        while self.seconds < seconds and (packet := next(self.packets, None)) is not None:
-            packet.stream, self.seconds = self.stream, packet.pts * packet.time_base
+        """Write packets until the track reaches this time, or has no more."""
+        while self.last_packet_seconds < seconds and (packet := next(self.packets, None)) is not None:
+            self.last_packet_seconds = packet.pts * packet.time_base
+            packet.stream = self.stream
             self.container.mux(packet)
 
     def finish(self) -> None:
+        """Write the rest of the packets."""
         self.advance(float("inf"))

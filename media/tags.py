@@ -22,7 +22,7 @@ LUMA_WEIGHTS = {  # of red and blue
     "bt2020nc": (0.2627, 0.0593),
 }
 HDR_TRANSFERS = ("smpte2084", "arib-std-b67")  # PQ and HLG
-_RGB = 0  # as a matrix
+_RGB_MATRIX = 0  # the matrix tag of frames that are not YUV
 
 
 class Tags(NamedTuple):
@@ -32,11 +32,13 @@ class Tags(NamedTuple):
     range: str = "tv"
 
     def put_on(self, target: Any, rgb: bool) -> None:
-        """A frame, or an encoder."""
-        target.color_primaries, target.color_trc = PRIMARIES_TAGS[self.primaries], TRANSFER_TAGS[self.transfer]
-        target.colorspace = _RGB if rgb else MATRIX_TAGS[self.matrix]
+        """Set these tags on a frame or an encoder. One that holds RGB gets no matrix, and the full range."""
+        target.color_primaries = PRIMARIES_TAGS[self.primaries]
+        target.color_trc = TRANSFER_TAGS[self.transfer]
+        target.colorspace = _RGB_MATRIX if rgb else MATRIX_TAGS[self.matrix]
         target.color_range = RANGE_TAGS["pc" if rgb else self.range]
 
 
 def name_of(number: int, tags: dict[str, int]) -> str | None:
+    """Return the name that one of the tables above has for a tag's number, or None."""
     return next((name for name, each in tags.items() if each == number), None)

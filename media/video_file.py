@@ -23,8 +23,8 @@ _ONLY_THIS_FILE = {"protocol_whitelist": "none", "pattern_type": "none"}
 SPLICE_SECONDS = 10  # a longer gap in a stream's times is a splice, not a pause
 _REORDERED_FRAMES = 16  # the most that H.264 allows
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}  # FFmpeg draws any text as a terminal would show it
-_STATED_LENGTH = ("matroska", "mov", "flv", "asf", "avi")  # other formats' lengths are FFmpeg's estimates
-_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders leave out a WebM's alpha
+_FORMATS_WITH_A_LENGTH = ("matroska", "mov", "flv", "asf", "avi")  # other formats' lengths are FFmpeg's estimates
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders leave out a WebM's alpha
 _REMEDIES = {
     kinds.WEBP: "is an animated or damaged WebP, which FFmpeg does not read. Save it as MP4, WebM, GIF or APNG.",
     kinds.PLAYLIST: "is a playlist that names other files, not a video. Give the video itself.",
@@ -32,70 +32,98 @@ _REMEDIES = {
 
 
 class VideoFile:
+    """An open file and its video stream."""
+
     def __init__(self, container: av.container.InputContainer, stream: av.VideoStream) -> None:
-        self.container, self.stream = container, stream
-        self.read_seconds, self.damaged = 0.0, False  # so far, and over all streams
+        self.container = container
+        self.stream = stream
+        self.read_seconds = 0.0  # the latest time that a packet of any stream has reached so far
+        self.damaged = False  # whether a packet or a frame has been corrupt so far
 
     def frames(self) -> Generator[av.VideoFrame, None, None]:
-        decoder: Any = self.stream.codec_context
-        stated = {name: getattr(decoder, name) for name in ("colorspace", "color_primaries", "color_trc")}
-        has_alpha = {key.lower(): value for key, value in self.stream.metadata.items()}.get("alpha_mode") == "1"
-        if has_alpha and decoder.name in _WITH_ALPHA:
-            decoder = av.CodecContext.create(_WITH_ALPHA[decoder.name], "r")
-            decoder.colorspace, decoder.color_range = stated["colorspace"], self.stream.codec_context.color_range
+        """Decode and yield the frames, keeping `read_seconds` and `damaged` up to date."""
+        codec = self.stream.codec_context
+        stream_tags = {name: getattr(codec, name) for name in ("colorspace", "color_primaries", "color_trc")}
+        decoder = self._decoder()
         last: Any = None
         for packet in self.container.demux():
-            if (start := packet.dts if packet.pts is None else packet.pts) is not None and packet.time_base:
-                self.read_seconds = max(self.read_seconds, float((start + (packet.duration or 0)) * packet.time_base))
-            if packet.stream.index == self.stream.index:
-                repeats = not packet.size and packet.pts is not None  # as Theora marks a frame that stands still
-                for frame in filter(None, [last]) if repeats else decoder.decode(packet):
-                    last, frame.pts = frame, packet.pts if repeats else frame.pts
-                    self.damaged |= frame.is_corrupt
-                    for name, number in stated.items():  # ProRes, for one, may be tagged in its container alone
-                        if getattr(frame, name) == UNTAGGED:
-                            setattr(frame, name, number)
-                    yield frame
-                self.damaged |= packet.is_corrupt
+            start = packet.dts if packet.pts is None else packet.pts
+            if start is not None and packet.time_base:
+                end_seconds = float((start + (packet.duration or 0)) * packet.time_base)
+                self.read_seconds = max(self.read_seconds, end_seconds)
+            if packet.stream.index != self.stream.index:
+                continue
+            is_repeat = not packet.size and packet.pts is not None  # so Theora stores a frame that stands still
+            if not is_repeat:
+                frames = decoder.decode(packet)
+            elif last is None:
+                frames = []
+            else:
+                last.pts = packet.pts
+                frames = [last]
+            for frame in frames:
+                last = frame
+                self.damaged |= frame.is_corrupt
+                for name, number in stream_tags.items():  # ProRes, for one, may be tagged in its container alone
+                    if getattr(frame, name) == UNTAGGED:
+                        setattr(frame, name, number)
+                yield frame
+            self.damaged |= packet.is_corrupt
+
+    def _decoder(self) -> Any:
+        """Return the stream's own decoder, or another if that one would leave out the alpha channel."""
+        own = self.stream.codec_context
+        metadata = {key.lower(): value for key, value in self.stream.metadata.items()}
+        if metadata.get("alpha_mode") != "1" or own.name not in _ALPHA_DECODERS:
+            return own
+        decoder: Any = av.CodecContext.create(_ALPHA_DECODERS[own.name], "r")
+        decoder.colorspace = own.colorspace
+        decoder.color_range = own.color_range
+        return decoder
 
     def stated_seconds(self) -> float:
-        """0 where the header does not say."""
-        container, stream = self.container, self.stream
-        if not container.format.name.startswith(_STATED_LENGTH):
+        """Return the length that the header states, or 0 if it states none."""
+        container = self.container
+        stream = self.stream
+        if not container.format.name.startswith(_FORMATS_WITH_A_LENGTH):
             return 0
-        if container.format.name == "avi":  # FFmpeg shortens its duration with the file
+        if container.format.name == "avi":  # FFmpeg shortens the duration of an AVI that is cut
             return float(stream.frames * (stream.time_base or 0))
         return (container.duration or 0) / av.time_base
 
 
 @contextmanager
 def demuxer(path: Path, wanted: str = "a video") -> Iterator[av.container.InputContainer]:
-    """FFmpeg's errors inside the block become ours too."""
+    """Open a media file for reading. FFmpeg's errors, those inside the block too, become `FileError`s.
+
+    `wanted` is what the messages say that the file should have been.
+    """
     kind = kinds.kind_of(path)
     try:
-        # An open file, so that a name is never taken for a URL or one of FFmpeg's protocols.
+        # FFmpeg gets an open file, so that a name is never taken for a URL or one of its protocols.
         with (
             path.open("rb") as file,
-            av.open(file, "r", container_options=_ONLY_THIS_FILE, metadata_errors="replace") as whole,
+            av.open(file, "r", container_options=_ONLY_THIS_FILE, metadata_errors="replace") as container,
         ):
-            if whole.format.name in _TEXT_FORMATS:
+            if container.format.name in _TEXT_FORMATS:
                 raise FileError(f"{path} is text, not {wanted}. Give {wanted}.")
-            yield whole
+            yield container
     except (av.FFmpegError, OSError) as error:
-        other = kind and "video" not in kind and kind != kinds.PICTURE
-        what = f"it is {kind}" if other else "it is damaged, cut short or of another kind"
+        is_another_kind = kind is not None and "video" not in kind and kind != kinds.PICTURE
+        what = f"it is {kind}" if is_another_kind else "it is damaged, cut short or of another kind"
         general = f"cannot be read as {wanted}: {what} ({error.strerror}). Give a whole file."
         raise FileError(f"{path} {_REMEDIES.get(kind or '', general)}") from error
 
 
 def moving_picture(container: av.container.InputContainer) -> av.VideoStream | None:
-    """The stream that a player would show. Cover art is none."""
+    """Return the video stream that a player would show, or None. Cover art does not count."""
     streams = [each for each in container.streams.video if not each.disposition & av.stream.Disposition.attached_pic]
     return max(streams, key=lambda stream: bool(stream.disposition & av.stream.Disposition.default), default=None)
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[VideoFile]:
+    """Open a video file, or raise if it has no video stream that FFmpeg can decode."""
     with demuxer(path) as container:
         if (stream := moving_picture(container)) is None:
             raise no_frames(path)
@@ -105,47 +133,53 @@ def opened(path: Path) -> Iterator[VideoFile]:
 
 
 def frames_of(path: Path) -> Generator[av.VideoFrame, None, None]:
-    """Of a file, or the first of each of its numbered pictures."""
+    """Yield the frames of a video file or, if the path names numbered pictures, the first frame of each."""
     pictures = sequence_at(path)
-    for each in pictures.files() if pictures else [path]:
-        with opened(each) as file:
-            if not pictures:
-                yield from file.frames()
-            elif frame := next(file.frames(), None):
-                yield frame
-            else:
-                raise no_frames(each)
+    if pictures is None:
+        with opened(path) as file:
+            yield from file.frames()
+        return
+    for picture in pictures.files():
+        with opened(picture) as file:
+            frame = next(file.frames(), None)
+            if frame is None:
+                raise no_frames(picture)
+            yield frame
 
 
 def no_frames(path: Path) -> FileError:
+    """Return the error to raise for a file in which FFmpeg finds no frame."""
     reason = _REMEDIES.get(kinds.kind_of(path) or "", "holds no video frames. Give a video file.")
     return FileError(f"{path} {reason}")
 
 
 def stored_size(path: Path) -> tuple[int, int, int]:
-    """Frames, height and width, without decoding, and so quickly and nearly always rightly."""
+    """Return the count of frames, the height and the width without decoding. That is quick, and nearly always right."""
     if pictures := sequence_at(path):
         files = pictures.files()
-        return len(files), *stored_size(files[0])[1:]
+        _, height, width = stored_size(files[0])
+        return len(files), height, width
     with opened(path) as file:
-        count = sum(bool(packet.size) and not packet.is_discard for packet in file.container.demux(file.stream))
+        count = sum(1 for packet in file.container.demux(file.stream) if packet.size and not packet.is_discard)
         return count, file.stream.height, file.stream.width
 
 
 class Survey(NamedTuple):
+    """What one pass over a video has shown."""
+
     first: av.VideoFrame
     frames: int
     frame_rate: Fraction | None
     pixel_aspect: Fraction  # width over height, as stored
-    transparent: bool
-    by_comfyui: bool
+    transparent: bool  # some pixel of some frame is
+    by_comfyui: bool  # ComfyUI wrote the file
     notices: list[Notice]
     seconds: list[float]  # from the first frame to each, if they are unevenly spaced
     repeated_frames: frozenset[int]  # each equals the one before
 
 
 class _Repeats:
-    """Notes which of the frames that it is shown in turn equal the one before."""
+    """Collects the numbers of the frames that equal the one before, as frames are added in turn."""
 
     def __init__(self) -> None:
         self.frames: set[int] = set()
@@ -162,60 +196,89 @@ class _Repeats:
 
 
 def survey(path: Path, max_frames: int, max_seconds: float, on_frame: Callable[[], None]) -> Survey:
-    """It decodes: headers often miscount, and a damaged file then shows before any work starts."""
+    """Decode a video or numbered pictures once, to count the frames and to learn their timing and their faults.
+
+    Headers often miscount, and this way a damaged file shows before any work starts. The pass ends after `max_frames`
+    or, in a video, with the first frame from `max_seconds` on.
+    """
     if pictures := sequence_at(path):
         return _survey_pictures(path, pictures.files()[:max_frames], on_frame)
     with opened(path) as file:
-        first, times, transparent, notices = None, list[Any](), False, []
+        stream = file.stream
+        first = None
+        times: list[Any] = []  # in ticks of the stream's time base, or None
+        transparent = False
+        reached_max_seconds = False
         repeats = _Repeats()
         for frame in itertools.islice(file.frames(), max_frames):
             repeats.add(frame)
-            first, transparent = first or frame, transparent or is_transparent(frame)
+            if first is None:
+                first = frame
+            transparent = transparent or is_transparent(frame)
             times.append(frame.pts)
             on_frame()
-            if ((frame.pts or 0) - (times[0] or 0)) * (file.stream.time_base or 0) >= max_seconds:
-                max_frames = len(times)
+            elapsed_ticks = (frame.pts or 0) - (times[0] or 0)
+            if elapsed_ticks * (stream.time_base or 0) >= max_seconds:
+                reached_max_seconds = True
                 break
         if first is None:
             raise no_frames(path)
-        stream, read, stated = file.stream, file.read_seconds, file.stated_seconds()
-        times = _in_order(times)
-        rate, varies = _frame_rate(file, times, frame.duration)
-        rate = rate and as_standard(rate)
-        if first.interlaced_frame:
-            notices.append(
-                warning(
-                    f"{path.name} is interlaced, and is encoded as it is. Deinterlace it first, or motion will comb."
-                )
-            )
-        if len(times) < max_frames and stated - read > max(0.1, 1.5 / (rate or 1)):
-            notices.append(
-                warning(
-                    f"{path.name} is cut short: it holds {read:.2f} of the {stated:.2f} s that it should. The "
-                    f"{len(times)} frames that are there are used; copy or export it again to get the rest."
-                )
-            )
-        elif file.damaged:
-            notices.append(warning(f"{path.name} is damaged, and some frames show it. Copy or export it again."))
-        if varies and rate:
+
+        times = _in_display_order(times)
+        rate, is_uneven = _frame_rate(file, times, frame.duration)
+        if rate:
+            rate = as_standard(rate)
+        read_to_the_end = not reached_max_seconds and len(times) < max_frames
+        notices = _fault_warnings(path, file, first, len(times), rate, read_to_the_end)
+        if is_uneven and rate:
             notices.append(
                 warning(
                     "The frame rate varies, so its average is used: every frame and the duration are kept.",
                     naming("frame_rate", "Set {} to resample it to an even one."),
                 )
             )
-        by_comfyui = bool({"prompt", "workflow"} & {key.lower() for key in file.container.metadata})
-        aspect = stream.sample_aspect_ratio or Fraction(1)
-        seconds = [float((time - times[0]) * stream.time_base) for time in times] if varies else []
-        uneven = seconds if seconds == sorted(seconds) else []  # a spliced stream's clock starts again
+        seconds = [float((time - times[0]) * stream.time_base) for time in times] if is_uneven else []
         return Survey(
-            first, len(times), rate, aspect, transparent, by_comfyui, notices, uneven, frozenset(repeats.frames)
+            first=first,
+            frames=len(times),
+            frame_rate=rate,
+            pixel_aspect=stream.sample_aspect_ratio or Fraction(1),
+            transparent=transparent,
+            by_comfyui=any(key.lower() in ("prompt", "workflow") for key in file.container.metadata),
+            notices=notices,
+            seconds=seconds if seconds == sorted(seconds) else [],  # a spliced stream's clock starts again
+            repeated_frames=frozenset(repeats.frames),
         )
 
 
+def _fault_warnings(
+    path: Path, file: VideoFile, first: av.VideoFrame, frames: int, rate: Fraction | None, read_to_the_end: bool
+) -> list[Notice]:
+    """Return warnings if a file that has just been decoded is interlaced, cut short or damaged."""
+    notices = []
+    if first.interlaced_frame:
+        notices.append(
+            warning(f"{path.name} is interlaced, and is encoded as it is. Deinterlace it first, or motion will comb.")
+        )
+    stated_seconds = file.stated_seconds()
+    slack_seconds = max(0.1, 1.5 / (rate or 1))
+    if read_to_the_end and stated_seconds - file.read_seconds > slack_seconds:
+        notices.append(
+            warning(
+                f"{path.name} is cut short: it holds {file.read_seconds:.2f} of the {stated_seconds:.2f} s that it "
+                f"should. The {frames} frames that are there are used; copy or export it again to get the rest."
+            )
+        )
+    elif file.damaged:
+        notices.append(warning(f"{path.name} is damaged, and some frames show it. Copy or export it again."))
+    return notices
+
+
 def _survey_pictures(path: Path, files: list[Path], on_frame: Callable[[], None]) -> Survey:
+    """Survey these files of the sequence that `path` names, or raise if they differ in size."""
     found = survey(files[0], 1, math.inf, on_frame)
-    size, transparent = (found.first.width, found.first.height), False
+    size = found.first.width, found.first.height
+    transparent = False
     repeats = _Repeats()
     for file, frame in zip(files, frames_of(path), strict=False):
         on_frame()
@@ -235,8 +298,11 @@ def _survey_pictures(path: Path, files: list[Path], on_frame: Callable[[], None]
     )
 
 
-def _in_order(times: list[Any]) -> list[Any]:
-    """An AVI with B-frames has its times in the order of decoding. A longer step back is a splice."""
+def _in_display_order(times: list[Any]) -> list[Any]:
+    """Return the frames' times sorted, if they are distinct and none has to move far. Otherwise leave them as they are.
+
+    An AVI with B-frames has its times in the order of decoding. A longer step back is a splice.
+    """
     if None in times or len(times) < 2:
         return times
     ordered = sorted(times)
@@ -247,19 +313,25 @@ def _in_order(times: list[Any]) -> list[Any]:
 
 
 def _frame_rate(file: VideoFile, times: list[Any], last_duration: int | None) -> tuple[Fraction | None, bool]:
-    """The rate at which the frames last as long as in a player, and whether they are unevenly spaced."""
+    """Return the rate at which the frames last as long as in a player, and whether they are unevenly spaced.
+
+    `times` and `last_duration` are in ticks of the stream's time base.
+    """
     stream = file.stream
-    stated, tick = stream.average_rate or stream.guessed_rate, stream.time_base
-    if None in times:  # a bare stream, whose average is only FFmpeg's default
-        return stream.guessed_rate or stated, False
-    if len(times) < 2 or not tick:
-        return stated, False
-    longest = SPLICE_SECONDS / tick if file.container.format.name.startswith("mpeg") else math.inf
-    gaps = [gap for before, after in itertools.pairwise(times) if 0 < (gap := after - before) <= longest]
+    stated_rate = stream.average_rate or stream.guessed_rate
+    tick_seconds = stream.time_base
+    if None in times:  # this is a bare stream, whose average is only FFmpeg's default
+        return stream.guessed_rate or stated_rate, False
+    if len(times) < 2 or not tick_seconds:
+        return stated_rate, False
+    longest_gap = SPLICE_SECONDS / tick_seconds if file.container.format.name.startswith("mpeg") else math.inf
+    steps = (after - before for before, after in itertools.pairwise(times))
+    gaps = [step for step in steps if 0 < step <= longest_gap]
     if not gaps:
-        return stated, False
-    usual = Fraction(sum(gaps), len(gaps))
-    seconds = (usual * (len(times) - 1) + (last_duration or usual)) * tick
-    if stated and abs(seconds * stated - len(times)) <= 0.5:
-        return stated, max(gaps) > 1.5 * min(gaps) + 1
-    return (len(times) / seconds).limit_denominator(100_000), max(gaps) > 1.5 * min(gaps) + 1
+        return stated_rate, False
+    is_uneven = max(gaps) > 1.5 * min(gaps) + 1
+    mean_gap = Fraction(sum(gaps), len(gaps))
+    seconds = (mean_gap * (len(times) - 1) + (last_duration or mean_gap)) * tick_seconds
+    if stated_rate and abs(seconds * stated_rate - len(times)) <= 0.5:
+        return stated_rate, is_uneven
+    return (len(times) / seconds).limit_denominator(100_000), is_uneven

@@ -18,7 +18,7 @@ from .video_file import frames_of, survey
 
 
 class VideoReader:
-    """Upright frames in [-1, 1]: RGB, or RGBA if any pixel is transparent. Use it in a `with` block.
+    """Reads a video's frames upright, as RGB, or as RGBA if any pixel is transparent. Use it in a `with` block.
 
     It ends after `max_frames`, or with the first frame from `max_seconds` on. `on_frame` may raise to cancel.
     """
@@ -36,24 +36,25 @@ class VideoReader:
             self._converter = Converter(found.first, colour or Colour(), found.by_comfyui)
         except FileError as error:
             raise error.about(path) from None
-        self.path, self.frame_rate, self.notices = path, found.frame_rate, found.notices + self._converter.notices
-        self.seconds, self._on_frame = found.seconds, on_frame
+        self.path = path
+        self.frame_rate = found.frame_rate
+        self.notices = found.notices + self._converter.notices
+        self.seconds = found.seconds
         self.repeated_frames = found.repeated_frames
+        self._on_frame = on_frame
 
-        # The display matrix shows the pixel (x, y) at (a x + c y, b x + d y).
-        matrix = found.first.side_data.get("DISPLAYMATRIX")
-        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
-        self._transposed = abs(b) > abs(a)
-        self._flipped = [axis for axis, sign in enumerate((b, c) if self._transposed else (d, a)) if sign < 0]
-        self.is_upright = not (self._transposed or self._flipped)  # as it is stored
-        if 1 < math.degrees(math.atan2(abs(b), abs(a))) < 89:
+        self._transposed, self._flipped_axes, is_tilted = _orientation(found.first)
+        self.is_upright = not (self._transposed or self._flipped_axes)  # as it is stored
+        if is_tilted:
             self.notices.append(warning("The video is to be shown tilted, and is turned by whole right angles only."))
         size = found.first.height, found.first.width
         height, width = size[::-1] if self._transposed else size
         self.pixel_aspect = 1 / found.pixel_aspect if self._transposed else found.pixel_aspect
         self.facts = replace(self._converter.facts, frame_rate=self.frame_rate, pixel_aspect=self.pixel_aspect)
-        self.shape = found.frames, height, width, 3 + found.transparent
-        self._frames, self._position = frames_of(path), 0
+        channels = 4 if found.transparent else 3
+        self.shape = found.frames, height, width, channels
+        self._frames = frames_of(path)
+        self._next_number = 0
 
     def __enter__(self) -> "VideoReader":
         return self
@@ -62,25 +63,46 @@ class VideoReader:
         self._frames.close()
 
     def frames(self, lo: int, hi: int) -> Tensor:
-        """[hi - lo, H, W, C]"""
+        """Return the frames from `lo` up to `hi`, as [hi - lo, H, W, C] in [-1, 1]."""
         result = torch.empty(hi - lo, *self.shape[1:])
         for number, target in enumerate(result, lo):
             target.copy_(self.picture(number))
         return to_signed_range_(result)
 
     def pictures(self) -> Iterator[Tensor]:
+        """Iterate over all frames, each [H, W, C] in [0, 1]."""
         return map(self.picture, range(self.shape[0]))
 
     def picture(self, number: int) -> Tensor:
-        """[H, W, C] in [0, 1]. Going backwards decodes from the start again."""
-        if number < self._position:
+        """Return one frame as [H, W, C] in [0, 1]. Going backwards decodes from the start again."""
+        if number < self._next_number:
             self._frames.close()
-            self._frames, self._position = frames_of(self.path), 0
+            self._frames = frames_of(self.path)
+            self._next_number = 0
         try:
-            while self._position <= number:
+            while self._next_number <= number:
                 self._on_frame()
-                frame, self._position = next(self._frames), self._position + 1
+                frame = next(self._frames)
+                self._next_number += 1
             values = self._converter.values(frame, alpha=self.shape[3] == 4)
         except (FileError, StopIteration, av.FFmpegError) as error:
             raise FileError(f"{self.path} changed or broke while it was read ({error}). Try again.") from error
-        return (values.transpose(0, 1) if self._transposed else values).flip(self._flipped)
+        if self._transposed:
+            values = values.transpose(0, 1)
+        return values.flip(self._flipped_axes)
+
+
+def _orientation(frame: av.VideoFrame) -> tuple[bool, list[int], bool]:
+    """Return how to turn a frame upright: whether to transpose it, which axes to flip then, and whether a tilt remains.
+
+    The frame's display matrix shows the pixel (x, y) at (a x + c y, b x + d y).
+    """
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if not matrix:
+        return False, [], False
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    transposed = abs(b) > abs(a)
+    signs = (b, c) if transposed else (d, a)  # along the height and the width
+    flipped_axes = [axis for axis, sign in enumerate(signs) if sign < 0]
+    angle_degrees = math.degrees(math.atan2(abs(b), abs(a)))
+    return transposed, flipped_axes, 1 < angle_degrees < 89
