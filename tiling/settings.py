@@ -7,7 +7,7 @@ from ..errors import InputError
 
 
 def overlap_tile_frames(overlap: int) -> int:
-    """Where tile_frames is automatic: stable-diffusion.cpp's default, if the overlap fits in it."""
+    """Return the automatic tile_frames for an overlap: stable-diffusion.cpp's default, if the overlap fits in it."""
     return 4 if overlap < 4 else 2 * overlap
 
 
@@ -32,7 +32,8 @@ class Tiling:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= least):
                 raise InputError(f"{name} is {value!r}. Give a whole number from {least} up, or leave it automatic.")
-        frames, overlap = self.tile_frames, self.temporal_overlap
+        frames = self.tile_frames
+        overlap = self.temporal_overlap
         if frames and overlap is not None and overlap >= frames:
             raise InputError(
                 f"temporal_overlap ({overlap}) must be smaller than tile_frames ({frames}). Set it to -1 (None in "
@@ -43,12 +44,12 @@ class Tiling:
     def from_inputs(
         memory_gib: float = 0, tile_frames: int = 0, tile_size: int = 0, temporal_overlap: int = -1, host_gib: float = 0
     ) -> "Tiling":
-        """From widgets or flags, where 0 is automatic and an overlap of -1 is off."""
+        """Make the settings from widgets or flags, where 0 is automatic and an overlap of -1 is off."""
         overlap = None if temporal_overlap == -1 else temporal_overlap
         return Tiling(memory_gib or None, tile_frames or None, tile_size or None, overlap, host_gib or None)
 
     def over(self, base: "Tiling") -> "Tiling":
-        """These settings, with `base`'s where these are automatic."""
+        """Return these settings, with those of `base` wherever these are automatic."""
         return Tiling(
             *(theirs if ours is None else ours for ours, theirs in zip(astuple(self), astuple(base), strict=True))
         )

@@ -1,1 +1,1 @@
-"""From a request, a machine and the free memory to a plan. Nothing here touches a tensor."""
+"""Making a plan from a request, a machine and the free memory. Nothing here touches a tensor."""

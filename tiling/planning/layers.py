@@ -1,7 +1,7 @@
 """Choosing each layer's kernel for every candidate tile, and what each stage then costs.
 
-Figures are arrays over the grid of candidates. A peak comes from the largest length along each axis, so it is never
-too low.
+Figures are arrays over the grid of candidates, [time tile, height tile, width tile], or broadcast to it. A peak comes
+from the largest length along each axis, so it is never too low.
 """
 
 import collections
@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..device.machine import Machine
+from ..graph.graph import Graph
 from ..graph.ops.base import Figure
 from ..graph.wiring import Wiring
 from ..kernels import offers
-from ..kernels.base import MAX_TENSOR_ELEMENTS, Kernel, Work, machine_seconds
+from ..kernels.base import MAX_TENSOR_ELEMENTS, Cost, Kernel, Work, machine_seconds
 from .candidates import Candidates, of_value
 
-_WORTH_KEEPING = 1.03  # what prepared weights must gain over making them at each use
-_CALLS_PER_PREPARING = 16  # a CPU keeps them for later calls
+_PREPARED_PENALTY = 1.03  # prepared weights must be this many times faster than making them at each use
+_CALLS_PER_PREPARING = 16  # a CPU keeps prepared weights, so about this many calls share the time to make them
+
+_Offer = tuple[Kernel[Any], int]  # a kernel, and the bytes of its prepared weights
 
 
 class Allowance(NamedTuple):
@@ -28,34 +31,43 @@ class Allowance(NamedTuple):
     prepared_bytes: float  # in all layers together
 
 
-class Priced(NamedTuple):
+class PricedKernel(NamedTuple):
+    """A kernel, and what it costs to run one layer with it."""
+
     kernel: Kernel[Any]
-    seconds: Figure  # with this call's share of preparing its weights
-    first_call_seconds: Figure  # with all of that
+    seconds: Figure  # includes this call's share of the time to prepare its weights
+    first_call_seconds: Figure  # includes all of that time
     scratch_bytes: Figure
     flops: Figure
     prepared_bytes: int
 
 
 class Choice(NamedTuple):
-    options: list[Priced]
-    chosen: np.ndarray  # indices into those, for each tile
+    """The kernels that one layer could use, and the one that it uses with each tile."""
+
+    options: list[PricedKernel]
+    chosen: np.ndarray  # an index into `options`, for each tile
 
 
 class StageCost(NamedTuple):
+    """What the layers of one stage cost with their chosen kernels, apart from their buffers and tails."""
+
     choices: dict[int, Choice]  # by layer
     seconds: np.ndarray
     peak_bytes: np.ndarray  # of unbuffered values and scratch
-    exit_peak_bytes: np.ndarray  # the same where a segment ends here, so that the last value is unbuffered
-    prepared_bytes: int  # with any tile
+    exit_peak_bytes: np.ndarray  # the peak where a segment ends here, so that the last value is unbuffered
+    prepared_bytes: int  # enough for any tile
 
 
 class Layers:
+    """Prices the kernels of all layers for all candidate tiles, and chooses among them."""
+
     def __init__(
         self, wiring: Wiring, candidates: list[Candidates], machine: Machine, input_element_bytes: int
     ) -> None:
-        self.wiring, self.graph, self.machine = wiring, wiring.graph, machine
-        self.grid = np.zeros([len(axis.tiles) for axis in candidates])
+        self.wiring = wiring
+        self.graph = wiring.graph
+        self.machine = machine
         self.works = [
             Work(
                 [of_value(axis.block, value) for axis in candidates],
@@ -64,114 +76,179 @@ class Layers:
             )
             for value in range(self.graph.last + 1)
         ]
+        self._zeros = np.zeros([len(axis.tiles) for axis in candidates])  # adding it spreads a figure over the grid
         self._input_bytes = self.works[0].box_cells * self.graph.channels[0] * input_element_bytes
-        kinds = {
-            v: (op.spans, self.graph.channels[v - 1], op.channels, self.graph.sizes[v])
-            for v, op in self.graph.ops.items()
-        }
-        counts = collections.Counter(kinds.values())
-        self._alike = {value: counts[kind] for value, kind in kinds.items()}  # layers that share their commonest shape
-        self._priced: dict[tuple[int, Kernel[Any]], Priced] = {}
+        self._alike_layers = _count_alike_layers(self.graph)
+        self._priced: dict[tuple[int, Kernel[Any]], PricedKernel] = {}
 
-    def block_bytes(self, value: int) -> Figure:
-        return self.works[value].box_cells * (self.graph.channels[value] * self.machine.itemsize)
-
-    def stages(self, allowance: Allowance) -> list[StageCost]:
-        machine, offered = self.machine, {}
-        for value, op in self.graph.ops.items():
-            kernels = offers(op, machine, allowance.scratch_bytes)
-            usable = (
-                k for k in kernels if k.rate(machine) and k.preparing_bytes(machine) <= 2 * allowance.prepared_bytes
-            )
-            offered[value] = [(kernel, kernel.prepared_bytes(machine)) for kernel in usable]
-        admitted = self._admitted(offered, allowance.prepared_bytes)
+    def stage_costs(self, allowance: Allowance) -> list[StageCost]:
+        """Return the cost of each stage, with the fastest kernels that keep within the allowance."""
+        offered = {value: self._offers(value, allowance) for value in self.graph.ops}
+        limits = self._share_out_prepared_bytes(offered, allowance.prepared_bytes)
         options = {
-            value: [self._price(value, kernel, size) for kernel, size in pairs if size <= admitted[value]]
-            for value, pairs in offered.items()
+            value: [
+                self._price(value, kernel, prepared_bytes)
+                for kernel, prepared_bytes in layer_offers
+                if prepared_bytes <= limits[value]
+            ]
+            for value, layer_offers in offered.items()
         }
-        return [self._stage(layers, options, allowance.scratch_bytes) for layers in self.graph.stages()]
-
-    def _admitted(self, offered: dict[int, list[tuple[Kernel[Any], int]]], total_bytes: float) -> dict[int, int]:
-        """The most that each layer may keep. The layers with the most cells go first: they use their weights most."""
-        admitted = {}
-        for value in sorted(offered, key=lambda value: -math.prod(self.graph.sizes[value])):
-            admitted[value] = max((size for _, size in offered[value] if size <= total_bytes), default=0)
-            total_bytes -= admitted[value]
-        return admitted
-
-    def _price(self, value: int, kernel: Kernel[Any], prepared_bytes: int) -> Priced:
-        if (value, kernel) in self._priced:
-            return self._priced[value, kernel]
-        machine, work, rate = self.machine, self.works[value], kernel.rate(self.machine)
-        assert rate is not None
-        cost, block_bytes = kernel.cost(work, machine), self.block_bytes(value)
-        shapes = cost.shapes - (cost.shapes > 0) * (1 - 1 / self._alike[value])
-        seconds = machine_seconds(cost, work, kernel.op.channels, machine) + shapes * machine.seconds_per_shape
-        seconds = seconds + cost.work / rate.work_per_second + cost.calls * rate.seconds_per_call
-        seconds = seconds + cost.weight_bytes / rate.weight_bytes_per_second
-        if machine.is_cpu:
-            allocates = (not work.buffered and not self.wiring.overwrites(value)) | (cost.scratch_bytes >= block_bytes)
-            faults = allocates & (block_bytes > machine.fresh_block_bytes)
-            seconds = seconds + faults * work.cells * (
-                kernel.op.channels * machine.itemsize / machine.fresh_bytes_per_second
-            )
-        uploaded = 0 if prepared_bytes else self.uploaded_bytes(value)
-        first_call_seconds = seconds = seconds + work.calls * (uploaded / machine.bus_bytes_per_second)
-        if prepared_bytes:
-            preparing = kernel.preparing_seconds(machine)
-            first_call_seconds = seconds + preparing
-            seconds = seconds * _WORTH_KEEPING + preparing / (_CALLS_PER_PREPARING if machine.is_cpu else 1)
-        priced = Priced(kernel, seconds, first_call_seconds, cost.scratch_bytes + uploaded, cost.flops, prepared_bytes)
-        return self._priced.setdefault((value, kernel), priced)
+        return [self._stage_cost(layers, options, allowance.scratch_bytes) for layers in self.graph.stages()]
 
     def uploaded_bytes(self, value: int) -> int:
-        """At each use, of weights that ComfyUI left behind."""
-        stored = (weight.elements for weight in self.graph.ops[value].weights if not weight.make)
-        return 0 if self.machine.weights_resident else sum(stored) * self.machine.itemsize
+        """Return the bytes of weights that this layer uploads at each use, if ComfyUI left them off the device."""
+        if self.machine.weights_resident:
+            return 0
+        stored_elements = sum(weight.elements for weight in self.graph.ops[value].weights if not weight.make)
+        return stored_elements * self.machine.itemsize
 
-    def _stage(self, layers: range, options: dict[int, list[Priced]], scratch_bytes: float) -> StageCost:
-        wiring, entry = self.wiring, layers.start - 1
-        unbuffered = {} if entry in wiring.buffered else {entry: self.block_bytes(entry)}
-        peak = self.grid + sum(unbuffered.values()) + (0 if entry else self._input_bytes)
-        total, choices, prepared = self.grid, {}, 0
+    def _block_bytes(self, value: int) -> Figure:
+        """Return the size of this value's largest block."""
+        return self.works[value].box_cells * (self.graph.channels[value] * self.machine.itemsize)
+
+    def _offers(self, value: int, allowance: Allowance) -> list[_Offer]:
+        """List this layer's kernels whose speed is known, and whose weights do not take too much memory to prepare."""
+        machine = self.machine
+        return [
+            (kernel, kernel.prepared_bytes(machine))
+            for kernel in offers(self.graph.ops[value], machine, allowance.scratch_bytes)
+            if kernel.rate(machine) and kernel.preparing_bytes(machine) <= 2 * allowance.prepared_bytes
+        ]
+
+    def _share_out_prepared_bytes(self, offered: dict[int, list[_Offer]], total_bytes: float) -> dict[int, int]:
+        """Return the most bytes of prepared weights that each layer may keep, out of `total_bytes`.
+
+        The layers with the most cells are served first, because they use their weights most.
+        """
+        limits = {}
+        left_bytes = total_bytes
+        for value in sorted(offered, key=lambda value: -math.prod(self.graph.sizes[value])):
+            limits[value] = max((size for _, size in offered[value] if size <= left_bytes), default=0)
+            left_bytes -= limits[value]
+        return limits
+
+    def _price(self, value: int, kernel: Kernel[Any], prepared_bytes: int) -> PricedKernel:
+        """Price one kernel for one layer, with the uploading or preparing of its weights. The result is cached."""
+        if (value, kernel) in self._priced:
+            return self._priced[value, kernel]
+        machine = self.machine
+        work = self.works[value]
+        cost = kernel.cost(work, machine)
+        uploaded_bytes = 0 if prepared_bytes else self.uploaded_bytes(value)
+        uploading_seconds = work.calls * (uploaded_bytes / machine.bus_bytes_per_second)
+        seconds = self._running_seconds(value, kernel, cost) + uploading_seconds
+
+        first_call_seconds = seconds
+        if prepared_bytes:
+            preparing_seconds = kernel.preparing_seconds(machine)
+            sharing_calls = _CALLS_PER_PREPARING if machine.is_cpu else 1
+            first_call_seconds = seconds + preparing_seconds
+            seconds = seconds * _PREPARED_PENALTY + preparing_seconds / sharing_calls
+
+        scratch_bytes = cost.scratch_bytes + uploaded_bytes
+        priced = PricedKernel(kernel, seconds, first_call_seconds, scratch_bytes, cost.flops, prepared_bytes)
+        self._priced[value, kernel] = priced
+        return priced
+
+    def _running_seconds(self, value: int, kernel: Kernel[Any], cost: Cost) -> Figure:
+        """Return the time that a kernel takes for all of a layer's blocks, once its weights are ready."""
+        machine = self.machine
+        work = self.works[value]
+        rate = kernel.rate(machine)
+        assert rate is not None
+        # A library plans each shape once, and layers that are alike share the cost of their commonest one.
+        new_shapes = cost.shapes - (cost.shapes > 0) * (1 - 1 / self._alike_layers[value])
+        seconds = (
+            machine_seconds(cost, work, kernel.op.channels, machine)
+            + new_shapes * machine.seconds_per_shape
+            + cost.work / rate.work_per_second
+            + cost.calls * rate.seconds_per_call
+            + cost.weight_bytes / rate.weight_bytes_per_second
+        )
+        if not machine.is_cpu:
+            return seconds
+
+        # The C allocator maps each large tensor afresh, and then every page of it faults.
+        block_bytes = self._block_bytes(value)
+        allocates_result = not work.buffered and not self.wiring.overwrites(value)
+        allocates_block = allocates_result | (cost.scratch_bytes >= block_bytes)
+        has_page_faults = allocates_block & (block_bytes > machine.fresh_block_bytes)
+        fault_seconds_per_cell = kernel.op.channels * machine.itemsize / machine.fresh_bytes_per_second
+        return seconds + has_page_faults * work.cells * fault_seconds_per_cell
+
+    def _stage_cost(
+        self, layers: range, options: dict[int, list[PricedKernel]], scratch_allowance_bytes: float
+    ) -> StageCost:
+        """Choose a kernel for each layer of a stage, add up their times, and find the peak of their memory."""
+        wiring = self.wiring
+        entry = layers.start - 1
+        live_bytes: dict[int, Figure] = {}  # of each unbuffered value that is still to be read
+        if entry not in wiring.buffered:
+            live_bytes[entry] = self._block_bytes(entry)
+        peak_bytes = self._zeros + sum(live_bytes.values())
+        if entry == 0:
+            peak_bytes = peak_bytes + self._input_bytes
+
+        choices = {}
+        stage_seconds = self._zeros
+        prepared_bytes = 0
         for value in layers:
-            index, seconds, scratch = self._choose(options[value], scratch_bytes)
-            choices[value] = Choice(options[value], index)
-            prepared += max(
-                options[value][chosen].prepared_bytes for chosen in set(np.flatnonzero(np.bincount(index.ravel())))
-            )
-            held = sum(unbuffered.values()) + scratch
-            as_unbuffered = held if wiring.overwrites(value) else held + self.block_bytes(value)
-            if value not in wiring.buffered:
-                held, unbuffered[value] = as_unbuffered, self.block_bytes(value)
-            peak, total = np.maximum(peak, held), total + seconds + self._padding_seconds(value)
-            total = np.where(self.block_bytes(value) > MAX_TENSOR_ELEMENTS * self.machine.itemsize, np.inf, total)
-            for source in wiring.dying(value):
-                del unbuffered[source]
-        return StageCost(choices, total, peak, np.maximum(peak, as_unbuffered), prepared)
+            chosen, seconds, scratch_bytes = self._choose(options[value], scratch_allowance_bytes)
+            choices[value] = Choice(options[value], chosen)
+            ever_chosen = np.flatnonzero(np.bincount(chosen.ravel()))
+            prepared_bytes += max(options[value][index].prepared_bytes for index in ever_chosen)
 
-    def _choose(self, options: list[Priced], scratch_bytes: float) -> tuple[np.ndarray, Figure, Figure]:
-        """For each tile, the fastest kernel within the allowance: its index, seconds and scratch.
+            block_bytes = self._block_bytes(value)
+            held_bytes = sum(live_bytes.values()) + scratch_bytes
+            held_if_unbuffered_bytes = held_bytes if wiring.overwrites(value) else held_bytes + block_bytes
+            if value not in wiring.buffered:
+                held_bytes = held_if_unbuffered_bytes
+                live_bytes[value] = block_bytes
+            peak_bytes = np.maximum(peak_bytes, held_bytes)
+            for source in wiring.dying(value):
+                del live_bytes[source]
+
+            stage_seconds = stage_seconds + seconds + self._padding_seconds(value)
+            stage_seconds = np.where(block_bytes > MAX_TENSOR_ELEMENTS * self.machine.itemsize, np.inf, stage_seconds)
+
+        exit_peak_bytes = np.maximum(peak_bytes, held_if_unbuffered_bytes)  # that of the last layer
+        return StageCost(choices, stage_seconds, peak_bytes, exit_peak_bytes, prepared_bytes)
+
+    def _choose(self, options: list[PricedKernel], scratch_allowance_bytes: float) -> tuple[np.ndarray, Figure, Figure]:
+        """Return the index, seconds and scratch bytes of the fastest kernel within the allowance, for each tile.
 
         Most calls are first calls. So a kernel is passed over if, with the preparing of its weights, it would be
         slower than what torch itself would run.
         """
         if len(options) == 1:
             return np.zeros((1, 1, 1), dtype=np.int64), options[0].seconds, options[0].scratch_bytes
-        scratch = np.stack([option.scratch_bytes + self.grid for option in options])
-        seconds = np.stack([option.seconds + self.grid for option in options])
-        too_large = scratch > scratch.min(0) + scratch_bytes
-        first_call = np.stack([option.first_call_seconds + self.grid for option in options])
-        first_call[too_large] = np.inf
-        plain_seconds = first_call[[not option.kernel.optional for option in options]].min(0, initial=np.inf)
-        seconds[too_large | (first_call > plain_seconds)] = np.inf
-        index = seconds.argmin(0)
-        return index, seconds.min(0), np.take_along_axis(scratch, index[None], 0)[0]
+        # These three are [option, time tile, height tile, width tile].
+        scratch_bytes = np.stack([option.scratch_bytes + self._zeros for option in options])
+        seconds = np.stack([option.seconds + self._zeros for option in options])
+        first_call_seconds = np.stack([option.first_call_seconds + self._zeros for option in options])
+
+        too_large = scratch_bytes > scratch_bytes.min(0) + scratch_allowance_bytes
+        first_call_seconds[too_large] = np.inf
+        is_plain = [not option.kernel.optional for option in options]
+        plain_seconds = first_call_seconds[is_plain].min(0, initial=np.inf)
+        seconds[too_large | (first_call_seconds > plain_seconds)] = np.inf
+        chosen = seconds.argmin(0)
+        return chosen, seconds.min(0), np.take_along_axis(scratch_bytes, chosen[None], 0)[0]
 
     def _padding_seconds(self, value: int) -> Figure:
-        work, spans = self.works[value], self.graph.ops[value].spans[0]
-        sides = [bool(span.before) + bool(span.after) for span in spans]
-        if not any(sides):
+        """Return the time of the launches that fill in this layer's padding, in the blocks at the clip's borders."""
+        work = self.works[value]
+        padded_sides = [bool(span.before) + bool(span.after) for span in self.graph.ops[value].spans[0]]
+        if not any(padded_sides):
             return 0
-        fills = sum(count / lengths.boxes for count, lengths in zip(sides, work.lengths, strict=True))
-        return work.calls * fills * self.machine.seconds_per_launch
+        fills_per_call = sum(sides / lengths.boxes for sides, lengths in zip(padded_sides, work.lengths, strict=True))
+        return work.calls * fills_per_call * self.machine.seconds_per_launch
+
+
+def _count_alike_layers(graph: Graph) -> dict[int, int]:
+    """Count, for each layer, the layers that have its spans, channels and size. It counts as one of them."""
+    kinds = {
+        value: (op.spans, graph.channels[value - 1], op.channels, graph.sizes[value]) for value, op in graph.ops.items()
+    }
+    counts = collections.Counter(kinds.values())
+    return {value: counts[kind] for value, kind in kinds.items()}

@@ -53,6 +53,8 @@ def leanest(search: Search, host_bytes: float) -> Plan | None:
 
 
 class _Optimiser:
+    """Tries allowances and modes for one amount of memory, and keeps the plan with the best score."""
+
     def __init__(self, search: Search, room_bytes: float, host_bytes: float, memory_price: float) -> None:
         self.search = search
         self.room_bytes = room_bytes
@@ -64,7 +66,7 @@ class _Optimiser:
         return self._for_a_stream() if self.search.request.stream else self._for_a_whole_result()
 
     def _for_a_stream(self) -> _Found | None:
-        """A stream is chained, unless its tails would outweigh the clip itself."""
+        """Find the best plan for a stream, which is chained unless its tails would outweigh the clip itself."""
         request = self.search.request
         assert request.stream is not None
         chained = self._best_with(chained=True)
@@ -77,7 +79,10 @@ class _Optimiser:
         return _best([chained, unchained])
 
     def _for_a_whole_result(self) -> _Found | None:
-        """Chaining restricts the segments' tiles, so it is tried only where their slabs are what fills the memory."""
+        """Find the best plan for a result that is returned whole.
+
+        Chaining restricts the segments' tiles, so it is tried only where their slabs are what fills the memory.
+        """
         unchained = self._best_with(chained=False)
         if unchained:
             if self.search.machine.separate_memory:
@@ -112,6 +117,7 @@ class _Optimiser:
         return None
 
     def _best_of(self, allowances: list[Allowance], modes: list[Mode]) -> _Found | None:
+        """Search with every pair of an allowance and a mode, and return the best that is found."""
         found = []
         for allowance, mode in itertools.product(allowances, modes):
             if plan := self.search.best(allowance, mode, self.room_bytes, self.host_bytes, self._score):
@@ -120,6 +126,7 @@ class _Optimiser:
         return _best(found)
 
     def _score(self, seconds: np.ndarray, device_bytes: np.ndarray) -> np.ndarray:
+        """Raise the seconds by the price of memory, once for each doubling past `SMALL_BYTES`."""
         doublings = np.log2(np.maximum(device_bytes / SMALL_BYTES, 1), dtype=np.float32)
         return seconds * (1 + self.memory_price * doublings)
 
@@ -129,6 +136,7 @@ def _best(found: Iterable[_Found | None]) -> _Found | None:
 
 
 def _leanest_with(allowance: Allowance, search: Search, host_bytes: float) -> Plan | None:
+    """Find the leanest plan in any mode, with this allowance for the kernels."""
     plans = (search.best(allowance, mode, math.inf, host_bytes, None) for mode in search.modes())
     return min(filter(None, plans), key=lambda plan: plan.working_bytes, default=None)
 

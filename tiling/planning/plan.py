@@ -33,6 +33,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class Plan:
+    """How a job will run, and what it is predicted to take."""
+
     graph: Graph = field(repr=False)
     device: torch.device
     dtype: torch.dtype
@@ -41,7 +43,7 @@ class Plan:
     overlap: int | None
     cell_pixels: int  # the side of a latent cell
 
-    # Predictions. All but the memory figures are for one batch item.
+    # These are predictions. All but the memory figures are for one batch item.
     working_bytes: int  # all that the call allocates on its device apart from its result, and never less
     host_bytes: int  # parked tails and slabs, and the output
     parked_bytes: int
@@ -65,6 +67,7 @@ class Plan:
 
     @property
     def exact(self) -> bool:
+        """Whether the result is that of the given VAE run in one tile, apart from rounding."""
         return self.overlap is None and not self.departure
 
     def with_notices(self, *notices: Notice) -> "Plan":
@@ -76,6 +79,7 @@ class Plan:
         return self.text(Audience.PYTHON)
 
     def text(self, audience: Audience) -> str:
+        """Return the description and the notices, worded for this audience."""
         return "\n".join([*self.description(), *(notice.text(audience) for notice in self.notices)])
 
     def description(self) -> list[str]:
@@ -106,6 +110,7 @@ class Plan:
         return f"Layers {first}-{last}: {size}, order {order}{parked}"
 
     def _kernel_text(self) -> str:
+        """Describe how many layers use each kernel, and whether their speeds were measured."""
         parts = []
         for label, kind in ("Convolutions", Conv), ("Attention", NeighbourhoodAttention):
             counts = collections.Counter(kernel.name for kernel in self.kernels.values() if isinstance(kernel.op, kind))
@@ -117,5 +122,6 @@ class Plan:
 
 
 def _flops_text(flops: float) -> str:
+    """Write a count of FLOPs in MFLOP, GFLOP or TFLOP."""
     power = min(4, max(2, int(math.log10(max(flops, 1)) // 3)))
     return f"{flops / 1000**power:,.1f} {'MGT'[power - 2]}FLOP"

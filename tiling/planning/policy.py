@@ -103,6 +103,7 @@ def _with_host_memory(host_bytes: float, request: Request, machine: Machine, mem
 
 
 def _without_the_sink(request: Request, machine: Machine, memory: Memory) -> Memory:
+    """Subtract the host memory that the output's consumer holds, such as a video encoder."""
     memory = replace(memory, host_bytes=memory.host_bytes - request.output.sink_bytes)
     if machine.separate_memory:
         return memory
@@ -139,6 +140,7 @@ def _within_host_memory(request: Request, machine: Machine, memory: Memory, host
 
 
 def _in_stretches(request: Request, machine: Machine, memory: Memory) -> Plan | None:
+    """Plan the clip as stretches of time that each fit in this memory."""
     return stretches.best_plan(request, machine, lambda stretch: within(stretch, machine, memory))
 
 

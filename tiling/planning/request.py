@@ -12,7 +12,9 @@ from ..graph.schedule import Axis
 from ..graph.span import Box, whole
 from ..graph.wiring import Wiring
 
-_WORTH_LEAVING_OUT = 0.02  # a share of the work. Restoring repeated frames takes a copy before each res block
+# Repeated frames are left out only if that saves this share of the work. Restoring them takes a copy before each res
+# block.
+_WORTH_LEAVING_OUT = 0.02
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Stream:
 
 @dataclass(frozen=True)
 class OutputMemory:
+    """The memory that a job's result takes."""
+
     frame_bytes: int = 0  # one frame of one batch item
     itemsize: int = 4
     host_bytes: int = 0  # the whole output, where it lies in host memory
@@ -35,6 +39,8 @@ class OutputMemory:
 
 @dataclass(frozen=True)
 class InputMemory:
+    """The memory that reading a job's input takes."""
+
     copy_bytes: int = 0  # host memory that the source holds
     frame_bytes: int = 0  # what it holds besides, for each frame that one time step reads
     tile_copies: int = 0  # how often it copies each tile before it hands it over
@@ -43,6 +49,8 @@ class InputMemory:
 
 @dataclass(frozen=True)
 class Request:
+    """A job as the planner sees it: a graph, the wanted part of its output, and the user's limits."""
+
     graph: Graph
     box: Box = field(hash=False)  # the part of the output that is wanted
     cell_pixels: int  # the side of a latent cell
@@ -52,7 +60,7 @@ class Request:
     host_budget_bytes: float = math.inf
     tile_frames: int | None = None  # in latent cells
     tile_side: int | None = None
-    at_most: bool = False  # those two are upper limits
+    at_most: bool = False  # tile_frames and tile_side are only upper limits
     overlap: int | None = None  # with it, tile_frames is given and is never a limit
 
     stream: Stream | None = None  # None where the output is returned whole

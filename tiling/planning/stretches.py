@@ -57,6 +57,7 @@ def best_plan(request: Request, machine: Machine, plan_stretch: PlanStretch) -> 
 
 
 def _plan_with_length(frames: int, request: Request, machine: Machine, plan_stretch: PlanStretch) -> Plan | None:
+    """Plan the costliest stretch of this length, and scale its predictions up to all the stretches."""
     boxes = list(stretches(request.box, frames))
     sampled = boxes[:: max(1, len(boxes) // 32)]
     works = [work_of(request.computed_graph, box) for box in sampled]
