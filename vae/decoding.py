@@ -12,20 +12,22 @@ from torch import Tensor
 from ..errors import InputError, check_choice
 from ..media.facts import LATENT_VALUES, ClipFacts
 from ..notices import Notice, Wording, note, warning
-from ..tiling.graph.span import extent, whole
+from ..tiling.graph.span import Box, extent, whole
 from ..tiling.running.executor import Reader
 from .families.layout import Layout
 from .families.registry import likely_format
 from .network import Conditioning, Network
 from .noise import latent_noise, pixel_noise_key
 from .part import Crop, box_of, unpadded
-from .source import NO_GRADIENT, Source, check_size, first_bad_frame, needs_gradient, plain_floats, repeating_the_last
+from .source import NO_GRADIENT, Source, check_size, first_bad_frame, needs_gradient, pad_by_repeating, plain_floats
 
 IGNORED_CONDITIONING = note("This VAE is not timestep-conditioned, so the timestep, noise scale and seed were ignored.")
 _IGNORED_TIMESTEP = note("The timestep and the noise scale do not apply to this decoder, and were ignored.")
 
 
 class Latents(Source):
+    """A checked latent [B, C, t, h, w], its decoder's graph, and the part of the result that is wanted."""
+
     verb = "decode"
     too_long_remedy = Wording(
         python="Decode in pieces with decode_stream (Tiled Decode to Video in ComfyUI), or free memory.",
@@ -43,7 +45,10 @@ class Latents(Source):
         facts: ClipFacts | None = None,
         latent_values: str = "raw",
     ) -> None:
-        """`noise` [B, C, F, H, W] replaces the seeded noise. What the `facts` show to be padding is cut off."""
+        """Check the arguments and build the graph.
+
+        `noise` [B, C, F, H, W] replaces the seeded noise. What the `facts` show to be padding is cut off.
+        """
         check_choice("latent_values", latent_values, LATENT_VALUES)
         _check_conditioning(conditioning)
         self.facts = facts or ClipFacts()
@@ -79,13 +84,14 @@ class Latents(Source):
 
         if layout.decoder_frames(length) > length:  # filling up a tile with the last frame copies it
             self.tile_copies = 2
-        self.noisy = layout.timestep_conditioned and conditioning.noise_scale > 0
-        if self.noisy:
+        self._mixes_in_noise = layout.timestep_conditioned and conditioning.noise_scale > 0
+        if self._mixes_in_noise:
             self.copy_bytes = (length + 2) * channels * height * width * max(4, checked.element_size())
         if layout.timestep_conditioned:
             self.notices.append(note(str(conditioning)))
 
     def overlap(self, asked: int | None) -> tuple[int | None, list[Notice]]:
+        """Return the temporal overlap that applies, with a warning where this VAE ignores the one asked for."""
         if asked is None:
             return None, []
         if self.is_part:
@@ -110,24 +116,32 @@ class Latents(Source):
     def with_its_noise_mixed_in(self) -> "Latents":
         """Return a source that draws no further noise, so that it can be compared with code that draws other noise."""
         latent = self.latent
-        if self.noisy:
+        if self._mixes_in_noise:
             everything = whole((latent.shape[2], latent.shape[3], latent.shape[4]))
             latent = torch.stack([self.reader(item, self.dtype)(everything) for item in self.items]).movedim(4, 1)
         layout = self.layout.without_noise()
-        quiet = Latents(layout, latent, replace(self.conditioning, noise_scale=0), facts=self.facts)
-        quiet.notices = list(self.notices)
+        noiseless = Latents(layout, latent, replace(self.conditioning, noise_scale=0), facts=self.facts)
+        noiseless.notices = list(self.notices)
         if layout != self.layout:
-            quiet.notices.append(note("The noise between the layers is left out."))
-        return quiet
+            noiseless.notices.append(note("The noise between the layers is left out."))
+        return noiseless
 
     def reader(self, item: int, dtype: torch.dtype, frames: np.ndarray | None = None) -> Reader:
+        """Return a reader of one item's latent, with the noise of a timestep-conditioned VAE mixed in."""
         clip = self.latent[item].movedim(0, 3)
-        if self.noisy and not clip.is_meta:
-            scale, seed = self.conditioning.noise_scale, self.conditioning.seed
+        if self._mixes_in_noise and not clip.is_meta:
+            scale = self.conditioning.noise_scale
+            seed = self.conditioning.seed
             clip = clip.to("cpu", copy=True, dtype=torch.promote_types(clip.dtype, torch.float32))
             for number, frame in enumerate(clip):
                 frame.mul_(1 - scale).add_(latent_noise(seed, item, number, *frame.shape), alpha=scale)
-        return lambda box: repeating_the_last(clip[min(box[0].start, len(clip) - 1) : box[0].stop, box[1], box[2]], box)
+
+        def read(box: Box) -> Tensor:
+            time, rows, columns = box
+            first_frame = min(time.start, len(clip) - 1)  # past the end of the clip, its last frame repeats
+            return pad_by_repeating(clip[first_frame : time.stop, rows, columns], box)
+
+        return read
 
 
 def _possible_mistakes(layout: Layout, latent: Tensor, facts: ClipFacts, latent_values: str) -> Iterator[Notice]:
@@ -152,7 +166,7 @@ def _possible_mistakes(layout: Layout, latent: Tensor, facts: ClipFacts, latent_
 
 
 def placeholder(shape: Sequence[int]) -> Tensor:
-    """Stands for an input that is planned for but never read."""
+    """Return a tensor with no memory, to stand for an input that is planned for but never read."""
     if any(not isinstance(length, numbers.Integral) or length < 1 for length in shape):
         raise InputError(f"The shape {list(shape)} is not made of whole numbers above 0. Check the clip's size.")
     if math.prod(map(int, shape)) >= 2**62:
@@ -161,13 +175,15 @@ def placeholder(shape: Sequence[int]) -> Tensor:
 
 
 def _checked_latent(layout: Layout, latent: Tensor, facts: ClipFacts) -> Tensor:
+    """Return the latent as [B, C, t, h, w], or raise if this VAE cannot decode it. Four axes are still images."""
     if not isinstance(latent, Tensor) or latent.ndim not in (4, 5) or not latent.is_floating_point():
         found = f"{latent.dtype} {list(latent.shape)}" if isinstance(latent, Tensor) else type(latent).__name__
         raise InputError(f"The latent must be a float tensor [batch, channels, frames, height, width], not {found}.")
-    shape, latent = list(latent.shape), plain_floats(latent[:, :, None] if latent.ndim == 4 else latent)
+    given_shape = list(latent.shape)
+    latent = plain_floats(latent[:, :, None] if latent.ndim == 4 else latent)
     _, channels, length, height, width = latent.shape
     if channels != layout.latent_channels:
-        raise wrong_channels(layout.name, layout.latent_channels, shape, facts)
+        raise wrong_channels(layout.name, layout.latent_channels, given_shape, facts)
     if 0 in latent.shape:
         raise InputError(f"The latent is empty: its shape is {list(latent.shape)}. Check the node that made it.")
     check_size(
@@ -182,7 +198,7 @@ def _checked_latent(layout: Layout, latent: Tensor, facts: ClipFacts) -> Tensor:
 
 
 def _checked_noise(layout: Layout, noise: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """As [B, F, H, W, C], which `shape` is."""
+    """Check the user's noise [B, C, F, H, W], and return it in the result's `shape`, which is [B, F, H, W, C]."""
     if not layout.takes_noise:
         raise InputError(
             f"noise was given, but only a diffusion decoder takes it, and this is {layout.name}. Leave it out."
@@ -191,7 +207,8 @@ def _checked_noise(layout: Layout, noise: Tensor, shape: tuple[int, ...]) -> Ten
     if not (isinstance(noise, Tensor) and noise.is_floating_point() and list(noise.shape) == wanted):
         found = f"{noise.dtype} {list(noise.shape)}" if isinstance(noise, Tensor) else type(noise).__name__
         raise InputError(f"The noise must be a float tensor of the whole result's shape, {wanted}, not {found}.")
-    if (bad := first_bad_frame(noise := plain_floats(noise), 2)) is not None:
+    noise = plain_floats(noise)
+    if (bad := first_bad_frame(noise, 2)) is not None:
         raise InputError(f"The noise holds NaN or infinity, first in frame {bad}. Draw it with torch.randn.")
     return noise.movedim(1, 4)
 

@@ -20,10 +20,11 @@ from ..tiling.running.executor import Reader
 from .families.layout import Layout
 from .network import Network
 from .repeated_frames import repeated_frames_in
-from .source import NO_GRADIENT, Source, check_size, first_bad_frame, needs_gradient, plain_floats, repeating_the_last
+from .source import NO_GRADIENT, Source, check_size, first_bad_frame, needs_gradient, pad_by_repeating, plain_floats
 
-EXTRA_FRAMES, EXTRA_PIXELS = ("trim", "pad", "error"), ("crop", "pad")
-_FAR_OUT = 4  # past any overshoot of resizing or sharpening
+EXTRA_FRAMES = ("trim", "pad", "error")
+EXTRA_PIXELS = ("crop", "pad")
+_MAX_PLAUSIBLE_PIXEL = 4  # no overshoot of resizing or sharpening reaches this magnitude
 _Fetch = Callable[[tuple[range, ...]], list[Tensor]]  # gives [F, H, W, C] for each of these ranges of frames
 
 
@@ -36,13 +37,15 @@ class FrameReader(Protocol):
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        """Frames, height, width, channels."""
+        """The clip's frames, height, width and channels."""
 
     def frames(self, lo: int, hi: int) -> Tensor:
-        """[hi - lo, H, W, C], as floats in [-1, 1] or as uint8. Calls mostly move forward through the clip."""
+        """Return [hi - lo, H, W, C], as floats in [-1, 1] or as uint8. Calls mostly move forward through the clip."""
 
 
 class Pixels(Source):
+    """Checked clips, trimmed, cropped or padded to the VAE's ratios, and their encoder's graph."""
+
     verb = "encode"
     too_long_remedy = Wording(
         python="Encode from a file with encode_file (Tiled Encode Video in ComfyUI), or free memory.",
@@ -59,7 +62,10 @@ class Pixels(Source):
         latent_values: str = "raw",
         unit_range: bool = False,
     ) -> None:
-        """`clips` is [B, F, H, W, C], in [0, 1] if `unit_range` and else in [-1, 1], or a reader of one clip."""
+        """Check the arguments and build the graph.
+
+        `clips` is [B, F, H, W, C], in [0, 1] if `unit_range` and else in [-1, 1], or a reader of one clip.
+        """
         check_choice("extra_frames", extra_frames, EXTRA_FRAMES)
         check_choice("extra_pixels", extra_pixels, EXTRA_PIXELS)
         check_choice("latent_values", latent_values, LATENT_VALUES)
@@ -69,7 +75,7 @@ class Pixels(Source):
         _check_clip(layout, shape, extra_frames, extra_pixels)
         batch, self.length, height, width, channels = shape
 
-        # What is kept of the clip, and the size that this is padded to.
+        # Work out what is kept of the clip, and the size that this is padded to.
         ratio = layout.space_ratio
         extra = (self.length - 1) % layout.time_ratio
         kept_frames = self.length - extra if extra_frames == "trim" else self.length
@@ -134,6 +140,7 @@ class Pixels(Source):
             yield note(f"The last frame was repeated {added} times; decoding gives {self.length} frames back.")
 
     def _find_repeated_frames(self, item: int) -> frozenset[int]:
+        """Find the frames of one item's padded clip that equal the one before."""
         read_frames = self.graph.sizes[0][0]
         if isinstance(self.clips, Tensor):
             found = repeated_frames_in(self._kept_pixels(self.clips[item, :read_frames]))
@@ -146,8 +153,9 @@ class Pixels(Source):
         return self._repeated_frames[item]
 
     def _kept_pixels(self, frames: Tensor) -> Tensor:
-        """What cropping leaves of [F, H, W, C]."""
-        rows, columns = slice(self.top, self.top + self.height), slice(self.left, self.left + self.width)
+        """Return a view of the rows, columns and channels of [F, H, W, C] that are encoded."""
+        rows = slice(self.top, self.top + self.height)
+        columns = slice(self.left, self.left + self.width)
         return frames[:, rows, columns, : self.layout.input_channels]
 
     def taken_from(self, facts: ClipFacts, notices: list[Notice]) -> "Pixels":
@@ -157,24 +165,27 @@ class Pixels(Source):
         return self
 
     def reader(self, item: int, dtype: torch.dtype, frames: np.ndarray | None = None) -> Reader:
-        clips, channels = self.clips, self.layout.input_channels
-        fetch = _slicing(clips[item]) if isinstance(clips, Tensor) else _remembering(clips)
-        wide = torch.promote_types(dtype, torch.float32)
+        """Return a reader of one item's pixels, which crops them, scales them to [-1, 1] and pads them."""
+        clips = self.clips
+        channels = self.layout.input_channels
+        fetch = _fetch_from_tensor(clips[item]) if isinstance(clips, Tensor) else _fetch_from_reader(clips)
+        wide_dtype = torch.promote_types(dtype, torch.float32)
 
         def read(box: Box) -> Tensor:
             time, rows, columns = box
             numbers = np.arange(time.start, time.stop) if frames is None else frames[time]
             # Past the end of the clip its last frame repeats, and so does its edge.
-            ranges = _consecutive(np.unique(np.minimum(numbers, self.length - 1)))
-            top, left = min(rows.start, self.height - 1), min(columns.start, self.width - 1)
+            ranges = _consecutive_ranges(np.unique(np.minimum(numbers, self.length - 1)))
+            top = min(rows.start, self.height - 1)
+            left = min(columns.start, self.width - 1)
             pieces = [self._kept_pixels(each)[:, top : rows.stop, left : columns.stop] for each in fetch(ranges)]
             pixels = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
             if self.unit_range or pixels.dtype == torch.uint8:
                 white = 255 if pixels.dtype == torch.uint8 else 1
-                pixels = to_signed_range_(pixels.to(torch.float32 if pixels.is_mps else wide, copy=True), white)
-            pixels = repeating_the_last(pixels, box)
+                pixels = to_signed_range_(pixels.to(torch.float32 if pixels.is_mps else wide_dtype, copy=True), white)
+            pixels = pad_by_repeating(pixels, box)
             if pixels.shape[3] < channels:
-                pixels = torch.cat([pixels, torch.ones_like(pixels[..., :1])], dim=3)  # opaque
+                pixels = torch.cat([pixels, torch.ones_like(pixels[..., :1])], dim=3)  # the added alpha is opaque
             return pixels
 
         return read
@@ -202,24 +213,28 @@ def _check_clip(layout: Layout, shape: Sequence[int], extra_frames: str, extra_p
 
 
 def _pad_remedy(setting: str) -> Wording:
+    """Word the advice to set this setting to pad, which keeps what would be cut off."""
     return Wording(
         python=f"Set {setting} to pad to keep them.",
         stock_node=f"To keep them, encode with Tiled Spatial Encode and set its {setting} to pad.",
     )
 
 
-def _consecutive(numbers: np.ndarray) -> tuple[range, ...]:
-    """Rising numbers as the fewest ranges."""
+def _consecutive_ranges(numbers: np.ndarray) -> tuple[range, ...]:
+    """Group rising numbers into the fewest ranges."""
     pieces = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
     return tuple(range(piece[0], piece[-1] + 1) for piece in pieces)
 
 
-def _slicing(clip: Tensor) -> _Fetch:
+def _fetch_from_tensor(clip: Tensor) -> _Fetch:
     return lambda ranges: [clip[each.start : each.stop] for each in ranges]
 
 
-def _remembering(reader: FrameReader) -> _Fetch:
-    """All tiles of one time step ask for the same frames."""
+def _fetch_from_reader(reader: FrameReader) -> _Fetch:
+    """Return a function that reads and checks ranges of frames.
+
+    It holds on to its last answer, because all tiles of one time step ask for the same frames.
+    """
     held: dict[tuple[range, ...], list[Tensor]] = {}
     warned: list[Notice] = []
 
@@ -240,15 +255,19 @@ def _remembering(reader: FrameReader) -> _Fetch:
 
 
 def _range_warnings(pixels: Tensor, unit_range: bool) -> list[Notice]:
+    """Return a warning if the pixels lie far outside their range, as values from 0 to 255 would."""
     if pixels.is_meta or not pixels.is_floating_point():
         return []
-    least, most = float(pixels.amin()), float(pixels.amax())
-    wanted, scaling = ("[0, 1]", "x / 255") if unit_range else ("[-1, 1]", "x / 127.5 - 1")
+    least = float(pixels.amin())
+    most = float(pixels.amax())
+    wanted = "[0, 1]" if unit_range else "[-1, 1]"
+    scaling = "x / 255" if unit_range else "x / 127.5 - 1"
     text = f"The pixels run from {least:.3g} to {most:.3g}, but the range is {wanted}. For 0 to 255, give {scaling}."
-    return [warning(text)] if max(most, -least) > _FAR_OUT else []
+    return [warning(text)] if max(most, -least) > _MAX_PLAUSIBLE_PIXEL else []
 
 
 def _check_pixels(pixels: Tensor, time_axis: int, first_frame: int) -> Tensor:
+    """Return the pixels, or raise if they hold NaN or infinity. `first_frame` is their place in the clip."""
     if (bad := first_bad_frame(pixels, time_axis)) is not None:
         raise InputError(
             f"The input pixels hold NaN or infinity, first in frame {first_frame + bad} (counting from 0). "

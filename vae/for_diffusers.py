@@ -17,11 +17,14 @@ from .loading import read_weights, recognise
 from .video_vae import KERNELS, VideoVAE
 from .weights import Weights
 
-_SWITCHES = ("enable_tiling", "disable_tiling", "enable_slicing", "disable_slicing")
+_IGNORED_METHODS = ("enable_tiling", "disable_tiling", "enable_slicing", "disable_slicing")
 
 
 def for_diffusers(vae: Any, tiling: Tiling | None = None, kernels: str = "auto") -> "DiffusersVAE":
-    """`pipe.vae = for_diffusers(pipe.vae)`. It has a copy of the weights, so the original may be dropped."""
+    """Return a tiled stand-in for a diffusers VAE, as in `pipe.vae = for_diffusers(pipe.vae)`.
+
+    It has a copy of the weights, so the original may be dropped.
+    """
     check_choice("kernels", kernels, KERNELS)
     if isinstance(vae, DiffusersVAE):
         return DiffusersVAE(vae, vae.layout, vae.weights, tiling, kernels)
@@ -32,23 +35,28 @@ def for_diffusers(vae: Any, tiling: Tiling | None = None, kernels: str = "auto")
         raise InputError("This VAE's weights are offloaded. Call for_diffusers before you turn offloading on.")
     checkpoint = Checkpoint.of_tensors("diffusers", vae.state_dict(), dict(vae.config))
     try:
-        layout = recognise(checkpoint, "").as_diffusers_runs_it(*map(_padding, (vae.encoder, vae.decoder)))
+        layout = recognise(checkpoint, "").as_diffusers_runs_it(_padding_mode(vae.encoder), _padding_mode(vae.decoder))
         weights = read_weights(checkpoint, layout, vae.device, vae.dtype)
     except FileError as error:
         raise InputError(
             f"This VAE is not built like a released one, so keep the original. It {error.cause}"
         ) from error
-    for name, value in zip(layout.statistics or (), (1, 0), strict=False):  # in diffusers, the pipeline applies them
+    # In diffusers the pipeline applies the latent statistics, so here the deviation is 1 and the mean is 0.
+    for name, value in zip(layout.statistics or (), (1, 0), strict=False):
         weights.tensor(name).fill_(value)
     return DiffusersVAE(vae, layout, weights, tiling, kernels)
 
 
-def _padding(half: nn.Module) -> str:
-    return next(layer.padding_mode for layer in half.modules() if isinstance(layer, nn.Conv3d))
+def _padding_mode(network: nn.Module) -> str:
+    """Return the padding mode of the first 3-D convolution of an encoder or a decoder."""
+    return next(layer.padding_mode for layer in network.modules() if isinstance(layer, nn.Conv3d))
 
 
 class DiffusersVAE(nn.Module):
-    """It has the original's config, plain attributes and buffers, which pipelines read."""
+    """A tiled VAE with diffusers' interface.
+
+    It has the original's config, plain attributes and buffers, which pipelines read.
+    """
 
     def __init__(self, original: Any, layout: Layout, weights: Weights, tiling: Tiling | None, kernels: str) -> None:
         super().__init__()
@@ -57,18 +65,19 @@ class DiffusersVAE(nn.Module):
                 setattr(self, name, value)
         for name, buffer in original.named_buffers(recurse=False):
             self.register_buffer(name, buffer.clone())
-        self.config, self.layout, self.weights = original.config, layout, weights
-        self.tiling, self.kernels = tiling, kernels
-        self.positional: dict[str, list[str]] = (
-            getattr(original, "positional", None)
-            or {  # the classes differ
-                verb: list(inspect.signature(getattr(original, verb)).parameters)[1:] for verb in ("encode", "decode")
-            }
-        )
+        self.config = original.config
+        self.layout = layout
+        self.weights = weights
+        self.tiling = tiling
+        self.kernels = kernels
+        # These name the arguments after the tensor in `encode` and `decode`, whose order differs between the classes.
+        self.positional: dict[str, list[str]] = getattr(original, "positional", None) or {
+            verb: list(inspect.signature(getattr(original, verb)).parameters)[1:] for verb in ("encode", "decode")
+        }
 
     def __getattr__(self, name: str) -> Any:
-        """It always tiles, and exactly, so diffusers' switches have nothing to do."""
-        return (lambda *_, **__: None) if name in _SWITCHES else super().__getattr__(name)
+        """Make diffusers' switches for tiling and slicing do nothing, because this VAE always tiles, and exactly."""
+        return (lambda *_, **__: None) if name in _IGNORED_METHODS else super().__getattr__(name)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -79,12 +88,14 @@ class DiffusersVAE(nn.Module):
         return next(self.parameters()).device
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
-        """Behind `to`, `cuda`, `half` and the like."""
+        """Drop the prepared weights when the module is moved or cast, by `to`, `cuda`, `half` and the like."""
         self.weights.prepared.clear()
         return super()._apply(*arguments, **options)
 
     def _engine(self, layout: Layout) -> VideoVAE:
-        if hook := getattr(self, "_hf_hook", None):  # enable_model_cpu_offload's, which only `forward` would call
+        """Bring offloaded weights back to the device, and return a `VideoVAE` that runs them with this layout."""
+        # enable_model_cpu_offload adds this hook, which only `forward` would call.
+        if hook := getattr(self, "_hf_hook", None):
             hook.pre_forward(self)
         if self.device.type == "meta":
             raise InputError("Sequential offloading has taken this VAE's weights. Use enable_model_cpu_offload.")
@@ -102,11 +113,10 @@ class DiffusersVAE(nn.Module):
 
         if causal is False:
             raise InputError("causal=False is not supported for encoding. Leave it out, or use the original VAE.")
-        moments, channels = (
-            self._engine(replace(self.layout, moments=True)).encode(x, self.tiling),
-            self.layout.latent_channels,
-        )
-        mean, log_variance = moments[:, :channels], moments[:, channels:]  # LTX has one variance for all channels
+        moments = self._engine(replace(self.layout, moments=True)).encode(x, self.tiling)
+        channels = self.layout.latent_channels
+        mean = moments[:, :channels]
+        log_variance = moments[:, channels:]  # LTX has one variance for all channels
         distribution = DiagonalGaussianDistribution(torch.cat([mean, log_variance.expand_as(mean)], dim=1))
         return AutoencoderKLOutput(latent_dist=distribution) if return_dict else (distribution,)
 
@@ -116,11 +126,13 @@ class DiffusersVAE(nn.Module):
         from diffusers.models.autoencoders.vae import DecoderOutput
 
         engine = self._engine(self.layout if causal is None else replace(self.layout, causal=causal))
-        steps = [None] * len(z) if temb is None else temb.flatten().expand(len(z)).tolist()
-        runs = [(step, len(list(run))) for step, run in itertools.groupby(steps)]
+        timesteps = [None] * len(z) if temb is None else temb.flatten().expand(len(z)).tolist()
+        # Neighbouring batch items that have the same timestep are decoded in one call.
+        groups = [(timestep, len(list(items))) for timestep, items in itertools.groupby(timesteps)]
+        latents = z.split([item_count for _, item_count in groups])
         clips = [
-            engine.decode(part, self.tiling, timestep=step, noise_scale=0)  # the pipeline has mixed the noise in
-            for part, (step, _) in zip(z.split([count for _, count in runs]), runs, strict=True)
+            engine.decode(latent, self.tiling, timestep=timestep, noise_scale=0)  # the pipeline has mixed the noise in
+            for latent, (timestep, _) in zip(latents, groups, strict=True)
         ]
         sample = clips[0] if len(clips) == 1 else torch.cat(clips)
         if self.layout.diffusers_clamps:

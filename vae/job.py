@@ -36,6 +36,8 @@ _Allocate = Callable[[int, int, int], Tensor]  # from a batch item and output fr
 
 
 class Engine(NamedTuple):
+    """The weights that a job runs with, and where and how it computes."""
+
     weights: Weights
     device: torch.device
     dtype: torch.dtype
@@ -43,9 +45,9 @@ class Engine(NamedTuple):
 
 
 class Job:
-    """It plans when it is made. `plan` is the one that will run, and afterwards the one that ran.
+    """One encode or decode, which is planned as soon as it is made.
 
-    Results are [B, T, H, W, C].
+    `plan` is the one that will run, and afterwards the one that ran. Results are [B, T, H, W, C].
     """
 
     def __init__(
@@ -77,6 +79,7 @@ class Job:
         )
 
     def _plan_without_the_sink(self) -> Plan:
+        """Return the plan with its host memory as the planner counts it, which leaves out the sink's."""
         return replace(self.plan, host_bytes=self.plan.host_bytes - self.sink.held_bytes)
 
     def _groups(self) -> list[range]:
@@ -132,6 +135,7 @@ class Job:
                 del slab
 
     def _empty(self, batch: int, frames: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Allocate [B, T, H, W, C] for so much of the result, in the memory order that its users expect."""
         _, _, height, width, channels = self.source.output_shape
         dtype = dtype or self.sink.dtype
         device = self.sink.device
@@ -140,6 +144,7 @@ class Job:
         return torch.empty(batch, frames, height, width, channels, dtype=dtype, device=device)
 
     def _copied(self, frames: Tensor) -> Tensor:
+        """Return a copy of these frames in the sink's dtype. A dry run only allocates it."""
         result = self._empty(*frames.shape[:2])
         return result if self.engine.device.type == "meta" else result.copy_(frames)
 
@@ -215,6 +220,7 @@ class Job:
         return executor.run(plan, bindings, readers, lambda lo, hi: allocate(place, lo, hi), progress, on_frame)
 
     def _free_memory(self, shortage: Shortage) -> None:
+        """Drop the prepared weights and the allocator's cache, and ask for host memory if that is what ran out."""
         self.engine.weights.prepared.clear()
         release_cache(self.engine.device)
         if shortage is Shortage.HOST:
@@ -236,6 +242,7 @@ class Job:
         self.plan = self._for_the_user(smaller)
 
     def _check_finite(self, first_frame: int, slab: Tensor) -> None:
+        """Raise a `PrecisionError` if a slab of the result holds NaN or infinity."""
         machine = self.plan.machine
         if machine.device.type == "meta" or (bad := first_bad_frame(slab, 1)) is None:
             return

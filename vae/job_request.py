@@ -25,7 +25,8 @@ def request_for(source: Source, sink: Sink, tiling: Tiling, machine: Machine, at
         tile_frames = overlap_tile_frames(overlap)
     stream = None
     if sink.stream:
-        slab_frames, short_slab_frames = (max(2, n // layout.time_ratio) for n in (_SLAB_FRAMES, _SHORT_SLAB_FRAMES))
+        slab_frames = max(2, _SLAB_FRAMES // layout.time_ratio)
+        short_slab_frames = max(2, _SHORT_SLAB_FRAMES // layout.time_ratio)
         stream = Stream(slab_frames, short_slab_frames, sink.progressive)
     return Request(
         source.graph,
@@ -70,4 +71,5 @@ def _input_memory(source: Source, lockstep_items: int, machine: Machine) -> Inpu
 
 
 def _share_memory(first: torch.device, second: torch.device) -> bool:
+    """Say whether tensors on these two devices draw on the same memory."""
     return first.type == second.type or (shares_host_memory(first) and shares_host_memory(second))

@@ -1,4 +1,4 @@
-"""From a file, or from tensors in memory, to a `VideoVAE`."""
+"""Making a `VideoVAE` from a file, or from tensors in memory."""
 
 import os
 from collections.abc import Iterator
@@ -49,13 +49,17 @@ def load(
 
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[Checkpoint, str]]:
-    """The checkpoint with any config beside it, and its name. Errors raised inside get that name in front."""
+    """Open a file or a folder, and yield its checkpoint, with any config that lies beside it, and its name.
+
+    Errors that are raised inside the `with` block get that name in front.
+    """
     name = path.name or str(path)
     try:
         file = weight_file(path)
         name = file.name if file == path else f"{name}/{file.relative_to(path).as_posix()}"
         with open_checkpoint(file) as checkpoint:
-            yield replace(checkpoint, config=checkpoint.config or config_beside(file, file != path)), name
+            config = checkpoint.config or config_beside(file, file != path)
+            yield replace(checkpoint, config=config), name
     except FileError as error:
         raise error.about(name) from error.__cause__
     except OSError as error:
@@ -63,11 +67,12 @@ def opened(path: Path) -> Iterator[tuple[Checkpoint, str]]:
 
 
 def recognise(checkpoint: Checkpoint, name: str) -> Layout:
-    """What the checkpoint holds, with every tensor's shape checked. No tensor is read."""
+    """Return the layout of the VAE in a checkpoint, with every tensor's shape checked. No tensor is read."""
     return identify(in_original_names(checkpoint).shapes, checkpoint.shapes, checkpoint.config).named(name)
 
 
 def read_weights(checkpoint: Checkpoint, layout: Layout, device: torch.device, dtype: torch.dtype) -> Weights:
+    """Copy the tensors that the layout needs onto the device. A dry run reads none."""
     stored = in_original_names(checkpoint)
 
     def read(original: str, shape: tuple[int, ...]) -> Tensor:
@@ -80,8 +85,9 @@ def read_weights(checkpoint: Checkpoint, layout: Layout, device: torch.device, d
 
 
 def usable_device(device: torch.device | str | None) -> torch.device:
+    """Return the given device, or the best one present if none is given. Raises if torch cannot use it."""
     if device is None:
-        present = [name for name in ("cuda", "xpu", "mps") if hasattr(torch, name) and _available(name)]
+        present = [name for name in ("cuda", "xpu", "mps") if hasattr(torch, name) and _is_available(name)]
         device = present[0] if present else "cpu"
     try:
         return torch.empty(0, device=device).device
@@ -92,8 +98,9 @@ def usable_device(device: torch.device | str | None) -> torch.device:
         ) from error
 
 
-def _available(backend: str) -> bool:
-    return bool((torch.backends.mps if backend == "mps" else getattr(torch, backend)).is_available())
+def _is_available(backend: str) -> bool:
+    module = torch.backends.mps if backend == "mps" else getattr(torch, backend)
+    return bool(module.is_available())
 
 
 def default_dtype(device: torch.device) -> torch.dtype:

@@ -11,41 +11,76 @@ Crop = tuple[int, int, int, int]  # x, y, width, height
 
 
 def box_of(size: Size, frames: int | slice | None, crop: Crop | None) -> Box:
-    """Of a clip of `size`. A number of frames is the first so many. Nothing is clamped."""
-    length, height, width = size
-    whole = f"The clip has {length} frames of {width} x {height} pixels."
-    if isinstance(frames, slice):
-        ends = [default if end is None else end for end, default in ((frames.start, 0), (frames.stop, length))]
-        if frames.step not in (None, 1) or not _whole_numbers(ends):
-            raise InputError(f"frames is {frames!r}. Give a slice of whole numbers, with no step.")
-        lo, hi = (int(end) + length * (end < 0) for end in ends)
-        if not 0 <= lo < hi <= length:
-            raise InputError(f"The frames {ends[0]}:{ends[1]} are empty, or reach outside the clip. {whole}")
-    elif frames is None or (_whole_numbers([frames]) and 0 < frames <= length):
-        lo, hi = 0, int(frames or length)
-    else:
-        raise InputError(f"frames is {frames!r}, but this latent holds 1 to {length}. Ask for no more.")
+    """Return the box that these frames and this crop select from a clip of `size`.
 
-    if crop is not None and not (isinstance(crop, tuple | list) and len(crop) == 4 and _whole_numbers(crop)):
+    A number of frames means the first so many. Nothing is clamped: a part that reaches outside the clip is refused.
+    """
+    time = _frame_range(size, frames)
+    rows, columns = _rows_and_columns(size, crop)
+    return time, rows, columns
+
+
+def _frame_range(size: Size, frames: int | slice | None) -> slice:
+    """Check the wanted frames, and return them as a slice whose ends both count from the clip's start."""
+    length = size[0]
+    if frames is None:
+        return slice(0, int(length))
+    if not isinstance(frames, slice):
+        if not (_are_whole_numbers([frames]) and 0 < frames <= length):
+            raise InputError(f"frames is {frames!r}, but this latent holds 1 to {length}. Ask for no more.")
+        return slice(0, int(frames))
+
+    start = 0 if frames.start is None else frames.start
+    stop = length if frames.stop is None else frames.stop
+    if frames.step not in (None, 1) or not _are_whole_numbers([start, stop]):
+        raise InputError(f"frames is {frames!r}. Give a slice of whole numbers, with no step.")
+    lo, hi = (int(end) + length if end < 0 else int(end) for end in (start, stop))
+    if not 0 <= lo < hi <= length:
+        raise InputError(f"The frames {start}:{stop} are empty, or reach outside the clip. {_size_sentence(size)}")
+    return slice(lo, hi)
+
+
+def _rows_and_columns(size: Size, crop: Crop | None) -> tuple[slice, slice]:
+    """Check a crop, and return the rows and the columns that it keeps."""
+    _, height, width = size
+    if crop is not None and not (isinstance(crop, tuple | list) and len(crop) == 4 and _are_whole_numbers(crop)):
         raise InputError(f"crop is {crop!r}. Give four whole numbers of pixels: x, y, width and height.")
-    x, y, wide, high = (0, 0, width, height) if crop is None else map(int, crop)
-    if not (0 <= x < x + wide <= width and 0 <= y < y + high <= height):
+    x, y, crop_width, crop_height = (0, 0, width, height) if crop is None else map(int, crop)
+    if not (0 <= x < x + crop_width <= width and 0 <= y < y + crop_height <= height):
         raise InputError(
-            f"The crop of {wide} x {high} at x = {x}, y = {y} is empty, or reaches outside the clip. {whole}"
+            f"The crop of {crop_width} x {crop_height} at x = {x}, y = {y} is empty, or reaches outside the clip. "
+            f"{_size_sentence(size)}"
         )
-    return slice(lo, hi), slice(y, y + high), slice(x, x + wide)
+    return slice(y, y + crop_height), slice(x, x + crop_width)
 
 
 def unpadded(size: Size, facts: ClipFacts, cell_frames: int, cell_pixels: int, scale: int = 1) -> Size:
-    """Of a decoded clip, which is `scale` times as large as the encoded one. Padding is less than a cell, so
-    facts that differ by more are another clip's.
+    """Return the size of a decoded clip without the padding that was added to encode it.
+
+    Its sides are `scale` times as long as those of the encoded clip, which the `facts` describe.
     """
-    height, width = (
-        side * scale if side and 0 <= whole - side * scale < cell_pixels * scale else whole
-        for side, whole in ((facts.height, size[1]), (facts.width, size[2]))
+    frames, height, width = size
+    return (
+        _unpadded_length(frames, facts.frames, cell_frames, 1),
+        _unpadded_length(height, facts.height, cell_pixels, scale),
+        _unpadded_length(width, facts.width, cell_pixels, scale),
     )
-    return facts.frames if facts.frames and 0 <= size[0] - facts.frames < cell_frames else size[0], height, width
 
 
-def _whole_numbers(values: Any) -> bool:
+def _unpadded_length(decoded: int, original: int | None, cell: int, scale: int) -> int:
+    """Return the original length of one axis times `scale`, or the decoded length if the original does not apply.
+
+    Padding is less than a cell, so an original length that differs by more is another clip's.
+    """
+    if original and 0 <= decoded - original * scale < cell * scale:
+        return original * scale
+    return decoded
+
+
+def _size_sentence(size: Size) -> str:
+    frames, height, width = size
+    return f"The clip has {frames} frames of {width} x {height} pixels."
+
+
+def _are_whole_numbers(values: Any) -> bool:
     return all(isinstance(value, numbers.Integral) for value in values)

@@ -4,7 +4,10 @@ from ..tiling.running.executor import Progress
 
 
 class JobProgress:
-    """Counts in the tiles of the job's first attempt. A later attempt spreads its tiles over what is left."""
+    """Reports a job's progress in the tiles of its first attempt.
+
+    A later attempt spreads its own tiles over what is left.
+    """
 
     def __init__(self, progress: Progress | None) -> None:
         self.progress = progress
@@ -16,8 +19,10 @@ class JobProgress:
         start = self.done
 
         def report(done: int, total: int) -> None:
-            self.total = self.total or total * all_frames // frames
-            self.done = start + (self.total * frames // all_frames - start) * done // total
+            if not self.total:
+                self.total = total * all_frames // frames
+            end = self.total * frames // all_frames
+            self.done = start + (end - start) * done // total
             if self.progress:
                 self.progress(self.done, self.total)
 

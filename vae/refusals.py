@@ -13,7 +13,7 @@ from .source import Source
 def why_nothing_fits(
     request: Request, machine: Machine, memory: Memory, source: Source, host_limit_bytes: float
 ) -> BudgetError:
-    """Blame the user's own limits first, then the device, and then the host."""
+    """Return the error to raise. It blames the user's own limits first, then the device, and then the host."""
     verb = source.verb
     if request.host_budget_bytes < host_limit_bytes and policy.with_ample_host_memory(request, machine, memory):
         return _host_budget_is_too_small(request, source)

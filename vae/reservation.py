@@ -62,6 +62,7 @@ class Reservation:
         return self._choose()
 
     def _usable(self, free: Memory) -> Memory:
+        """Return what the job may use of the free memory, with the bytes that it can take over."""
         free = replace(free, device_bytes=free.device_bytes + self._reusable_bytes)
         return policy.available(self._request, self._measured, free, self._host_limit_bytes)
 

@@ -24,6 +24,8 @@ NO_GRADIENT = warning(
 
 
 class Sink(NamedTuple):
+    """Where a job's result goes, and how it is handed over."""
+
     device: torch.device | None = None  # by default, the input's
     dtype: torch.dtype | None = None
     stream: bool = False  # it takes slabs of frames as they come
@@ -51,7 +53,7 @@ class Source(ABC):
         self.notices = [note(text) for text in layout.assumptions]
         self.why_inexact = ""  # set where the result is not that of the VAE as it was given
 
-        # What a reader allocates, as in `InputMemory`.
+        # These say what a reader allocates, as in `InputMemory`.
         self.copy_bytes = 0
         self.frame_bytes = 0
         self.tile_copies = 0
@@ -65,26 +67,28 @@ class Source(ABC):
         return extent(self.box[0])
 
     def part(self, item: int, frames: slice) -> "Source":
-        """One of its batch items and some of its frames, both counted from its own first."""
-        part, first = copy.copy(self), self.box[0].start
-        part.items, part.box = (
-            self.items[item : item + 1],
-            (slice(first + frames.start, first + frames.stop), *self.box[1:]),
-        )
+        """Return a source for one batch item and some frames of this one, both counted from this source's first."""
+        time, rows, columns = self.box
+        part = copy.copy(self)
+        part.items = self.items[item : item + 1]
+        part.box = slice(time.start + frames.start, time.start + frames.stop), rows, columns
         return part
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        """[B, T, H, W, C]"""
+        """The shape of the wanted result, [B, T, H, W, C]."""
         return self.batch, *size_of(self.box), self.graph.channels[-1]
 
     @abstractmethod
     def reader(self, item: int, dtype: torch.dtype, frames: np.ndarray | None = None) -> Reader:
-        """Of one batch item, for a network that runs in `dtype`. A graph that leaves repeated frames out of its input
-        gives the `frames` that remain, and its boxes count those alone."""
+        """Return a function that reads boxes of one batch item, for a network that runs in `dtype`.
+
+        A graph that leaves repeated frames out of its input gives the `frames` that remain, and its boxes count those
+        alone.
+        """
 
     def repeated_frames(self, item: int) -> frozenset[int]:
-        """The frames of the graph's input that are known to equal the one before."""
+        """Return the frames of the graph's input that are known to equal the one before."""
         return frozenset()
 
     def repeated_in_all(self, items: range) -> frozenset[int]:
@@ -97,6 +101,7 @@ class Source(ABC):
 
 
 def check_size(frames: int, height: int, width: int, padding_frames: int = 0) -> None:
+    """Refuse a clip that is too long or too large. Up to `padding_frames` of its frames may be padding."""
     if frames > MAX_FRAMES + padding_frames or max(height, width) > MAX_SIDE_PIXELS:
         raise InputError(
             f"A clip of {frames} frames of {width} x {height} pixels is past the limits of {MAX_FRAMES:,} frames and "
@@ -109,12 +114,13 @@ def needs_gradient(values: Tensor) -> bool:
 
 
 def plain_floats(values: Tensor) -> Tensor:
-    """Detached. torch can do nothing with float8 but convert it."""
-    return values.detach().float() if values.is_floating_point() and values.element_size() == 1 else values.detach()
+    """Detach a tensor, and widen float8 to float32, because torch can do nothing with float8 but convert it."""
+    is_float8 = values.is_floating_point() and values.element_size() == 1
+    return values.detach().float() if is_float8 else values.detach()
 
 
-def repeating_the_last(values: Tensor, box: Box) -> Tensor:
-    """[F, H, W, C], filled up to the size of a box that reaches past the clip."""
+def pad_by_repeating(values: Tensor, box: Box) -> Tensor:
+    """Fill [F, H, W, C] up to the size of a box that reaches past the clip, with its last frame, row and column."""
     for axis, span in enumerate(box):
         if (held := values.shape[axis]) < extent(span):
             values = values.index_select(axis, torch.arange(extent(span), device=values.device).clamp_(max=held - 1))
@@ -122,9 +128,10 @@ def repeating_the_last(values: Tensor, box: Box) -> Tensor:
 
 
 def first_bad_frame(clip: Tensor, time_axis: int) -> int | None:
-    """The first frame that holds NaN or infinity. It makes no copy of the clip."""
+    """Return the first frame that holds NaN or infinity, or None if all are finite. It makes no copy of the clip."""
     if clip.is_meta or not clip.is_floating_point():
         return None
-    others = [axis for axis in range(clip.ndim) if axis != time_axis]
-    bad = (~(clip.amin(others).isfinite() & clip.amax(others).isfinite())).nonzero()
-    return int(bad[0]) if len(bad) else None
+    other_axes = [axis for axis in range(clip.ndim) if axis != time_axis]
+    is_bad = ~(clip.amin(other_axes).isfinite() & clip.amax(other_axes).isfinite())
+    bad_frames = is_bad.nonzero()
+    return int(bad_frames[0]) if len(bad_frames) else None

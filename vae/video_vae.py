@@ -27,7 +27,7 @@ _HOST = torch.device("cpu")
 
 @dataclass(frozen=True, eq=False)
 class VideoVAE:
-    """It holds no settings: tiling and noise belong to a call.
+    """A loaded VAE that encodes and decodes in tiles. It holds no settings: tiling and noise belong to a call.
 
     Results come back on the input's device and in its dtype, wherever the tiles run. `progress(done, total)` is
     called after each tile, and may raise to cancel. `on_plan(plan)` is called before the first tile, and again if
@@ -69,7 +69,7 @@ class VideoVAE:
         provider: MemoryProvider | None = None,
         at_most: bool = False,
     ) -> Job:
-        """The front door, which the methods below, the nodes and the commands all go through. It plans at once.
+        """Make a job and plan it. The methods below, the nodes and the commands all go through this.
 
         With `at_most`, the tile sizes are only upper limits.
         """
@@ -87,7 +87,7 @@ class VideoVAE:
         extra_pixels: str = "crop",
         latent_values: str = "raw",
     ) -> Tensor:
-        """[B, 3, F, H, W] in [-1, 1] to [B, C, t, h, w], the values of ComfyUI's LATENT.
+        """Encode clips [B, 3, F, H, W] in [-1, 1] to latents [B, C, t, h, w], with the values of ComfyUI's LATENT.
 
         Frames past the last whole group are dropped with a warning ("trim"), filled up ("pad"; then decode with
         `frames=F`), or refused ("error"). Ragged sides are cut around the centre ("crop") or filled up ("pad"; then
@@ -108,7 +108,7 @@ class VideoVAE:
         extra_pixels: str = "crop",
         latent_values: str = "raw",
     ) -> Iterator[Tensor]:
-        """Like `encode`, for a clip that is read in pieces. Yields float32 [1, C, t, h, w] on the CPU, in order."""
+        """Encode as `encode` does, but read in pieces, and yield float32 [1, C, t, h, w] on the CPU, in order."""
         source = Pixels(self.layout, reader, extra_frames, extra_pixels, latent_values)
         warn_the_caller(source.notices)
         return _channels_first(self.job(source, Sink(stream=True), tiling).stream(progress, on_plan))
@@ -128,10 +128,11 @@ class VideoVAE:
         crop: Crop | None = None,
         latent_values: str = "raw",
     ) -> Tensor:
-        """[B, C, t, h, w] to [B, 3, F, H, W] in about [-1, 1], unclamped.
+        """Decode latents [B, C, t, h, w] to clips [B, 3, F, H, W] in about [-1, 1], unclamped.
 
-        `frames` is a slice of them, or the number of first ones, and `crop` is (x, y, width, height) in pixels: only
-        what that part needs is computed. For a diffusion decoder, `noise` [B, 3, F, H, W] replaces the seeded noise.
+        `frames` is a slice of the frames, or a number of them from the start, and `crop` is (x, y, width, height) in
+        pixels. Only what that part needs is computed. For a diffusion decoder, `noise` [B, 3, F, H, W] replaces the
+        seeded noise.
         """
         conditioning = self.conditioning(timestep, noise_scale, seed)
         source = Latents(self.layout, z, conditioning, frames, noise, crop, latent_values=latent_values)
@@ -153,7 +154,7 @@ class VideoVAE:
         crop: Crop | None = None,
         latent_values: str = "raw",
     ) -> Iterator[Tensor]:
-        """Like `decode`, but yields [B, 3, f, H, W] in order, so that memory does not grow with the clip."""
+        """Decode as `decode` does, but yield [B, 3, f, H, W] in order, so that memory does not grow with the clip."""
         conditioning = self.conditioning(timestep, noise_scale, seed)
         source = Latents(self.layout, z, conditioning, frames, noise, crop, latent_values=latent_values)
         warn_the_caller(source.notices)
@@ -168,7 +169,7 @@ class VideoVAE:
         frames: int | slice | None = None,
         crop: Crop | None = None,
     ) -> Plan:
-        """What `decode`, or `decode_stream`, would do with a float32 latent of this shape in host memory."""
+        """Return what `decode`, or `decode_stream`, would do with a float32 latent of this shape in host memory."""
         source = Latents(self.layout, placeholder(shape), self.conditioning(), frames, crop=crop)
         return self.job(source, Sink(_HOST, stream=stream), tiling).plan
 
@@ -180,14 +181,14 @@ class VideoVAE:
         extra_frames: str = "trim",
         extra_pixels: str = "crop",
     ) -> Plan:
-        """What `encode` would do with a float32 clip of this shape in host memory."""
+        """Return what `encode` would do with a float32 clip of this shape in host memory."""
         source = Pixels(self.layout, _channels_last_clips(placeholder(shape)), extra_frames, extra_pixels)
         return self.job(source, Sink(_HOST), tiling).plan
 
     def conditioning(
         self, timestep: float | None = None, noise_scale: float | None = None, seed: int = 0
     ) -> Conditioning:
-        """With the config's values for those not given."""
+        """Return the conditioning for a decode, with the config's values for those that are not given."""
         defaults = self.layout.conditioning
         return Conditioning(
             defaults.timestep if timestep is None else timestep,
@@ -196,12 +197,16 @@ class VideoVAE:
         )
 
     def with_scaling(self, latent_scaling: str) -> "VideoVAE":
-        """The same weights, taking "raw" or "normalised" latents. Only a tiny Wan VAE leaves that open."""
+        """Return a VAE with the same weights that takes "raw" or "normalised" latents.
+
+        Only a tiny Wan VAE leaves that choice open.
+        """
         check_choice("latent_scaling", latent_scaling, LATENT_SCALINGS)
         return self if latent_scaling == "auto" else replace(self, layout=self.layout.with_scaling(latent_scaling))
 
 
 def _channels_last_clips(x: Tensor) -> Tensor:
+    """Check the user's clips [B, C, F, H, W], and return a view of them as [B, F, H, W, C]."""
     if not isinstance(x, Tensor) or x.ndim != 5 or not x.is_floating_point():
         found = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
         raise InputError(f"The clip must be a float tensor [batch, 3, frames, height, width] in [-1, 1], not {found}.")

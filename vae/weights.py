@@ -11,8 +11,10 @@ from ..tiling.kernels.prepared import PreparedStore
 
 
 class _Branch(nn.Module):
+    """An inner node of the tree of weights."""
+
     def __getitem__(self, number: int) -> nn.Module:
-        """Other packs read `decoder[1].weight`, as they would from a `Sequential`."""
+        """Return a numbered child, because other packs read `decoder[1].weight` as they would from a `Sequential`."""
         return self.get_submodule(str(number))
 
 
@@ -42,17 +44,18 @@ class Weights(nn.Module):
         return [tensor.movedim(1, -1) if tensor.ndim >= 4 else tensor for tensor in self.parameters()]
 
     def are_on(self, device: torch.device) -> bool:
+        """Say whether the weights are on this device, judging by the largest tensor."""
         found = max(self.parameters(), key=Tensor.numel).device
         return found.type == device.type and (found.type == "cpu" or device.index in (None, found.index))
 
     def plain_tensors(self) -> dict[str, Tensor]:
-        """Off the device, in the memory order that files use."""
+        """Return the tensors by name, in host memory and in the memory order that files use."""
         tensors = {name: self.tensor(name) for name in self._owners}
         return {name: (tensor if tensor.is_meta else tensor.cpu()).contiguous() for name, tensor in tensors.items()}
 
 
 def own_copy(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A copy that shares nothing with the file or ComfyUI's model, with filters channels-last."""
+    """Return a copy that shares nothing with the file or ComfyUI's model. Filters are stored with channels last."""
     like = torch.empty(tensor.shape, device="meta")
     strides = (channels_last(like) if like.ndim >= 4 else like).stride()
     return torch.empty_strided(tensor.shape, strides, device=device, dtype=dtype).copy_(tensor.detach())
@@ -69,6 +72,7 @@ def fingerprint(tensors: Iterable[Tensor], dtype: torch.dtype | None = None, sam
             continue
         values = tensor.detach().reshape(-1)
         if sampled and len(values) > 4096:
-            values = values[:: len(values) // 256 | 1]
+            odd_step = len(values) // 256 | 1
+            values = values[::odd_step]
         digest.update(values.to("cpu", dtype).contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
