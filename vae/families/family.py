@@ -12,10 +12,13 @@ RenamingRules = Iterable[tuple[str, str]]  # regular expressions and their repla
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """Tensors go by their original names: those of the makers' own code, which ComfyUI uses too."""
+    """How to recognise one family's files, and which of its models are published.
 
-    description: str  # for the list of what the pack knows
-    matches: Callable[[Shapes], bool]  # whether these tensors are of this family
+    Tensors go by their original names: those of the makers' own code, which ComfyUI uses too.
+    """
+
+    description: str  # its entry where an error lists the VAEs that the pack knows
+    matches: Callable[[Shapes], bool]  # says whether these tensors are of this family
     recognise: Callable[[Shapes, Config], Layout]  # reads the layout from them, or raises a `FileError`
     released: Mapping[str, Layout]  # the published models, by their names on the command line
     latent_formats: tuple[LatentFormat, ...] = ()  # those that no other family brings
@@ -24,10 +27,11 @@ class Family:
     other_name_starts: tuple[str, ...] = ()
     # Maps diffusers' names to the original ones. It returns None for any names that are not this family's in diffusers.
     from_diffusers_names: Callable[[list[str]], dict[str, str] | None] = lambda names: None
-    diffusers_classes: tuple[str, ...] = ()  # that `for_diffusers` takes
+    diffusers_classes: tuple[str, ...] = ()  # the names of the classes that `for_diffusers` takes
 
 
 def renamed(name: str, rules: RenamingRules) -> str:
+    """Return a tensor's name after each of the rules has been applied to it in turn."""
     for pattern, replacement in rules:
         name = re.sub(pattern, replacement, name)
     return name

@@ -14,11 +14,14 @@ USUAL_FRAME_RATE = Fraction(24)  # for a latent whose family is unknown
 
 @dataclass(frozen=True, kw_only=True)
 class LatentFormat:
-    """A LATENT holds "raw" values. Some diffusion models see "normalised" ones: (raw - mean) / deviation."""
+    """The channels, usual frame rate and statistics of one kind of latent.
+
+    A LATENT holds "raw" values. Some diffusion models see "normalised" ones: (raw - mean) / deviation.
+    """
 
     family: str  # every `Layout.family` that takes these latents starts with it
     channels: int
-    frame_rate: Fraction  # that most of the family's models make
+    frame_rate: Fraction  # the rate that most of the family's models make
     right_vae: str  # advice for someone who gives such a latent to another VAE
     normalises: bool = False  # the diffusion model sees other values than a LATENT holds
     means: tuple[float, ...] = field(default=(), repr=False)  # for each channel, where they are published
@@ -30,16 +33,17 @@ class LatentFormat:
             return latent
         self._check_statistics()
         wide = latent.to(torch.promote_types(latent.dtype, torch.float32))
-        shape = -1, *[1] * (latent.ndim - 2)
-        gain = wide.new_tensor(self.deviations).view(shape)
-        shift = wide.new_tensor(self.means).view(shape)
+        trailing_axes = [1] * (latent.ndim - 2)
+        gain = wide.new_tensor(self.deviations).view(-1, *trailing_axes)
+        shift = wide.new_tensor(self.means).view(-1, *trailing_axes)
         return torch.addcmul(shift, wide, gain) if to == "raw" else (wide - shift).div_(gain)
 
     def gain_and_shift(self) -> tuple[Weight, Weight]:
         """Return the weights of a layer that goes from normalised values to raw ones."""
         self._check_statistics()
         gain = Weight("deviation", (self.channels,), _vector, (self.deviations,))
-        return gain, Weight("mean", (self.channels,), _vector, (self.means,))
+        shift = Weight("mean", (self.channels,), _vector, (self.means,))
+        return gain, shift
 
     def _check_statistics(self) -> None:
         if len(self.means) != self.channels:

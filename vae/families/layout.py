@@ -1,4 +1,4 @@
-"""What every family answers, and reading widths from tensor shapes."""
+"""The base class of every family's layout, and helpers that read widths and counts from tensor shapes."""
 
 import math
 import statistics
@@ -13,8 +13,8 @@ from ...errors import FileError
 from ..network import Conditioning, Network
 from .latent_format import LatentFormat
 
-Shapes = Mapping[str, tuple[int, ...]]
-Config = Mapping[str, Any] | None
+Shapes = Mapping[str, tuple[int, ...]]  # by tensor name
+Config = Mapping[str, Any] | None  # None where a file has none
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +34,8 @@ class Layout(ABC):
     timestep_conditioned: bool = False
     takes_noise: bool = False  # it starts from noise on the pixels, which the seed decides
     conditioning: Conditioning = field(default_factory=Conditioning)  # the config's defaults
-    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float32)  # that it is known to work in, best first
-    assumptions: tuple[str, ...] = ()  # about what the file cannot tell
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float32)  # it is known to work in these, best first
+    assumptions: tuple[str, ...] = ()  # notes for the user on what was assumed because the file does not say
 
     @abstractmethod
     def decoder(self, net: Network) -> None:
@@ -47,27 +47,30 @@ class Layout(ABC):
 
     @abstractmethod
     def narrowed(self, divisor: int) -> "Layout":
-        """The same layers with fewer channels inside."""
+        """Return a layout with the same layers, whose inner widths are divided by `divisor`."""
 
     def named(self, file_name: str) -> "Layout":
-        """With what only the file's name can tell."""
+        """Return this layout, completed with what only the file's name can tell."""
         return self
 
     def as_stock_loads_it(self, takes_raw_latents: bool) -> "Layout":
-        """With what ComfyUI's loader, which hides the file's name, made of it."""
+        """Return this layout, completed with what ComfyUI's loader made of the file, whose name that loader hides."""
         return self
 
     def with_scaling(self, scaling: str) -> "Layout":
-        """Taking "raw" or "normalised" latents, where the family leaves that open."""
+        """Return a layout that takes "raw" or "normalised" latents, where the family leaves that open.
+
+        Every other family only adds a note that the setting is ignored.
+        """
         notes = dict.fromkeys((*self.assumptions, "latent_scaling is ignored: it applies to tiny Wan VAEs only."))
         return replace(self, assumptions=tuple(notes))
 
     def without_noise(self) -> "Layout":
-        """Between the decoder's layers."""
+        """Return a layout that adds no noise between the decoder's layers."""
         return self
 
     def as_diffusers_runs_it(self, encoder_padding: str, decoder_padding: str) -> "Layout":
-        """With what its config does not say."""
+        """Return this layout, adjusted for what diffusers' class does but its config does not say."""
         return self
 
     @property
@@ -104,7 +107,7 @@ class Layout(ABC):
 
     @property
     def stock_class_name(self) -> str:
-        """Of ComfyUI's network for this family, where other packs look at it."""
+        """The class name of ComfyUI's network for this family, which other packs look at."""
         return "VideoVAE"
 
     @property
@@ -113,57 +116,65 @@ class Layout(ABC):
         return None
 
     def implied_tensors(self) -> dict[str, float]:
-        """Scalars that a file may leave out, but ComfyUI's loader needs."""
+        """Return the scalars, by tensor name, that a file may leave out but ComfyUI's loader needs."""
         return {}
 
     def facts(self) -> dict[str, str]:
-        """For `inspect`, beyond what every family has."""
+        """Return the labelled lines that `inspect` prints for this family, beyond those that every family has."""
         return {}
 
     def pixel_frames(self, latent_frames: int) -> int:
+        """Return how many frames of video a latent of this many frames stands for."""
         return (latent_frames - 1) * self.time_ratio + 1
 
     def decoder_frames(self, latent_frames: int) -> int:
-        """How many frames the decoder reads for a latent of that many. The last one is repeated."""
+        """Return how many frames the decoder reads for a latent of this many. Any extra ones repeat the last."""
         return latent_frames
 
     def encoder_frames(self, latent_frames: int) -> int:
-        """How many frames the encoder reads to make that many."""
+        """Return how many frames the encoder reads to make this many latent frames."""
         return self.pixel_frames(latent_frames)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that the network reads, found by building it."""
-        net = Network((self.decoder_frames(2), 2, 2), self.latent_channels)
-        self.decoder(net)
+        """Return the shape of every tensor that the network reads, found by building it for a small clip."""
+        decoder = Network((self.decoder_frames(2), 2, 2), self.latent_channels)
+        self.decoder(decoder)
         if not self.has_encoder:
-            return net.expected
-        back = Network((self.encoder_frames(2), 2 * self.space_ratio, 2 * self.space_ratio), self.input_channels)
-        self.encoder(back)
-        return back.expected | net.expected
-
-
-def missing(name: str) -> FileError:
-    return FileError(f"lacks the tensor {name}.", "Download it again, or use the original release.")
+            return decoder.expected
+        encoder = Network((self.encoder_frames(2), 2 * self.space_ratio, 2 * self.space_ratio), self.input_channels)
+        self.encoder(encoder)
+        return encoder.expected | decoder.expected
 
 
 def elements(shapes: Shapes, name: str) -> int:
-    """Counts, unlike shapes, survive the converters that merge a kernel's first two axes."""
+    """Return how many values a tensor holds, or raise an error if it is missing or empty.
+
+    Counts, unlike shapes, survive the converters that merge the first two axes of a convolution's filters.
+    """
     if name not in shapes:
-        raise missing(name)
+        raise missing_tensor_error(name)
     if 0 in shapes[name]:
         raise FileError(f"has an empty tensor: {name}.", "Download it again, or use the original release.")
     return math.prod(shapes[name])
 
 
 def agreed_width(shapes: Shapes, *names: str) -> int:
-    """The length of vectors that should be equal. The majority wins, so that an error blames the odd one."""
+    """Return the length of vectors that should be equally long.
+
+    Where they differ the majority wins, so that a later error blames the odd one.
+    """
     return statistics.median_low(elements(shapes, name) for name in names)
 
 
 def count_numbered(shapes: Shapes, prefix: str) -> int:
-    """How many n there are among the names that start with `prefix`.n. They must run from 0 without a gap."""
-    parts = {name[len(prefix) + 1 :].split(".")[0] for name in shapes if name.startswith(prefix + ".")}
-    count = sum(part.isdecimal() for part in parts)
-    if absent := [number for number in range(count) if str(number) not in parts]:
-        raise missing(f"{prefix}.{absent[0]}.*")
+    """Count the numbered modules `prefix`.0, `prefix`.1 and so on, and raise an error if a number is skipped."""
+    children = {name.removeprefix(f"{prefix}.").split(".")[0] for name in shapes if name.startswith(f"{prefix}.")}
+    count = sum(child.isdecimal() for child in children)
+    for number in range(count):
+        if str(number) not in children:
+            raise missing_tensor_error(f"{prefix}.{number}.*")
     return count
+
+
+def missing_tensor_error(name: str) -> FileError:
+    return FileError(f"lacks the tensor {name}.", "Download it again, or use the original release.")

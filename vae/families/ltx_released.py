@@ -5,34 +5,7 @@ from .ltx import Block, LTXLayout
 
 _FACTORS = {"all": (2, 2, 2), "space": (1, 2, 2), "time": (2, 1, 1)}
 
-
-def parse_blocks(text: str, skip: bool = False) -> tuple[Block, ...]:
-    """From "res 128 4, up 64 all": kind, output width, then the depth (with * for noise) or the axes resampled."""
-    blocks = []
-    for item in text.split(", "):
-        kind, width, detail = [*item.split(), "1"][:3]
-        depth = 1 if detail in _FACTORS else int(detail.rstrip("*"))
-        factors = _FACTORS.get(detail, (1, 1, 1))
-        blocks.append(Block(kind, int(width), depth, factors, skip and kind == "up", detail.endswith("*")))
-    return tuple(blocks)
-
-
-def _ltx(
-    name: str, encoder: str, decoder: str, *, skip: bool, timestep: bool = False, padding: str = "reflect"
-) -> Layout:
-    blocks = parse_blocks(decoder, skip)
-    return LTXLayout(
-        name=name,
-        encoder_stem=128,
-        encoder_blocks=parse_blocks(encoder),
-        encoder_head=129,
-        decoder_stem=blocks[0].width,
-        decoder_blocks=blocks,
-        decoder_padding=padding,
-        timestep_conditioned=timestep,
-    )
-
-
+# These lists of blocks are in execution order, and `parse_blocks` explains their notation.
 _ENCODER_090 = (
     "res 128 4, stride 128 all, widen 256, res 256 3, stride 256 all, widen 512, res 512 3, stride 512 all, "
     "res 512 3, res 512 4"
@@ -58,11 +31,44 @@ _DECODER_PRUNED = (
     "up 64 space, res 64 4"
 )
 
+
+def parse_blocks(text: str, skip: bool = False) -> tuple[Block, ...]:
+    """Parse a list of blocks such as "res 128 4, up 64 all". With `skip`, its upsamplers get skip connections.
+
+    An item gives the kind, the output width, and then the depth (with * for noise) or the axes that are resampled.
+    """
+    blocks = []
+    for item in text.split(", "):
+        kind, width, *rest = item.split()
+        detail = rest[0] if rest else "1"
+        depth = 1 if detail in _FACTORS else int(detail.rstrip("*"))
+        factors = _FACTORS.get(detail, (1, 1, 1))
+        blocks.append(Block(kind, int(width), depth, factors, skip=skip and kind == "up", noise=detail.endswith("*")))
+    return tuple(blocks)
+
+
+def _layout(
+    name: str, encoder: str, decoder: str, *, skip: bool, timestep: bool = False, padding: str = "reflect"
+) -> Layout:
+    """Build a released layout from the lists of its encoder's and its decoder's blocks."""
+    blocks = parse_blocks(decoder, skip)
+    return LTXLayout(
+        name=name,
+        encoder_stem=128,
+        encoder_blocks=parse_blocks(encoder),
+        encoder_head=129,
+        decoder_stem=blocks[0].width,
+        decoder_blocks=blocks,
+        decoder_padding=padding,
+        timestep_conditioned=timestep,
+    )
+
+
 RELEASED: dict[str, Layout] = {
-    "ltx0.9.0": _ltx("LTX-Video 0.9.0", _ENCODER_090, _DECODER_090, skip=False),
-    "ltx0.9.1": _ltx("LTX-Video 0.9.1", _ENCODER_090, _DECODER_091, skip=True, timestep=True),
-    "ltx0.9.5": _ltx("LTX-Video 0.9.5 to 0.9.8", _ENCODER_095, _DECODER_095, skip=True, timestep=True),
-    "ltx2": _ltx("LTX-2", _ENCODER_095, _DECODER_095, skip=True),
-    "ltx2.3": _ltx("LTX-2.3 or 2.5", ENCODER_23, _DECODER_23, skip=False, padding="zeros"),
-    "ltx2.3-pruned": _ltx("LTX-2.3 (pruned decoder)", ENCODER_23, _DECODER_PRUNED, skip=False, padding="zeros"),
+    "ltx0.9.0": _layout("LTX-Video 0.9.0", _ENCODER_090, _DECODER_090, skip=False),
+    "ltx0.9.1": _layout("LTX-Video 0.9.1", _ENCODER_090, _DECODER_091, skip=True, timestep=True),
+    "ltx0.9.5": _layout("LTX-Video 0.9.5 to 0.9.8", _ENCODER_095, _DECODER_095, skip=True, timestep=True),
+    "ltx2": _layout("LTX-2", _ENCODER_095, _DECODER_095, skip=True),
+    "ltx2.3": _layout("LTX-2.3 or 2.5", ENCODER_23, _DECODER_23, skip=False, padding="zeros"),
+    "ltx2.3-pruned": _layout("LTX-2.3 (pruned decoder)", ENCODER_23, _DECODER_PRUNED, skip=False, padding="zeros"),
 }

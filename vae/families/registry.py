@@ -1,4 +1,4 @@
-"""The list of families, and what follows from it."""
+"""The list of families, with their released models and their latent formats."""
 
 from ...media.facts import ClipFacts
 from . import ltx_diffusion_files, ltx_files, tiny_files, wan_files
@@ -8,6 +8,7 @@ from .latent_format import LatentFormat
 # A file belongs to the first family that matches it.
 FAMILIES: list[Family] = [wan_files.FAMILY, ltx_diffusion_files.FAMILY, ltx_files.FAMILY, tiny_files.FAMILY]
 
+# The layouts of all published models, by their names on the command line.
 RELEASED = {name: layout for family in FAMILIES for name, layout in family.released.items()}
 
 
@@ -18,5 +19,7 @@ def formats_with(channels: int) -> list[LatentFormat]:
 
 def likely_format(channels: int, facts: ClipFacts) -> LatentFormat | None:
     """Guess a latent's format where no VAE is at hand. The family that its facts name settles it."""
-    candidates = (each for each in formats_with(channels) if (facts.family or each.family).startswith(each.family))
-    return next(candidates, None)
+    for candidate in formats_with(channels):
+        if not facts.family or facts.family.startswith(candidate.family):
+            return candidate
+    return None

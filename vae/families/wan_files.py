@@ -1,4 +1,4 @@
-"""Wan's files: recognising them, and reading diffusers' names."""
+"""Recognising Wan's files, translating diffusers' names for their tensors, and the released layouts."""
 
 import re
 import reprlib
@@ -28,7 +28,7 @@ _RELEASED: dict[str, Layout] = {
     ),
 }
 
-_WAN_RULES = (
+_DIFFUSERS_RULES = (
     (r"^quant_conv\.", "conv1."),
     (r"^post_quant_conv\.", "conv2."),
     (r"\.conv_in\.", ".conv1."),
@@ -43,21 +43,23 @@ _WAN_RULES = (
     (r"mid_block\.attentions\.0", "middle.1"),
     (r"mid_block\.resnets\.1", "middle.2"),
 )
-_WAN22_RULES = (
+_NESTED_RULES = (
     (r"down_blocks\.(\d+)\.resnets", r"downsamples.\1.downsamples"),
     (r"up_blocks\.(\d+)\.resnets", r"upsamples.\1.upsamples"),
 )
 
 
 def matches(shapes: Shapes) -> bool:
+    """Say whether these are the tensors of a Wan VAE."""
     return any(name.startswith("decoder.middle.") and ".residual." in name for name in shapes)
 
 
 def recognise(shapes: Shapes, config: Config) -> WanLayout:
+    """Read a Wan layout from tensor shapes. They tell everything, so a config is only checked against them."""
     nested = any(name.startswith("decoder.upsamples.0.upsamples.") for name in shapes)
     has_encoder = any(name.startswith("encoder.") for name in shapes)
-    first_upsamplers = {count: block_name("decoder", nested, count, 0, count + 1) for count in (2, 1, 3, 4)}
-    depth = next((count for count, name in first_upsamplers.items() if f"{name}.resample.1.bias" in shapes), 2)
+    depth = _depth(shapes, nested)
+    patch_pixels = 4 if nested else 1
 
     def block_width(name: str) -> int:
         return agreed_width(shapes, *(f"{name}.residual.{part}" for part in ("2.bias", "3.gamma", "6.bias")))
@@ -66,29 +68,33 @@ def recognise(shapes: Shapes, config: Config) -> WanLayout:
         return [block_width(block_name(half, nested, depth, stage, 0)) for stage in range(STAGES)]
 
     decoder_widths = (block_width("decoder.middle.0"), *stage_widths("decoder"))
-    head = elements(shapes, "decoder.head.2.bias")
-    if elements(shapes, "decoder.head.2.weight") == head * decoder_widths[-1] * 9:
-        raise _image_vae(nested)
-    output_scale = 2 if not nested and head in (12, 16) else 1
-    output_channels = head // (4 if nested else output_scale**2)
+    head_channels = elements(shapes, "decoder.head.2.bias")
+    if elements(shapes, "decoder.head.2.weight") == head_channels * decoder_widths[-1] * 3 * 3:
+        raise _image_vae_error(nested)
+    output_scale = 2 if not nested and head_channels in (12, 16) else 1  # such a head makes 2 x 2 RGB or RGBA pixels
+    output_channels = head_channels // (patch_pixels * output_scale**2)
 
     encoder_widths: tuple[int, ...] = ()
     input_channels = output_channels
     if has_encoder:
         first_norm = block_name("encoder", nested, depth, 0, 0) + ".residual.0.gamma"
         encoder_widths = (agreed_width(shapes, "encoder.conv1.bias", first_norm), *stage_widths("encoder"))
-        stored_channels = elements(shapes, "encoder.conv1.weight") // (27 * encoder_widths[0] * (4 if nested else 1))
-        input_channels = max(1, stored_channels)
+        values_per_channel = encoder_widths[0] * patch_pixels * 3 * 3 * 3
+        input_channels = max(1, elements(shapes, "encoder.conv1.weight") // values_per_channel)
     latent_channels = elements(shapes, "conv2.bias")
-    if config and config.get("z_dim", latent_channels) != latent_channels:  # the shapes tell everything else
+    if config and config.get("z_dim", latent_channels) != latent_channels:
         raise FileError(
             f"does not match its config: z_dim is {reprlib.repr(config['z_dim'])} in the config but {latent_channels} "
             "in the tensors.",
             "Use the config that was released with these weights.",
         )
-    traits = {"RGBA": output_channels == 4, "2x upscaling": output_scale == 2}
+    name = "Wan 2.2" if nested else "Wan 2.1"
+    if output_channels == 4:
+        name += ", RGBA"
+    if output_scale == 2:
+        name += ", 2x upscaling"
     return WanLayout(
-        name=", ".join(["Wan 2.2" if nested else "Wan 2.1", *(trait for trait, has in traits.items() if has)]),
+        name=name,
         nested=nested,
         depth=depth,
         latent_channels=latent_channels,
@@ -102,7 +108,16 @@ def recognise(shapes: Shapes, config: Config) -> WanLayout:
     )
 
 
-def _image_vae(nested: bool) -> FileError:
+def _depth(shapes: Shapes, nested: bool) -> int:
+    """Return the number of res blocks in a stage of the encoder, judged by where the decoder's first upsampler is."""
+    for depth in (2, 1, 3, 4):
+        upsampler = block_name("decoder", nested, depth, 0, depth + 1)
+        if f"{upsampler}.resample.1.bias" in shapes:
+            return depth
+    return 2  # the released depth, so that the check of the tensors names what is missing
+
+
+def _image_vae_error(nested: bool) -> FileError:
     if nested:
         return FileError(
             "is an image VAE (Qwen-Image 2.1): its filters have no time axis.",
@@ -116,24 +131,33 @@ def _image_vae(nested: bool) -> FileError:
 
 
 def from_diffusers_names(names: list[str]) -> dict[str, str] | None:
+    """Map diffusers' names for Wan's tensors to the original ones, or return None if these are other names."""
     if not any(".mid_block.resnets." in name and name.endswith(".gamma") for name in names):
         return None
     nested = any(".upsampler." in name for name in names)
-    blocks = {name.split(".")[4] for name in names if name.startswith("decoder.up_blocks.0.resnets.")}
-    return {name: _original_name(name, nested, len(blocks)) for name in names}
+    block_numbers = {name.split(".")[4] for name in names if name.startswith("decoder.up_blocks.0.resnets.")}
+    return {name: _original_name(name, nested, len(block_numbers)) for name in names}
 
 
-def _original_name(name: str, nested: bool, blocks: int) -> str:
-    """A stage of the decoder has so many res blocks, and one of the encoder one less. Its resampler follows them."""
-    name = renamed(name, _WAN_RULES).replace(".downsampler.", f".resnets.{blocks - 1}.")
-    name = re.sub(r"\.upsampler(s\.0)?\.", f".resnets.{blocks}.", name)
+def _original_name(name: str, nested: bool, decoder_depth: int) -> str:
+    """Translate one of diffusers' names.
+
+    A stage of the decoder has `decoder_depth` res blocks, and a stage of the encoder has one less. The original numbers
+    a stage's resampler as the block after them.
+    """
+    name = renamed(name, _DIFFUSERS_RULES)
+    name = name.replace(".downsampler.", f".resnets.{decoder_depth - 1}.")
+    name = re.sub(r"\.upsampler(s\.0)?\.", f".resnets.{decoder_depth}.", name)
     if nested:
-        return renamed(name, _WAN22_RULES)
+        return renamed(name, _NESTED_RULES)
+
+    def in_flat_list(match: re.Match[str]) -> str:
+        stage, block = map(int, match.groups())
+        return f"upsamples.{(decoder_depth + 1) * stage + block}"
+
     # Wan 2.1 numbers its decoder blocks in one flat list.
     name = name.replace(".down_blocks.", ".downsamples.")
-    return re.sub(
-        r"up_blocks\.(\d+)\.resnets\.(\d+)", lambda m: f"upsamples.{(blocks + 1) * int(m[1]) + int(m[2])}", name
-    )
+    return re.sub(r"up_blocks\.(\d+)\.resnets\.(\d+)", in_flat_list, name)
 
 
 FAMILY = Family(
