@@ -36,11 +36,13 @@ _TF32_LIMIT = _LIMITS[torch.float16]  # TF32 has float16's mantissa
 
 
 class _Case(NamedTuple):
+    """A network, a clip size and a tiling, which are checked with one decode and one encode."""
+
     label: str
     layout: Layout
     latent_size: tuple[int, int, int]
     tiling: Tiling
-    strained: bool = False  # streamed, with tails and slabs parked, and with memory running out half way
+    stressed: bool = False  # streamed, with tails and slabs parked, and with memory running out part of the way
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -48,33 +50,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--family", choices=RELEASED, action="append", help="Check only this one. It may be repeated.")
 
 
-def _cases(families: list[str]) -> Iterator[_Case]:
-    small_tiles = Tiling(tile_frames=2, tile_size=96)
-    for family in families:
-        cells = 128 // RELEASED[family].space_ratio
-        yield _Case(family, RELEASED[family].narrowed(8), (3, cells, cells + 1), small_tiles)
-    first = RELEASED[families[0]].narrowed(8)
-    cells = 128 // first.space_ratio
-    yield _Case("streamed, parked, short of memory", first, (5, cells, cells + 1), small_tiles, strained=True)
-    if "wan2.1" in families:
-        # Frames above 65,536 pixels reach MPS's padding fault, and make a conv3d's workspace show beside the plan.
-        # One 384-wide head is what fails in AMD's attention.
-        widths = {"encoder_widths": (16, 16, 16, 32, 384), "decoder_widths": (384, 32, 32, 32, 16)}
-        yield _Case("large frames, wide attention", replace(RELEASED["wan2.1"], **widths), (2, 33, 33), ONE_TILE)  # type: ignore[arg-type]
-
-
 def run(args: Namespace) -> data.Data:
     device = usable_device(args.device)
     if device.type == "meta":
         raise InputError("The meta device computes nothing. Check a real one.")
     dtype = DTYPES.get(args.precision) or default_dtype(device)
-    tf32 = device.type == "cuda" and dtype == torch.float32 and torch.backends.cudnn.allow_tf32
-    limit = _TF32_LIMIT if tf32 else _LIMITS[dtype]
-    report = list(_report(with_triton(describe(device, dtype, args.kernels != "plain"))))
+    uses_tf32 = device.type == "cuda" and dtype == torch.float32 and torch.backends.cudnn.allow_tf32
+    limit = _TF32_LIMIT if uses_tf32 else _LIMITS[dtype]
+    machine = with_triton(describe(device, dtype, args.kernels != "plain"))
+    report = list(_machine_report(machine))
     print(*report, sep="\n")
     print(f"Random weights, narrowed. Error: relative RMS against one float32 tile on the CPU, limit {limit:g}.\n")
     print(f"{'':42}{'error':>9}{'planned':>13}{'measured':>13}")
-    checks, skipped = list[data.Data](), list[str]()
+    checks: list[data.Data] = []
+    skipped: list[str] = []
     for case in _cases(args.family or list(RELEASED)):
         if dtype == torch.float16 and dtype not in case.layout.dtypes:
             skipped.append(f"{case.label:41} not checked: float16 is not safe for it")
@@ -83,25 +72,36 @@ def run(args: Namespace) -> data.Data:
         vae = replace(random_vae(case.layout, device, dtype), kernels=args.kernels)
         for source in _sources(case):
             checks.append({"name": f"{case.label} {source.verb}"} | _check(case, vae, source, limit))
-            print(_row(checks[-1]), flush=True)
+            print(_table_row(checks[-1]), flush=True)
     failures = sum(bool(check["fault"]) for check in checks)
-    print(
-        f"\n{failures} checks FAILED. Try --kernels plain, and please send this report with a bug report."
-        if failures
-        else "\nAll checks passed."
-    )
+    if failures:
+        print(f"\n{failures} checks FAILED. Try --kernels plain, and please send this report with a bug report.")
+    else:
+        print("\nAll checks passed.")
     return {"ok": not failures, "machine": report, "limit": limit, "checks": checks, "warnings": skipped}
 
 
-def _row(check: data.Data) -> str:
-    row = f"{check['name']:42}"
-    if "error" in check:
-        row += f"{check['error']:9.1e}{check['planned_bytes'] / MIB:9.1f} MiB{check['measured_bytes'] / MIB:9.1f} MiB  "
-    return row + (f"FAILED: {check['fault']}" if check["fault"] else "ok")
+def _cases(families: list[str]) -> Iterator[_Case]:
+    """Yield a small case for each family, and then the cases that provoke particular faults."""
+    small_tiles = Tiling(tile_frames=2, tile_size=96)
+    for family in families:
+        cells = 128 // RELEASED[family].space_ratio
+        yield _Case(family, RELEASED[family].narrowed(8), (3, cells, cells + 1), small_tiles)
+    first = RELEASED[families[0]].narrowed(8)
+    cells = 128 // first.space_ratio
+    yield _Case("streamed, parked, short of memory", first, (5, cells, cells + 1), small_tiles, stressed=True)
+    if "wan2.1" in families:
+        # Frames above 65,536 pixels reach MPS's padding fault, and make a conv3d's workspace show beside the plan.
+        # One 384-wide head is what fails in AMD's attention.
+        widths = {"encoder_widths": (16, 16, 16, 32, 384), "decoder_widths": (384, 32, 32, 32, 16)}
+        wide = replace(RELEASED["wan2.1"], **widths)  # type: ignore[arg-type]
+        yield _Case("large frames, wide attention", wide, (2, 33, 33), ONE_TILE)
 
 
 def _sources(case: _Case) -> tuple[Source, Source]:
-    layout, (frames, height, width) = case.layout, case.latent_size
+    """Return a random latent to decode and a random clip to encode, both of the case's size."""
+    layout = case.layout
+    frames, height, width = case.latent_size
     generator = torch.Generator().manual_seed(0)
     latent = torch.randn(1, layout.latent_channels, frames, height, width, generator=generator)
     size = layout.pixel_frames(frames), height * layout.space_ratio, width * layout.space_ratio
@@ -110,27 +110,39 @@ def _sources(case: _Case) -> tuple[Source, Source]:
 
 
 def _check(case: _Case, vae: VideoVAE, source: Source, limit: float) -> data.Data:
+    """Run one job, and compare its values with one float32 tile on the CPU and its memory with its plan.
+
+    The result's "fault" is empty if both are right. If the job raises an error, the result has no figures.
+    """
     reference = replace(random_vae(case.layout, "cpu", torch.float32), kernels="plain")
     expected = reference.job(source, tiling=ONE_TILE).run()
     try:
-        job = vae.job(source, Sink(stream=case.strained), case.tiling)
+        job = vae.job(source, Sink(stream=case.stressed), case.tiling)
         planned_bytes = job.plan.working_bytes
-        call = functools.partial(_strained, job, torch.empty_like(expected)) if case.strained else job.run
+        call = functools.partial(_run_stressed, job, torch.empty_like(expected)) if case.stressed else job.run
         if vae.device.type != "cpu":
             vae.job(source, tiling=case.tiling).run()  # cuBLAS takes a workspace at its first use, and keeps it
         result, _, working_bytes = measure(call, vae.device)
     except Exception as error:  # whatever the backend does belongs in the report
-        return {"fault": f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"}
-    working_bytes += result.nbytes * (case.strained and vae.device.type == "cpu")  # it was there before
+        first_line = str(error).partition("\n")[0]
+        return {"fault": f"{type(error).__name__}: {first_line}"}
+    if case.stressed and vae.device.type == "cpu":
+        working_bytes += result.nbytes  # `measure` takes off the output, which here was allocated before the call
     distance = float((result - expected).norm() / expected.norm())
-    faults = {"wrong values": not distance <= limit, "more memory than planned": working_bytes > planned_bytes}
-    found = ", ".join(fault for fault, present in faults.items() if present)
-    return {"error": distance, "planned_bytes": planned_bytes, "measured_bytes": working_bytes, "fault": found}
+    faults = []
+    if not distance <= limit:  # NaN fails too
+        faults.append("wrong values")
+    if working_bytes > planned_bytes:
+        faults.append("more memory than planned")
+    fault = ", ".join(faults)
+    return {"error": distance, "planned_bytes": planned_bytes, "measured_bytes": working_bytes, "fault": fault}
 
 
-def _strained(job: Job, output: Tensor) -> Tensor:
+def _run_stressed(job: Job, output: Tensor) -> Tensor:
+    """Stream a job into `output` with its tails and slabs parked, and make it run out of memory once on the way."""
     parked = tuple(replace(segment, parked_axes=2, parked_slab=True) for segment in job.plan.segments)
-    job.plan = first_plan = replace(job.plan, segments=parked)
+    first_plan = replace(job.plan, segments=parked)
+    job.plan = first_plan
 
     def run_out_once(done: int, total: int) -> None:
         if job.plan is first_plan and 3 * done > 2 * total:
@@ -143,7 +155,15 @@ def _strained(job: Job, output: Tensor) -> Tensor:
     return output[:, :frames]
 
 
-def _report(machine: Machine) -> Iterator[str]:
+def _table_row(check: data.Data) -> str:
+    row = f"{check['name']:42}"
+    if "error" in check:
+        row += f"{check['error']:9.1e}{check['planned_bytes'] / MIB:9.1f} MiB{check['measured_bytes'] / MIB:9.1f} MiB  "
+    return row + (f"FAILED: {check['fault']}" if check["fault"] else "ok")
+
+
+def _machine_report(machine: Machine) -> Iterator[str]:
+    """Yield lines on the versions and the device. Optional kernels are timed afresh, and their speeds are stored."""
     try:
         version = metadata.version("tiled-video-vae")
     except metadata.PackageNotFoundError:

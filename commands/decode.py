@@ -11,14 +11,28 @@ from ..conversions.ranks import RANK_LOST, joined, local_rank
 from ..media.formats import FORMATS, NAMES, QUALITIES
 from . import data, options
 
-_PASSED_ON = "format quality frame_rate audio first_number key latent_values timestep noise_scale seed frames crop"
+# These flags go to `decode_file` as keywords of the same names.
+_PASSED_ON = (
+    "format",
+    "quality",
+    "frame_rate",
+    "audio",
+    "first_number",
+    "key",
+    "latent_values",
+    "timestep",
+    "noise_scale",
+    "seed",
+    "frames",
+    "crop",
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("latent", type=Path, help="A .latent file, or a safetensors, .pt or .pth file with a latent.")
     options.add(parser, "vae", "vae_file", type=Path, required=True)
-    names = f"Its end picks the format: {NAMES.replace('%', '%%')}. Default: NAME.decoded.mp4, in this folder."
-    parser.add_argument("-o", "--output", type=Path, help=names)
+    output_help = f"Its end picks the format: {NAMES.replace('%', '%%')}. Default: NAME.decoded.mp4, in this folder."
+    parser.add_argument("-o", "--output", type=Path, help=output_help)
     options.add(parser, "format", choices=FORMATS, default_text="by the output's name")
     options.add(parser, "quality", choices=QUALITIES, default="high")
     options.add(parser, "frame_rate", type=float, default=0)
@@ -26,11 +40,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--audio", type=Path, metavar="FILE", help="Take over this file's sound tracks and timecode.")
     parser.add_argument(
         "--frames",
-        type=_frame_range,
+        type=_parse_frame_range,
         metavar="A:B",
         help="Only these, as in Python: 150:153, or --frames=-9: for the last nine.",
     )
-    parser.add_argument("--crop", type=_crop, metavar="X,Y,WIDTH,HEIGHT", help="Only these pixels.")
+    parser.add_argument("--crop", type=_parse_crop, metavar="X,Y,WIDTH,HEIGHT", help="Only these pixels.")
     options.add(parser, "key")
     options.add(parser, "latent_values", default=None, default_text="what the file says, else raw")
     parser.add_argument(
@@ -42,16 +56,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_shared(parser, *options.RUNNING, "temporal_overlap")
 
 
-def _frame_range(text: str) -> int | slice:
-    """A number alone is the first so many."""
+def _parse_frame_range(text: str) -> int | slice:
+    """Parse A:B into a slice, in which either end may be left out. A number alone means the first so many frames."""
+    start, colon, stop = text.partition(":")
     try:
-        lo, colon, hi = text.partition(":")
-        return slice(*(int(end) if end.strip() else None for end in (lo, hi))) if colon else int(lo)
+        if not colon:
+            return int(start)
+        return slice(int(start) if start.strip() else None, int(stop) if stop.strip() else None)
     except ValueError:
         raise ArgumentTypeError(f"{text!r} is not A:B. Give whole numbers, such as 150:153, 100: or :33") from None
 
 
-def _crop(text: str) -> tuple[int, ...]:
+def _parse_crop(text: str) -> tuple[int, ...]:
     try:
         return tuple(map(int, text.split(",")))
     except ValueError:
@@ -59,36 +75,47 @@ def _crop(text: str) -> tuple[int, ...]:
 
 
 def run(args: Namespace) -> data.Data | None:
-    # The default is not NAME.mp4, which is often the video that the latent was made from.
-    form = FORMATS[args.format or "h264"]
-    output = args.output or Path(f"{args.latent.stem}.decoded{'_%04d' * form.is_sequence}{form.suffixes[0]}")
-    replaced = [f"{output} is there already, and is replaced. -o gives another name."] * (
-        not args.output and os.path.isfile(output)
-    )
+    output = args.output or _default_output(args)
+    warnings = []
+    if not args.output and os.path.isfile(output):
+        warnings.append(f"{output} is there already, and is replaced. -o gives another name.")
     try:
         with options.writing_to(args, output, args.latent):
-            print(*replaced, end="\n" * len(replaced), flush=True)
+            for warning in warnings:
+                options.print_now(warning)
             result = _decode(args, output)
-            return result and result | {"warnings": replaced + result["warnings"]}
+            if result is None:
+                return None
+            return result | {"warnings": warnings + result["warnings"]}
     except KeyboardInterrupt:
         if local_rank() is not None:  # torchrun stops all ranks when one dies
             print(f"error: {RANK_LOST}", file=sys.stderr)
         raise
 
 
+def _default_output(args: Namespace) -> Path:
+    """Return a name such as NAME.decoded.mp4. NAME.mp4 is often the video that the latent was made from."""
+    output_format = FORMATS[args.format or "h264"]
+    numbering = "_%04d" if output_format.is_sequence else ""
+    return Path(f"{args.latent.stem}.decoded{numbering}{output_format.suffixes[0]}")
+
+
 def _decode(args: Namespace, output: Path) -> data.Data | None:
-    tiling, vae = options.tiling_from(args), options.vae_from(args)
-    settings: data.Data = {name: getattr(args, name) for name in _PASSED_ON.split()} | {"rescale": not args.no_rescale}
-    resumed = list[str]()
+    """Decode the latent into `output`, together with any other ranks. Only the first rank returns a result."""
+    tiling = options.tiling_from(args)
+    vae = options.vae_from(args)
+    settings: data.Data = {name: getattr(args, name) for name in _PASSED_ON} | {"rescale": not args.no_rescale}
+    resumed = False
 
     def on_resume(text: str) -> None:
-        resumed.append(text)
+        nonlocal resumed
+        resumed = True
         options.print_now(text)
 
     with joined(vae.device) as ranks, options.progress_bar("Decoding") as progress:
         settings |= {"progress": progress, "on_plan": options.print_plan, "on_resume": on_resume}
         result = decode_file(vae, args.latent, output, tiling, across_ranks=True, **settings)
-    if ranks.rank:
+    if ranks.rank != 0:
         return None
     print(f"Wrote {output}: {result.facts.frames} frames at {float(result.facts.frame_rate or 0):g} per second")
-    return data.of_result(result) | {"resumed": bool(resumed)}
+    return data.of_result(result) | {"resumed": resumed}

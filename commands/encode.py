@@ -16,8 +16,9 @@ from ..notices import Audience
 from ..vae.video_vae import VideoVAE
 from . import data, options
 
+# These flags choose the frames and their size, and say how to convert them. All go to `encode_file` as keywords.
 _SELECTION = tuple(Selection.__dataclass_fields__)
-_FITTING = ("extra_frames", "extra_pixels", "latent_values", *options.COLOUR)
+_CONVERSION = ("extra_frames", "extra_pixels", "latent_values", *options.COLOUR)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,39 +32,49 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add(parser, "width", type=int, default=0)
     options.add(parser, "height", type=int, default=0)
     options.add(parser, "frame_rate", "source_frame_rate", type=float, default=0)
-    options.add_shared(parser, *_FITTING, *options.RUNNING)
+    options.add_shared(parser, *_CONVERSION, *options.RUNNING)
 
 
 def run(args: Namespace) -> data.Data | None:
+    # These two are built only to refuse bad flags before the VAE is loaded.
     options.tiling_from(args)
     Selection(*(getattr(args, name) for name in _SELECTION))
     if os.path.isdir(args.video):
         return _encode_folder(args, args.output or Path(f"{args.video.resolve().name}.latents"))
     output = args.output or Path(folders.latent_name(args.video))
     with options.writing_to(args, output, args.video):
-        return _encode(args, options.vae_from(args), args.video, output, not args.output) if is_first_rank() else None
+        if not is_first_rank():
+            return None
+        return _encode(args, options.vae_from(args), args.video, output, has_default_name=not args.output)
 
 
 def _settings(args: Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in (*_SELECTION, *_FITTING)}
+    """Return the flags that `encode_file` takes as keywords."""
+    return {name: getattr(args, name) for name in (*_SELECTION, *_CONVERSION)}
 
 
-def _encode(args: Namespace, vae: VideoVAE, video: Path, output: Path, named_by_us: bool, **more: Any) -> data.Data:
-    with (
-        folders.keeping_another_sources(output, video) if named_by_us else nullcontext() as kept,
-        options.progress_bar("Encoding") as progress,
-    ):
-        more |= {"progress": progress, "on_plan": options.print_plan}
-        result = encode_file(vae, video, output, options.tiling_from(args), **_settings(args), **more)
-    told: data.Data = data.of_result(result) | {"source": str(video)}
+def _encode(
+    args: Namespace, vae: VideoVAE, video: Path, output: Path, has_default_name: bool, **keywords: Any
+) -> data.Data:
+    """Encode one video or sequence into `output`. Further keywords go to `encode_file`.
+
+    If the user did not choose the output's name, an earlier latent of another video is kept under a new name.
+    """
+    keeping = folders.keeping_another_sources(output, video) if has_default_name else nullcontext()
+    with keeping as kept, options.progress_bar("Encoding") as progress:
+        keywords |= {"progress": progress, "on_plan": options.print_plan}
+        result = encode_file(vae, video, output, options.tiling_from(args), **_settings(args), **keywords)
+    report: data.Data = data.of_result(result) | {"source": str(video)}
     if kept:
-        told["warnings"].append(f"The earlier {output} was not known to be of this video, and is kept as {kept}.")
-        print(told["warnings"][-1])
+        warning = f"The earlier {output} was not known to be of this video, and is kept as {kept}."
+        report["warnings"].append(warning)
+        print(warning)
     print(f"Wrote {output}: {list(result.latent_shape)}", flush=True)
-    return told
+    return report
 
 
 def _encode_folder(args: Namespace, target: Path) -> data.Data | None:
+    """Encode every video and sequence of a folder into `target`. The ranks share the files, and the first reports."""
     if target.exists() and not target.is_dir():
         raise FileError(
             f"{args.video} is a folder, so the output must be one too, and {target} is not. Choose another."
@@ -71,34 +82,44 @@ def _encode_folder(args: Namespace, target: Path) -> data.Data | None:
     latents, others = folders.sources_in(args.video, target)
     if not latents:
         raise FileError(f"{args.video} is a folder with no video and no numbered pictures. Name a file itself.")
-    vae, results = options.vae_from(args), list[data.Data]()
+    vae = options.vae_from(args)
     settings = folders.fingerprint(vae), _settings(args)
     with joined(vae.device) as ranks:
-        for source, output in list(latents.items())[ranks.rank :: ranks.size]:
-            result: data.Data = {"source": str(source), "output": str(output), "status": "skipped", "warnings": []}
-            try:
-                if folders.stored(output, "recipe") != (recipe := folders.recipe_of(source, settings)):
-                    result = _encode(args, vae, source, output, True, metadata={"recipe": recipe}) | {
-                        "status": "encoded"
-                    }
-            except TiledVAEError as error:
-                result |= {"status": "failed", "error": error.text(Audience.COMMAND_LINE)}
-                print(f"{source} failed: {result['error']}", file=sys.stderr)
-            results.append(result)
-        results = sorted((each for share in ranks.gather(results) for each in share), key=lambda each: each["source"])
-    return _summary(results, others, target) if ranks.rank == 0 else None
+        own_files = list(latents.items())[ranks.rank :: ranks.size]
+        own_results = [_encode_unless_done(args, vae, source, output, settings) for source, output in own_files]
+        results = [result for share in ranks.gather(own_results) for result in share]
+    results.sort(key=lambda result: result["source"])
+    return _summarise(results, others, target) if ranks.rank == 0 else None
 
 
-def _summary(results: list[data.Data], others: list[Path], target: Path) -> data.Data:
+def _encode_unless_done(args: Namespace, vae: VideoVAE, source: Path, output: Path, settings: object) -> data.Data:
+    """Encode one of a folder's sources, unless its latent was already made from the same file with the same settings.
+
+    The result's "status" is "encoded", "skipped" or "failed". A failure is not raised, so that the other files go on.
+    """
+    skipped: data.Data = {"source": str(source), "output": str(output), "status": "skipped", "warnings": []}
+    try:
+        stored_recipe = folders.stored(output, "recipe")
+        recipe = folders.recipe_of(source, settings)
+        if stored_recipe == recipe:
+            return skipped
+        result = _encode(args, vae, source, output, has_default_name=True, metadata={"recipe": recipe})
+    except TiledVAEError as error:
+        message = error.text(Audience.COMMAND_LINE)
+        print(f"{source} failed: {message}", file=sys.stderr)
+        return skipped | {"status": "failed", "error": message}
+    return result | {"status": "encoded"}
+
+
+def _summarise(results: list[data.Data], others: list[Path], target: Path) -> data.Data:
+    """Print how a folder's files fared, and return the command's result. `others` are the files that were left out."""
     counts = {status: sum(each["status"] == status for each in results) for status in ("encoded", "skipped", "failed")}
-    notes = (
-        [f"Left out {len(others)} files that are no video and in no sequence, such as {others[0]}."] if others else []
-    )
-    print(
-        *notes,
-        f"{target}: {counts['encoded']} encoded, {counts['skipped']} already done, {counts['failed']} failed",
-        sep="\n",
-    )
+    notes = []
+    if others:
+        notes.append(f"Left out {len(others)} files that are no video and in no sequence, such as {others[0]}.")
+    for note in notes:
+        print(note)
+    print(f"{target}: {counts['encoded']} encoded, {counts['skipped']} already done, {counts['failed']} failed")
     for each in results:
         if each["status"] == "failed":
             print(f"error: {each['source']}: {each['error']}", file=sys.stderr)

@@ -16,6 +16,18 @@ from ..vae.loading import opened, read_weights, recognise
 from ..vae.video_vae import VideoVAE
 from . import data, options
 
+# These attributes of a VAE's layout go into the JSON result.
+_LAYOUT_FIELDS = (
+    "name",
+    "family",
+    "latent_channels",
+    "time_ratio",
+    "space_ratio",
+    "has_encoder",
+    "causal",
+    "timestep_conditioned",
+)
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("vae", type=Path, metavar="file", help="A VAE's file or folder, or a latent file.")
@@ -24,46 +36,53 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> data.Data:
-    if args.key is not None or _is_named_a_latent(args.vae):
-        return _latent(args.vae, args.key)
+    if args.key is not None or _is_latent_file(args.vae):
+        return _inspect_latent(args.vae, args.key)
     try:
-        return _vae(args.vae, args.latent_scaling)
+        return _inspect_vae(args.vae, args.latent_scaling)
     except FileError:
         if _is_another_tools_latent(args.vae):
-            return _latent(args.vae, None)
+            return _inspect_latent(args.vae, None)
         raise
 
 
 def _is_another_tools_latent(path: Path) -> bool:
+    """Say whether a file that is no VAE holds a latent with a known number of channels, or several latents."""
     try:
         return bool(formats_with(read_latent(path).samples.shape[1]))
     except FileError as error:
         return isinstance(error, SeveralLatentsError)
 
 
-def _is_named_a_latent(path: Path) -> bool:
+def _is_latent_file(path: Path) -> bool:
+    """Say whether a file has the suffix of a latent file, or holds a tensor of the name that those use."""
     with suppress(FileError):
         return path.suffix.lower() == ".latent" or TENSOR in read_header(path).shapes
     return False
 
 
-def _latent(path: Path, key: str | None) -> data.Data:
+def _inspect_latent(path: Path, key: str | None) -> data.Data:
+    """Print a latent file's shapes and the facts of its clip, and return them as data."""
     found = read_latent(path, key)
     shapes = {"latent_shape": list(found.samples.shape)}
-    shapes |= {} if found.audio is None else {"audio_shape": list(found.audio.shape)}
-    print(f"File: {path.name} (a latent{f', under {found.key}' * bool(found.key)})")
+    if found.audio is not None:
+        shapes["audio_shape"] = list(found.audio.shape)
+    under_key = f", under {found.key}" if found.key else ""
+    print(f"File: {path.name} (a latent{under_key})")
     for name, value in (shapes | found.facts.known()).items():
         decimal = f" ({float(value):.5g})" if isinstance(value, Fraction) and value.denominator > 1 else ""
         print(f"{name.replace('_', ' ').capitalize()}: {value}{decimal}")
     return {"kind": "latent", "key": found.key, **shapes, "clip": data.of_facts(found.facts)}
 
 
-def _vae(path: Path, latent_scaling: str) -> data.Data:
+def _inspect_vae(path: Path, latent_scaling: str) -> data.Data:
+    """Print what a VAE's file holds, and return it as data. No weight is read."""
     meta = torch.device("meta")
     with opened(path) as (checkpoint, name):
         layout = recognise(checkpoint, name)
         vae = VideoVAE(layout, read_weights(checkpoint, layout, meta, torch.float32), meta, torch.float32)
-    layout, shapes = vae.with_scaling(latent_scaling).layout, layout.tensor_shapes()
+    shapes = layout.tensor_shapes()
+    layout = vae.with_scaling(latent_scaling).layout
     weights = sum(map(math.prod, shapes.values()))
     facts = {
         "File": f"{name} ({checkpoint.form})",
@@ -75,16 +94,7 @@ def _vae(path: Path, latent_scaling: str) -> data.Data:
         "Timestep conditioned": "yes" if layout.timestep_conditioned else "no",
     }
     facts |= layout.facts()
-    print("\n".join([*(f"{label}: {value}" for label, value in facts.items()), *layout.assumptions]))
-    told = [
-        "name",
-        "family",
-        "latent_channels",
-        "time_ratio",
-        "space_ratio",
-        "has_encoder",
-        "causal",
-        "timestep_conditioned",
-    ]
-    figures = {field: getattr(layout, field) for field in told}
+    lines = [f"{label}: {value}" for label, value in facts.items()]
+    print("\n".join([*lines, *layout.assumptions]))
+    figures = {field: getattr(layout, field) for field in _LAYOUT_FIELDS}
     return {"kind": "vae", "form": checkpoint.form, **figures, "weights": weights, "notes": layout.assumptions}

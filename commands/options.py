@@ -26,7 +26,8 @@ from ..vae.encoding import EXTRA_FRAMES, EXTRA_PIXELS
 from ..vae.loading import DTYPES, load
 from ..vae.video_vae import KERNELS, LATENT_SCALINGS, VideoVAE
 
-_SHARED: dict[str, dict[str, Any]] = {
+# These are argparse's options for each flag that several commands have.
+_SHARED_FLAGS: dict[str, dict[str, Any]] = {
     "device": {"metavar": "{cpu,cuda,cuda:1,mps,xpu}"},
     "precision": {"choices": DTYPES},
     "kernels": {"choices": KERNELS, "default": "auto"},
@@ -42,19 +43,29 @@ _SHARED: dict[str, dict[str, Any]] = {
     "colour_matrix": {"choices": MATRICES},
     "colour_range": {"choices": RANGES},
 }
-DEVICE, COLOUR = ("device", "precision", "kernels"), ("colour_matrix", "colour_range")
+# Commands add these groups of flags together.
+DEVICE = ("device", "precision", "kernels")
+COLOUR = ("colour_matrix", "colour_range")
 RUNNING = ("memory_gib", "tile_frames", "tile_size", "host_gib", *DEVICE, "latent_scaling")
+_STDOUT_DESCRIPTOR = 1
 
 
 def add(parser: Any, name: str, described_as: str = "", default_text: str = "", **options: Any) -> None:
-    """The flag for an input, with that input's description."""
-    options = _SHARED.get(name, {}) | options
-    text = re.sub(r"\b[a-z]+_[a-z_]+\b", lambda word: flag_of(word[0]), INPUTS[described_as or name])
+    """Add the flag for an input, with that input's description as its help.
+
+    `described_as` names another input whose description to use. `default_text` is shown in place of the default value.
+    """
+    options = _SHARED_FLAGS.get(name, {}) | options
+    description = INPUTS[described_as or name]
+    text = re.sub(r"\b[a-z]+_[a-z_]+\b", lambda word: flag_of(word[0]), description)  # tile_size becomes --tile-size
     default = default_text or options.get("default")
-    parser.add_argument(flag_of(name), help=text if default is None else f"{text} Default: {default}.", **options)
+    if default is not None:
+        text += f" Default: {default}."
+    parser.add_argument(flag_of(name), help=text, **options)
 
 
 def add_shared(parser: ArgumentParser, *names: str) -> None:
+    """Add the flags for these inputs, each with its usual options."""
     for name in names:
         add(parser, name)
 
@@ -65,8 +76,9 @@ def tiling_from(args: Namespace) -> Tiling:
 
 
 def vae_from(args: Namespace) -> VideoVAE:
-    """Under a launcher, each rank takes a GPU of its own."""
-    device, rank = args.device, local_rank()
+    """Load the VAE that the flags name. Under a launcher such as torchrun, each rank takes a GPU of its own."""
+    device = args.device
+    rank = local_rank()
     if device == "meta":
         raise InputError("The meta device computes nothing. Use it with the plan command, or choose another.")
     if rank is not None and device in (None, "cuda") and torch.cuda.is_available():
@@ -79,9 +91,12 @@ def colour_from(args: Namespace) -> Colour:
 
 
 def writing_to(args: Namespace, output: Path, *inputs: Path | None) -> AbstractContextManager[Any]:
-    """If the output is the standard output, messages go to the standard error."""
+    """Refuse an output that is also an input, and return the context in which to write it.
+
+    If the output is the standard output, that context sends messages to the standard error.
+    """
     check_not_an_input(output, args.vae, *inputs)
-    if not is_same_file(output, 1) or is_same_file(output, os.devnull):
+    if not is_same_file(output, _STDOUT_DESCRIPTOR) or is_same_file(output, os.devnull):
         return nullcontext()
     if args.json:
         raise InputError("--json and the output would both go to the standard output. Write the output to a file.")
@@ -89,7 +104,7 @@ def writing_to(args: Namespace, output: Path, *inputs: Path | None) -> AbstractC
 
 
 def print_now(value: object) -> None:
-    """Before long work, even into a pipe."""
+    """Print and flush, so that the text shows before long work starts, even through a pipe."""
     print(value, flush=True)
 
 
@@ -99,6 +114,7 @@ def print_plan(plan: Plan) -> None:
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Progress]:
+    """Yield a progress callback that draws a bar, if the standard error is a terminal."""
     with tqdm(desc=label, unit="", leave=False, disable=None) as bar:
 
         def update(done: int, total: int) -> None:
