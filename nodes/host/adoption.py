@@ -27,6 +27,7 @@ from .reports import Report
 def from_file(
     path: Path, device: torch.device, dtype: torch.dtype | None, latent_scaling: str = "auto", kernels: str = "auto"
 ) -> BoundedVAE:
+    """Load a VAE file. A `dtype` of None lets ComfyUI choose among those that the VAE is known to work in."""
     check_choice("latent_scaling", latent_scaling, LATENT_SCALINGS)
     check_choice("kernels", kernels, KERNELS)
     if not versions.may_load(path):
@@ -37,33 +38,46 @@ def from_file(
     patcher.model.vae = patcher.model.vae.with_scaling(latent_scaling)
     patcher.cached_patcher_init = _fresh_patcher, (path, device, patcher.model.vae.dtype, latent_scaling)
     result = of_weights(patcher)
-    result.kernels, result.file_config = kernels, checkpoint.config
+    result.kernels = kernels
+    result.file_config = checkpoint.config
     return result
 
 
 def _fresh_patcher(*arguments: Any, **_: Any) -> Any:
-    """How newer versions get a second copy of the weights, for another GPU."""
+    """Load the file again. Newer versions of ComfyUI call this for a second copy of the weights, for another GPU."""
     return from_file(*arguments).patcher
 
 
 def of_weights(patcher: Any) -> BoundedVAE:
-    """Around a `ManagedModel`."""
-    engine, layout = patcher.model.vae, patcher.model.vae.layout
-    # The one state dict that sets each ComfyUI version's defaults without building a network.
+    """Build a `BoundedVAE` around the patcher of a `ManagedModel`, with the attributes that stock nodes read."""
+    engine = patcher.model.vae
+    layout = engine.layout
+    # This is the one state dict that sets each ComfyUI version's defaults without building a network.
     vae = _wrapped(comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)}, device=engine.device, dtype=engine.dtype))
-    vae.first_stage_model, vae.patcher, vae.size = patcher.model, patcher, None
+    vae.first_stage_model = patcher.model
+    vae.patcher = patcher
+    vae.size = None
     vae.disable_offload = True  # ComfyUI cannot cast our layers one by one, so it must load them all
-    vae.latent_dim, vae.latent_channels = 3, layout.latent_channels
-    vae.output_channels, vae.conv_out_channels = layout.input_channels, layout.output_channels
-    vae.pad_channel_value, vae.working_dtypes, vae.process_output = 1.0, list(layout.dtypes), to_clamped_image
+    vae.latent_dim = 3
+    vae.latent_channels = layout.latent_channels
+    vae.output_channels = layout.input_channels
+    vae.conv_out_channels = layout.output_channels
+    vae.pad_channel_value = 1.0
+    vae.working_dtypes = list(layout.dtypes)
     if layout.stock_takes_unit_range:
-        vae.process_input, vae.process_output = _unchanged, _clamped
+        vae.process_input = _unchanged
+        vae.process_output = _clamped
+    else:
+        vae.process_output = to_clamped_image
     _set_ratios(vae, layout, layout.output_scale)
     return vae
 
 
 def bounded(vae: Any) -> tuple[Any, Obstacle | None]:
-    """A new `BoundedVAE` with the attributes of `vae`; or `vae` itself, and why the engine can never run it."""
+    """Return a new `BoundedVAE` with the attributes of `vae`, and None.
+
+    If the engine can never run this VAE, return `vae` itself and the reason.
+    """
     if isinstance(vae, BoundedVAE):
         return copy.copy(vae), None
     if not (hasattr(vae, "decode") or hasattr(vae, "encode")):
@@ -71,9 +85,7 @@ def bounded(vae: Any) -> tuple[Any, Obstacle | None]:
     model = model_behind(getattr(vae, "first_stage_model", None))
     if not isinstance(model, nn.Module):
         return vae, NOT_A_VIDEO_VAE
-    own_classes = (kind for kind in type(vae).__mro__ if kind not in comfy.sd.VAE.__mro__)
-    own_members = {name for kind in own_classes for name in vars(kind) if not name.startswith("__")}
-    if own_members or not isinstance(vae, comfy.sd.VAE):
+    if _has_code_of_its_own(vae):
         return vae, Obstacle(f"it is another pack's {type(vae).__name__}, with code of its own")
     result = _wrapped(vae)
     if not isinstance(model, ManagedModel):
@@ -86,8 +98,16 @@ def bounded(vae: Any) -> tuple[Any, Obstacle | None]:
     return result, None
 
 
+def _has_code_of_its_own(vae: Any) -> bool:
+    """Say whether an object is no ComfyUI `VAE` at all, or is of a subclass that adds members other than dunders."""
+    if not isinstance(vae, comfy.sd.VAE):
+        return True
+    added_classes = (kind for kind in type(vae).__mro__ if kind not in comfy.sd.VAE.__mro__)
+    return any(not name.startswith("__") for kind in added_classes for name in vars(kind))
+
+
 def routed(vae: Any, verb: str, values: Any) -> tuple[Any, Obstacle | None]:
-    """For our own nodes: the VAE to use, and why its own `decode` or `encode` must be called, if so."""
+    """Return the VAE that one of our nodes should use, and any reason to call its own `decode` or `encode`."""
     vae, obstacle = bounded(vae)
     if not obstacle and changes.is_replaced(vae, verb):
         obstacle = Obstacle.from_another_node(f"replaced its {verb}")
@@ -111,7 +131,11 @@ def with_settings(vae: Any, tiling: Tiling, latent_scaling: str, kernels: str) -
 
 def described(vae: Any) -> Report:
     """Say which VAE this is, or why it will not be tiled."""
-    obstacles = dict.fromkeys(filter(None, (routed(vae, verb, None)[1] for verb in ("decode", "encode"))))
+    obstacles: list[Obstacle] = []
+    for verb in "decode", "encode":
+        _, obstacle = routed(vae, verb, None)
+        if obstacle and obstacle not in obstacles:
+            obstacles.append(obstacle)
     if obstacles:
         return Report(warnings=[obstacle.warning for obstacle in obstacles])
     layout = vae.layout
@@ -148,22 +172,32 @@ def converted(vae: Any, latent: Tensor, values: str, wanted: str) -> Tensor:
 
 
 def _wrapped(vae: Any) -> BoundedVAE:
+    """Return a `BoundedVAE` with a shallow copy of a stock VAE's attributes."""
     result: Any = object.__new__(BoundedVAE)
-    stale = (
-        name for name in ("decode", "encode", "decode_tiled", "encode_tiled") if not changes.is_replaced(vae, name)
-    )
     vars(result).update(vars(vae))
-    for name in stale:
-        vars(result).pop(name, None)
+    for name in "decode", "encode", "decode_tiled", "encode_tiled":
+        if not changes.is_replaced(vae, name):
+            vars(result).pop(name, None)  # a stock method that a pack has put back would hide ours
     result.first_stage_model = vae.first_stage_model
     return result
 
 
 def _set_ratios(vae: BoundedVAE, layout: Layout, output_scale: int) -> None:
-    time, space, picture = layout.time_ratio, layout.space_ratio, layout.space_ratio * output_scale
-    vae.downscale_ratio = (lambda frames: max(0, (frames + time - 1) // time), space, space)
-    vae.upscale_ratio = (lambda frames: max(0, frames * time - time + 1), picture, picture)
-    vae.downscale_index_formula, vae.upscale_index_formula = (time, space, space), (time, picture, picture)
+    """Set the attributes by which stock nodes convert frames, height and width between pixels and latent cells."""
+    time_ratio = layout.time_ratio
+    input_ratio = layout.space_ratio
+    output_ratio = layout.space_ratio * output_scale
+
+    def to_latent_frames(frames: int) -> int:
+        return max(0, (frames + time_ratio - 1) // time_ratio)
+
+    def to_pixel_frames(latent_frames: int) -> int:
+        return max(0, latent_frames * time_ratio - time_ratio + 1)
+
+    vae.downscale_ratio = (to_latent_frames, input_ratio, input_ratio)
+    vae.upscale_ratio = (to_pixel_frames, output_ratio, output_ratio)
+    vae.downscale_index_formula = (time_ratio, input_ratio, input_ratio)
+    vae.upscale_index_formula = (time_ratio, output_ratio, output_ratio)
 
 
 def _unchanged(pixels: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 @contextmanager
 def overridden(target: Any, **values: Any) -> Iterator[None]:
-    """On the object itself, for a while."""
+    """Set attributes in an object's own `__dict__` within the block, and then restore what was there."""
     before = {name: vars(target)[name] for name in values if name in vars(target)}
     vars(target).update(values)
     try:

@@ -1,6 +1,6 @@
 """A ComfyUI `VAE` that runs the engine behind every method, so that stock nodes stay within its budget.
 
-It has the very attributes of a stock `VAE`, and reads them at each call. So what other packs set, before or after it
+It has the same attributes as a stock `VAE`, and reads them at each call. So what other packs set, before or after it
 was made, is honoured. Where the engine would not give the stock result, `obstacle` says why, and stock code runs.
 """
 
@@ -38,37 +38,49 @@ from .progress import Bar
 from .rescue import Rescue
 
 
-def _estimate(verb: str) -> property:
-    """`memory_used_decode` or `memory_used_encode`: ours, unless stock code will run or a pack has set its own."""
+def _memory_estimator(verb: str) -> property:
+    """Make the property `memory_used_decode` or `memory_used_encode`.
+
+    Its value is our own estimating function, unless stock code will run or another pack has set a function of its own.
+    """
     name = f"memory_used_{verb}"
 
-    def get(vae: "BoundedVAE") -> Callable[..., int]:
-        given = vars(vae)[name]
-        return (
-            functools.partial(vae._working_bytes, verb) if changes.is_stock(given) and not vae.obstacle(verb) else given
-        )
+    def get_estimator(vae: "BoundedVAE") -> Callable[..., int]:
+        stored = vars(vae)[name]
+        if changes.is_stock(stored) and not vae.obstacle(verb):
+            return functools.partial(vae._working_bytes, verb)
+        return stored
 
-    return property(get, lambda vae, value: vars(vae).update({name: value}))
+    def set_estimator(vae: "BoundedVAE", estimator: Callable[..., int]) -> None:
+        vae.__dict__[name] = estimator
+
+    return property(get_estimator, set_estimator)
 
 
 class _HoldsView:
-    __slots__ = ("_view",)  # outside the attributes, so that no copy takes it along
+    """Keeps the view of the model in a slot, outside `__dict__`, so that no copy of the VAE takes it along."""
+
+    __slots__ = ("_view",)
     _view: Any
 
 
 class BoundedVAE(_HoldsView, comfy.sd.VAE):
-    """Shallow copies share the weights, and each has its own settings."""
+    """A `VAE` that tiles within a memory budget. Shallow copies share the weights, and each has its own settings."""
 
-    tiling, latent_scaling, kernels = Tiling(), "auto", "auto"
-    file_config: Any = None
-    searched = False  # another pack has looked for layers in our loader's model
-    memory_used_decode, memory_used_encode = _estimate("decode"), _estimate("encode")
+    tiling = Tiling()
+    latent_scaling = "auto"
+    kernels = "auto"
+    file_config: Any = None  # the config of the file that our loader read
+    layers_were_requested = False  # another pack has looked for layers in our loader's model
+    memory_used_decode = _memory_estimator("decode")
+    memory_used_encode = _memory_estimator("encode")
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leave the view's slot out of copies."""
         return self.__dict__
 
     def sharing_attributes(self, kind: type = comfy.sd.VAE) -> Any:
-        """The same VAE with the methods of `kind`."""
+        """Return an object that has the methods of the class `kind`, and shares this VAE's `__dict__`."""
         other: Any = object.__new__(kind)
         other.__dict__ = vars(self)
         return other
@@ -80,14 +92,16 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
 
     @property
     def model(self) -> Any:
+        """The network itself, never a view of it."""
         return vars(self)["first_stage_model"]
 
     @property
     def first_stage_model(self) -> Any:
+        """The network as other packs get it: a view whose `decode` and `encode` tile, if its class is stock or ours."""
         if not (isinstance(self.model, nn.Module) and changes.is_stock(type(self.model))):
             return self.model
         if model_behind(getattr(self, "_view", None)) is not self.model:
-            # Not `self`: with a cycle the weights would wait for a garbage collection.
+            # The view must not hold `self`: with that cycle, the weights would wait for a garbage collection.
             self._view = view_of(self.model, self.sharing_attributes(BoundedVAE))
         return self._view
 
@@ -107,9 +121,13 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
 
     @property
     def engine_patcher(self) -> Any:
-        return stock_network.copy_of(self.model, self.device, self.vae_dtype) if self.is_adopted else self.patcher
+        """The patcher of the weights that the engine reads, which are our copy if the model is adopted."""
+        if self.is_adopted:
+            return stock_network.patcher_of_copy(self.model, self.device, self.vae_dtype)
+        return self.patcher
 
     def get_sd(self) -> dict[str, Tensor]:
+        """Return the state dict in the form that ComfyUI's loader reads."""
         if self.is_adopted:
             return dict(self.model.state_dict())
         implied = {name: torch.tensor(value) for name, value in self.layout.implied_tensors().items()}
@@ -127,12 +145,14 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
             return Obstacle("its latents are reformatted after encoding")
         if verb == "encode" and isinstance(values, Tensor):
             ratio = self.layout.space_ratio
-            cropped = getattr(self, "crop_input", True) or not any(side % ratio for side in values.shape[-3:-1])
-            if self.spacial_compression_encode() != ratio or not cropped:
+            crops = getattr(self, "crop_input", True)
+            needs_crop = any(side % ratio for side in values.shape[-3:-1])
+            if self.spacial_compression_encode() != ratio or (needs_crop and not crops):
                 return Obstacle.from_another_node("changed how it crops")
         return None
 
     def _network_obstacle(self, verb: str, values: Any) -> Obstacle | None:
+        """Return why the engine cannot stand in for an adopted network, whatever the VAE around it does."""
         if not self.is_adopted:
             return None
         if found := stock_network.obstacle(self.model, self.patcher, verb):
@@ -161,7 +181,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         tile_t: int | None = None,
         overlap_t: int | None = None,
     ) -> Tensor:
-        """Sizes are in latent cells, and are upper limits. Nothing overlaps."""
+        """Decode in tiles of at most these sizes, which are in latent cells. The overlaps are ignored."""
         with Rescue({"samples": samples}) as rescue:
             latent = video_part(samples)
             if obstacle := self.obstacle("decode", latent):
@@ -183,11 +203,12 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         tile_t: int | None = None,
         overlap_t: int | None = None,
     ) -> Tensor:
-        """Sizes are in pixels and frames, and are upper limits. Nothing overlaps."""
+        """Encode in tiles of at most these sizes, which are in pixels and frames. The overlaps are ignored."""
         if obstacle := self.obstacle("encode", pixel_samples):
             return self._by_stock(obstacle, "encode_tiled", pixel_samples, tile_x, tile_y, overlap, tile_t, overlap_t)
-        frames = max(1, tile_t // self.layout.time_ratio) if tile_t else None
-        return self._encode(pixel_samples, frames, [side for side in (tile_x, tile_y) if side])
+        latent_frames = max(1, tile_t // self.layout.time_ratio) if tile_t else None
+        sides = [side for side in (tile_x, tile_y) if side]
+        return self._encode(pixel_samples, latent_frames, sides)
 
     def as_network(self, verb: str, values: Tensor, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
         """Run a call that another pack has made on `first_stage_model.decode` or `.encode`."""
@@ -197,14 +218,16 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         if obstacle:
             reports.tell(obstacle.warning)
             return getattr(type(self.model), verb)(self.model, values, *arguments, **options)
-        job = functools.partial(self.job, tiling=Tiling(), sink=Sink(), provider=MemoryAsItIs)
+        make_job = functools.partial(self.job, tiling=Tiling(), sink=Sink(), provider=MemoryAsItIs)
         if verb == "encode":
-            return network_calls.encode(self.layout, job, values).to(options.get("device") or values.device)
-        pixels = network_calls.decode(self.layout, job, values, self._conditioning())
-        pixels = self._as_stock_leaves_them(pixels.movedim(1, 4)).movedim(4, 1)
-        return pixels if options.get("output_buffer") is None else options["output_buffer"].copy_(pixels)
+            return network_calls.encode(self.layout, make_job, values).to(options.get("device") or values.device)
+        pixels = network_calls.decode(self.layout, make_job, values, self._conditioning())
+        pixels = self._unshuffled_if_adopted(pixels.movedim(1, 4)).movedim(4, 1)
+        output_buffer = options.get("output_buffer")
+        return pixels if output_buffer is None else output_buffer.copy_(pixels)
 
     def _by_stock(self, obstacle: Obstacle, method: str, *arguments: Any) -> Tensor:
+        """Warn of the obstacle, and run the stock `VAE`'s method on this VAE's attributes."""
         reports.tell(obstacle.warning)
         return getattr(comfy.sd.VAE, method)(self.sharing_attributes(), *arguments)
 
@@ -212,51 +235,64 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         job = self._job_for_a_stock_node(self.latents(latent), tile_frames, tile_sides)
         rescue.save_if_risky(job)
         bar = Bar()
-        return self.processed(self._as_stock_leaves_them(job.run(bar, on_frame=bar.show)))
+        return self.processed(self._unshuffled_if_adopted(job.run(bar, on_frame=bar.show)))
 
     @reports.errors_for_the_editor()
     def _encode(self, pixels: Tensor, tile_frames: int | None, tile_sides: list[int]) -> Tensor:
         return self._job_for_a_stock_node(self.pixels(pixels), tile_frames, tile_sides).run(Bar()).movedim(4, 1)
 
-    def _as_stock_leaves_them(self, pixels: Tensor) -> Tensor:
-        """ComfyUI does not shuffle a 2x head's channels, and the nodes that are made for it expect that."""
+    def _unshuffled_if_adopted(self, pixels: Tensor) -> Tensor:
+        """Undo the pixel shuffle of an adopted VAE with a 2x head, in pixels [B, F, H, W, C].
+
+        ComfyUI does not shuffle such a head's channels, and the nodes that are made for it expect that.
+        """
         scale = self.layout.output_scale if self.is_adopted else 1
         return einops.rearrange(pixels, "b f (h y) (w x) c -> b f h w (c y x)", y=scale, x=scale)
 
     def processed(self, pixels: Tensor) -> Tensor:
-        """From the engine's [B, F, H, W, C] through `process_output`, in place where that allows."""
+        """Pass the engine's pixels [B, F, H, W, C] through `process_output`, in place where that allows."""
         process = self.process_output
         if self.layout.stock_takes_unit_range:
             to_unit_range_(pixels)
         elif changes.is_stock(process):
-            process = to_clamped_image  # older versions' makes two copies
+            process = to_clamped_image  # the stock function of older versions makes two copies
         result = process(pixels.movedim(4, 1))
         return pixels if result is None else result.movedim(1, 4)
 
     def _conditioning(self) -> Conditioning:
+        """Return the timestep, noise scale and seed of a decode, with any that other packs have set."""
         return network_calls.conditioning(self.layout, self.model, getattr(self, "seed", None) or 0)
 
-    def latents(self, latent: Tensor, conditioning: Conditioning | None = None, **part: Any) -> Latents:
-        return Latents(self.layout, latent, conditioning or self._conditioning(), **part)
+    def latents(self, latent: Tensor, conditioning: Conditioning | None = None, **options: Any) -> Latents:
+        """Return the source of a decode. `options` go to `Latents`."""
+        return Latents(self.layout, latent, conditioning or self._conditioning(), **options)
 
-    def pixels(self, clip: Tensor | Footage, **fitting: Any) -> Pixels:
-        """A tensor is one clip [F, H, W, C], or several. Footage is read in pieces, unless another pack's code is to
-        see it first."""
-        own_input, own_crop = (not changes.is_stock(each) for each in (self.process_input, self.vae_encode_crop_pixels))
-        own_alpha = getattr(self, "pad_channel_value", 1) != 1 and clip.shape[-1] < self.layout.input_channels
-        if isinstance(clip, Footage) and not (own_input or own_crop or own_alpha or getattr(self, "not_video", False)):
-            return Pixels(self.layout, clip, **fitting).taken_from(clip.facts, clip.notices)
+    def pixels(self, clip: Tensor | Footage, **options: Any) -> Pixels:
+        """Return the source of an encode. `options` go to `Pixels`.
+
+        A tensor is one clip [F, H, W, C], or several. Footage is read in pieces, unless another pack's code must see
+        it first.
+        """
+        layout = self.layout
+        custom_input = not changes.is_stock(self.process_input)
+        custom_crop = not changes.is_stock(self.vae_encode_crop_pixels)
+        custom_alpha = getattr(self, "pad_channel_value", 1) != 1 and clip.shape[-1] < layout.input_channels
+        is_customised = custom_input or custom_crop or custom_alpha
+        frames_are_stills = getattr(self, "not_video", False)
+        if isinstance(clip, Footage) and not (is_customised or frames_are_stills):
+            return Pixels(layout, clip, **options).taken_from(clip.facts, clip.notices)
+
         pixels = as_image(clip)
-        if pixels.ndim not in (4, 5):
-            raise InputError(f"The pixels have the shape {list(pixels.shape)}. Give [frames, height, width, channels].")
-        layout, channels = self.layout, pixels.shape[-1]
-        clips = pixels if pixels.ndim == 5 else pixels[:, None] if getattr(self, "not_video", False) else pixels[None]
-        if own_input or own_crop or own_alpha or channels < min(3, layout.input_channels):
+        clips = _as_clips(pixels, frames_are_stills)
+        if is_customised or pixels.shape[-1] < min(3, layout.input_channels):
             clips = self.vae_encode_crop_pixels(clips.flatten(0, 1)).unflatten(0, (len(clips), -1))
-        if own_input:
+        if custom_input:
             clips = self.process_input(clips.movedim(4, 1)).movedim(1, 4)
-        source = Pixels(layout, clips[..., :4], unit_range=not own_input or layout.stock_takes_unit_range, **fitting)
-        if clips.shape[2:4] != pixels.shape[-3:-1] and fitting.get("extra_pixels") == "pad":
+        unit_range = not custom_input or layout.stock_takes_unit_range
+        source = Pixels(layout, clips[..., :4], unit_range=unit_range, **options)
+
+        was_cropped = clips.shape[2:4] != pixels.shape[-3:-1]
+        if was_cropped and options.get("extra_pixels") == "pad":
             source.notices.append(
                 warning("extra_pixels = pad is ignored: with another node's changes, the VAE crops first.")
             )
@@ -273,14 +309,17 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         at_most: bool = False,
         provider: Callable[[Any, torch.device], MemoryProvider] | None = None,
     ) -> Job:
-        """Load the weights and plan. What `tiling` leaves automatic comes from this VAE's own."""
-        self._note_lost_changes(source)
-        patcher, device = self.engine_patcher, torch.device(self.device)
-        memory = (
-            provider(patcher, device)
-            if provider
-            else ComfyMemory(patcher, device, self.model if self.is_adopted else None)
-        )
+        """Load the weights and plan a job. What `tiling` leaves automatic comes from this VAE's own settings.
+
+        With `at_most`, the tile sizes are only upper limits. `provider` is called with the patcher and the device.
+        """
+        self._note_ignored_changes(source)
+        patcher = self.engine_patcher
+        device = torch.device(self.device)
+        if provider:
+            memory = provider(patcher, device)
+        else:
+            memory = ComfyMemory(patcher, device, self.model if self.is_adopted else None)
         engine = replace(
             patcher.model.vae, layout=source.layout, device=device, dtype=self.vae_dtype, kernels=self.kernels
         )
@@ -288,40 +327,67 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         if tiling.temporal_overlap and source.overlap(tiling.temporal_overlap)[0] is None:
             tiling = replace(tiling, temporal_overlap=0)  # it is ignored, so it conflicts with no tile_frames
         job = engine.job(source, sink, tiling.over(self.tiling), memory, at_most)
-        if device.type == "cpu":  # after loading, which applies patches
+        if device.type == "cpu":  # this must follow the loading, which applies patches to the weights
             patcher.model.drop_stale_preparations()
         return job
 
-    def _note_lost_changes(self, source: Source) -> None:
-        """Our loader's model has no code of its own to hand over to."""
-        if not self.is_adopted:
-            change = changes.change_in_patcher(self.patcher, source.verb, weights_too=False)
-            if change := change or changes.change_in_network(self.model, source.verb, {}):
-                source.why_inexact = f"another node {change}, to no effect"
-            if change or self.searched:
-                source.notices.append(warning(NO_LAYERS))
+    def _note_ignored_changes(self, source: Source) -> None:
+        """Add a warning to the source if another node has tried to change the layers of our loader's model.
 
-    def _job_for_a_stock_node(self, source: Source, frames: int | None, sides: list[int]) -> Job:
-        """Plan with that node's tile sizes as upper limits, and show the plan's warnings on it."""
+        Such a change has no effect, because that model has no code of its own to hand over to.
+        """
+        if self.is_adopted:
+            return
+        change = changes.change_in_patcher(self.patcher, source.verb, weights_too=False)
+        if not change:
+            change = changes.change_in_network(self.model, source.verb, {})
+        if change:
+            source.why_inexact = f"another node {change}, to no effect"
+        if change or self.layers_were_requested:
+            source.notices.append(warning(NO_LAYERS))
 
-        def least(*limits: int | None) -> int | None:
-            return min(filter(None, limits), default=None)
+    def _job_for_a_stock_node(self, source: Source, tile_frames: int | None, tile_sides: list[int]) -> Job:
+        """Plan with a stock node's tile sizes as upper limits, and show the plan's warnings on that node.
 
-        limits = Tiling(None, least(frames, self.tiling.tile_frames), least(*sides, self.tiling.tile_size))
-        job = self.job(source, limits, at_most=bool(frames or sides))
+        `tile_frames` is in latent frames, and `tile_sides` are in pixels.
+        """
+        limits = Tiling(
+            tile_frames=_lowest_limit(tile_frames, self.tiling.tile_frames),
+            tile_size=_lowest_limit(*tile_sides, self.tiling.tile_size),
+        )
+        job = self.job(source, limits, at_most=bool(tile_frames or tile_sides))
         reports.tell_warnings(job.plan.notices)
         return job
 
     def _working_bytes(self, verb: str, shape: torch.Size, dtype: torch.dtype) -> int:
+        """Estimate the working memory for an input of this shape. ComfyUI passes `dtype`, which is not needed."""
         values = placeholder(shape)
         source = self.latents(values) if verb == "decode" else Pixels(self.layout, values.movedim(1, -1))
         return self.job(source, Tiling(), provider=MemoryForEstimates).plan.working_bytes
 
 
+def _lowest_limit(*limits: int | None) -> int | None:
+    """Return the lowest of the limits that are set, or None if all are None or 0."""
+    return min((limit for limit in limits if limit), default=None)
+
+
+def _as_clips(pixels: Tensor, frames_are_stills: bool) -> Tensor:
+    """View pixels as [B, F, H, W, C]. An IMAGE is one clip, or with `frames_are_stills` a batch of one-frame clips."""
+    if pixels.ndim not in (4, 5):
+        raise InputError(f"The pixels have the shape {list(pixels.shape)}. Give [frames, height, width, channels].")
+    if pixels.ndim == 5:
+        return pixels
+    return pixels[:, None] if frames_are_stills else pixels[None]
+
+
 def as_image(clip: Tensor | Footage) -> Tensor:
+    """Read all frames of footage into an IMAGE. A tensor is returned as it is."""
     return clip if isinstance(clip, Tensor) else to_unit_range_(clip.frames(0, clip.shape[0]))
 
 
 def to_clamped_image(pixels: Tensor) -> Tensor:
-    """In place, and returned: versions of ComfyUI rely on either."""
+    """Map pixels from [-1, 1] to [0, 1] and clamp them.
+
+    It works in place and also returns the tensor, because some versions of ComfyUI rely on one and some on the other.
+    """
     return to_unit_range_(pixels).clamp_(0, 1)

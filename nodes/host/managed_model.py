@@ -18,13 +18,14 @@ from .memory import Patcher
 
 
 def managed(checkpoint: Checkpoint, layout: Layout, device: torch.device, dtype: torch.dtype) -> Patcher:
+    """Read a checkpoint's weights onto the offload device, and return the patcher by which ComfyUI moves them."""
     offload_device = management.vae_offload_device()
     vae = VideoVAE(layout, read_weights(checkpoint, layout, offload_device, dtype), device, dtype)
     return Patcher(ManagedModel(vae), device, offload_device)
 
 
 class ManagedModel(nn.Module):
-    """It has the stock network's tensors under their names, and no layers."""
+    """A module that holds the stock network's tensors under their stock names, and has no layers."""
 
     def __init__(self, vae: VideoVAE) -> None:
         super().__init__()
@@ -44,9 +45,10 @@ class ManagedModel(nn.Module):
             self.vae.weights.prepared.clear()
 
     def _engine(self) -> VideoVAE:
+        """Return the VAE, set to compute on whichever device its weights are on now."""
         return replace(self.vae, device=next(self.parameters()).device)
 
-    # For packs that have taken this model out of its `BoundedVAE`, and so left the settings behind.
+    # `decode` and `encode` serve packs that have taken this model out of its `BoundedVAE`, and left its settings there.
     def decode(self, z: Tensor, **_: Any) -> Tensor:
         engine = self._engine()
         return network_calls.decode(engine.layout, engine.job, z, network_calls.conditioning(self.vae.layout, self))
@@ -57,24 +59,28 @@ class ManagedModel(nn.Module):
 
 
 class _Statistics(nn.Module):
-    """For the LTX latent upsampler, which calls it without loading the VAE."""
+    """The latent's mean and deviation for each channel. The LTX latent upsampler uses them without loading the VAE."""
 
-    def __init__(self, vae: VideoVAE, deviation: str, mean: str) -> None:
+    def __init__(self, vae: VideoVAE, deviation_name: str, mean_name: str) -> None:
         super().__init__()
-        self._deviation, self._mean = deviation, mean
+        self._deviation_name = deviation_name
+        self._mean_name = mean_name
         self._parameters = vae.weights.get_submodule("per_channel_statistics")._parameters
 
     def _vector(self, name: str, like: Tensor) -> Tensor:
+        """Return the statistic of this full tensor name as [1, C, 1, 1, 1], with the device and dtype of `like`."""
         return self.get_parameter(name.partition(".")[2]).view(1, -1, 1, 1, 1).to(like)
 
     def normalize(self, x: Tensor) -> Tensor:
-        return (x - self._vector(self._mean, x)) / self._vector(self._deviation, x)
+        return (x - self._vector(self._mean_name, x)) / self._vector(self._deviation_name, x)
 
     def un_normalize(self, x: Tensor) -> Tensor:
-        return x * self._vector(self._deviation, x) + self._vector(self._mean, x)
+        return x * self._vector(self._deviation_name, x) + self._vector(self._mean_name, x)
 
 
 class _NoStatistics:
+    """Stands in for the statistics of a VAE that has none, and raises a helpful error when they are used."""
+
     def __init__(self, vae_name: str) -> None:
         self.vae_name = vae_name
 

@@ -16,7 +16,7 @@ _SETTLING_SECONDS = 0.5  # unpinned pages take a moment to count as free
 
 
 class Patcher(comfy.model_patcher.ModelPatcher):
-    """Drops the prepared weights whenever ComfyUI asks this model for memory."""
+    """A `ModelPatcher` that drops the prepared weights whenever ComfyUI asks its model for memory."""
 
     def partially_unload(self, *arguments: Any, **options: Any) -> Any:
         self.model.vae.weights.prepared.clear()
@@ -29,27 +29,37 @@ class Patcher(comfy.model_patcher.ModelPatcher):
 
 
 class ComfyMemory(MemoryProvider):
-    """What other models hold is reclaimable, and ComfyUI is asked for no more than the plan takes."""
+    """Gets a job's memory from ComfyUI, and asks for no more than the plan takes.
+
+    What other models hold counts as reclaimable.
+    """
 
     def __init__(self, patcher: Any, device: torch.device, stock_model: Any = None) -> None:
+        """Provide for the weights in `patcher`. If they are a copy of `stock_model`, that is moved off the device."""
         super().__init__(device)
-        self.patcher, self.stock_model = patcher, stock_model
+        self.patcher = patcher
+        self.stock_model = stock_model
         self.allows_pinning = versions.allows_pinning()
 
     def _memory(self, free_bytes: float, most_bytes: float) -> Memory:
-        reserve = management.extra_reserved_memory()
-        return Memory(free_bytes - reserve, free_host_bytes(), max(0, most_bytes - free_bytes), reserve)
+        """Describe a device with `free_bytes` now, and `most_bytes` once other models are evicted."""
+        reserve_bytes = management.extra_reserved_memory()
+        reclaimable_bytes = max(0, most_bytes - free_bytes)
+        return Memory(free_bytes - reserve_bytes, free_host_bytes(), reclaimable_bytes, reserve_bytes)
 
     def offer(self) -> Memory:
+        """Return the memory that a job could have once our weights are loaded."""
         if self.stock_model is not None:
             unload(self.stock_model)
-        unloaded_bytes = _WEIGHT_ALLOWANCE * (self.patcher.model_size() - self.patcher.loaded_size())
-        free_bytes, most_bytes = management.get_free_memory(self.device) - unloaded_bytes, self._empty_card_bytes()
+        bytes_to_load = _WEIGHT_ALLOWANCE * (self.patcher.model_size() - self.patcher.loaded_size())
+        free_bytes = management.get_free_memory(self.device) - bytes_to_load
+        most_bytes = self._bytes_beside_the_weights()
         if self.device.type != "cpu":  # ComfyUI clears this much for any model, so a leaner plan would spare nothing
             free_bytes = max(free_bytes, min(management.minimum_inference_memory(), most_bytes))
         return self._memory(free_bytes, most_bytes)
 
-    def _empty_card_bytes(self) -> float:
+    def _bytes_beside_the_weights(self) -> float:
+        """Return what would be free if the device held nothing but our weights."""
         return float(management.get_total_memory(self.device) - self.patcher.model_size())
 
     def release_host_memory(self, wanted_bytes: float) -> bool:
@@ -58,19 +68,24 @@ class ComfyMemory(MemoryProvider):
         return True
 
     def reserve(self, device_bytes: float) -> Memory:
+        """Have ComfyUI load the weights and free `device_bytes` beside them. Return the memory that the job has."""
         management.load_models_gpu([self.patcher], memory_required=device_bytes, force_full_load=True)
         self.weights_resident = self.patcher.model.vae.weights.are_on(self.device)
         # Newer versions leave idle models where they are until pushed out: push no further than was asked for.
-        asked = max(management.get_free_memory(self.device), device_bytes + 1 + management.extra_reserved_memory())
+        asked_bytes = device_bytes + 1 + management.extra_reserved_memory()
+        allowed_bytes = max(management.get_free_memory(self.device), asked_bytes)
         free_bytes = versions.free_bytes(self.patcher, self.device)
-        return self._memory(min(asked, free_bytes), free_bytes)
+        return self._memory(min(allowed_bytes, free_bytes), free_bytes)
 
 
 class MemoryForEstimates(ComfyMemory):
-    """For callers who ask before they load, to learn what to evict: what is free now does not count."""
+    """Plans as if the device were full, and loads and frees nothing.
+
+    Callers ask for an estimate before they load, to learn what to evict, so what is free now does not count.
+    """
 
     def offer(self) -> Memory:
-        return self._memory(-_WEIGHT_ALLOWANCE * self.patcher.model_size(), self._empty_card_bytes())
+        return self._memory(-_WEIGHT_ALLOWANCE * self.patcher.model_size(), self._bytes_beside_the_weights())
 
     def reserve(self, device_bytes: float) -> None:  # type: ignore[override]
         return None
@@ -80,11 +95,12 @@ class MemoryForEstimates(ComfyMemory):
 
 
 class MemoryAsItIs(MemoryProvider):
-    """For a call on `first_stage_model`. It may come in mid-sampling, so nothing is loaded or unloaded."""
+    """Offers what is free, and loads and unloads nothing: a call on `first_stage_model` may come in mid-sampling."""
 
     def __init__(self, patcher: Any, device: torch.device) -> None:
         super().__init__(device)
-        self.patcher, self.weights_resident = patcher, patcher.model.vae.weights.are_on(device)
+        self.patcher = patcher
+        self.weights_resident = patcher.model.vae.weights.are_on(device)
         self.allows_pinning = versions.allows_pinning()
 
     def offer(self) -> Memory:
@@ -93,10 +109,14 @@ class MemoryAsItIs(MemoryProvider):
         return Memory(versions.free_bytes(self.patcher, self.device), free_host_bytes())
 
 
-def unload(model: Any, everywhere: bool = False) -> None:
-    """Move one model off its device, and no other. With `everywhere`, also where that only takes its patches off."""
+def unload(model: Any, even_in_place: bool = False) -> None:
+    """Move one model off its device, and leave all others loaded.
+
+    A model that runs on its offload device has nowhere to move to. With `even_in_place` it is unloaded all the same,
+    which takes its patches off.
+    """
     for loaded in list(management.current_loaded_models):
         patcher = loaded.model
-        if patcher and patcher.model is model and (everywhere or patcher.load_device != patcher.offload_device):
+        if patcher and patcher.model is model and (even_in_place or patcher.load_device != patcher.offload_device):
             others = [other for other in management.current_loaded_models if other is not loaded]
             management.free_memory(1e30, loaded.device, keep_loaded=others)

@@ -22,12 +22,14 @@ NO_LAYERS = (
 class _Owner(Protocol):
     """What a view needs of its `BoundedVAE`."""
 
-    searched: bool
+    layers_were_requested: bool
 
     def as_network(self, verb: str, values: Tensor, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor: ...
 
 
 class _View:
+    """The methods that a view has in place of its model's. `_view_class` mixes them with the model's class."""
+
     __slots__ = ()
     _model: nn.Module
     _vae: _Owner
@@ -39,13 +41,16 @@ class _View:
         return self._vae.as_network("encode", x, arguments, options)
 
     def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
-        if isinstance(self._model, ManagedModel) and "prefix" not in options:  # which `parameters` passes
-            self._vae.searched = True
+        """List the model's modules, and warn if another pack is looking for layers in our loader's model."""
+        is_from_torch = "prefix" in options  # torch's `parameters` comes here too, and passes a prefix
+        if isinstance(self._model, ManagedModel) and not is_from_torch:
+            self._vae.layers_were_requested = True
             reports.tell(NO_LAYERS)
         return self._model.named_modules(*arguments, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(getattr(value, "__self__", None), _View) and name in ("decode", "encode"):
+        is_method_of_a_view = isinstance(getattr(value, "__self__", None), _View)
+        if is_method_of_a_view and name in ("decode", "encode"):
             vars(self).pop(name, None)  # a pack puts back what it had replaced
         else:
             setattr(self._model, name, value)
@@ -58,19 +63,24 @@ class _View:
 
 
 @functools.cache
-def _view_class(kind: type, name: str) -> type:
-    return type(name, (_View, kind), {"__slots__": ("_model", "_vae")})
+def _view_class(model_class: type, name: str) -> type:
+    """Make the class for views of one kind of model. It is a subclass, so that a view passes `isinstance` checks."""
+    return type(name, (_View, model_class), {"__slots__": ("_model", "_vae")})
 
 
 def view_of(model: nn.Module, vae: _Owner) -> Any:
-    name = model.vae.layout.stock_class_name if isinstance(model, ManagedModel) else type(model).__name__
-    kind: Any = type(model)
-    view: Any = object.__new__(_view_class(kind, name))
-    for key, value in {"__dict__": vars(model), "_model": model, "_vae": vae}.items():
-        object.__setattr__(view, key, value)
+    """Return a view of `model` whose `decode` and `encode` run through `vae`. Its class has the stock class's name."""
+    model_class: Any = type(model)
+    name = model.vae.layout.stock_class_name if isinstance(model, ManagedModel) else model_class.__name__
+    view: Any = object.__new__(_view_class(model_class, name))
+    # The view's own `__setattr__` would pass these on to the model.
+    object.__setattr__(view, "__dict__", vars(model))
+    object.__setattr__(view, "_model", model)
+    object.__setattr__(view, "_vae", vae)
     return view
 
 
 def model_behind(model: Any) -> Any:
+    """Return the model inside a view or a wrapper of torch.compile. Anything else is returned as it is."""
     model = changes.uncompiled(model)
     return model._model if isinstance(model, _View) else model

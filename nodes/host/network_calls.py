@@ -18,24 +18,29 @@ from .progress import check_cancel
 
 
 def conditioning(layout: Layout, model: Any, seed: int = 0) -> Conditioning:
-    """With the values that other packs set on the model."""
+    """Return the layout's conditioning with this seed, and any timestep or noise scale that a pack set on the model."""
     settings = {name: getattr(model, f"decode_{name}", None) for name in ("timestep", "noise_scale")}
     given = {name: value for name, value in settings.items() if value is not None and layout.timestep_conditioned}
     return replace(layout.conditioning, seed=seed, **given)
 
 
-def decode(layout: Layout, job: Callable[[Source], Job], z: Tensor, conditioning: Conditioning) -> Tensor:
+def decode(layout: Layout, make_job: Callable[[Source], Job], z: Tensor, conditioning: Conditioning) -> Tensor:
+    """Decode a latent to pixels [B, C, F, H, W], in the range that ComfyUI's network for this family gives."""
     if layout.stock_takes_unit_range:  # that network also takes frames first, with or without a batch
-        z = z[None] if z.ndim == 4 else z
-        z = z if z.shape[1] == layout.latent_channels else z.movedim(1, 2)
-    pixels = _run(job, Latents(layout, z, conditioning))
+        if z.ndim == 4:
+            z = z[None]
+        if z.shape[1] != layout.latent_channels:
+            z = z.movedim(1, 2)
+    pixels = _run(make_job, Latents(layout, z, conditioning))
     return to_unit_range_(pixels) if layout.stock_takes_unit_range else pixels
 
 
-def encode(layout: Layout, job: Callable[[Source], Job], x: Tensor) -> Tensor:
-    return _run(job, Pixels(layout, x.movedim(1, -1), unit_range=layout.stock_takes_unit_range))
+def encode(layout: Layout, make_job: Callable[[Source], Job], x: Tensor) -> Tensor:
+    """Encode pixels [B, C, F, H, W], which are in the range that ComfyUI's network for this family takes."""
+    return _run(make_job, Pixels(layout, x.movedim(1, -1), unit_range=layout.stock_takes_unit_range))
 
 
-def _run(job: Callable[[Source], Job], source: Source) -> Tensor:
+def _run(make_job: Callable[[Source], Job], source: Source) -> Tensor:
+    """Show the source's warnings, run its job, and return the result as [B, C, F, H, W]."""
     reports.tell_warnings(source.notices)
-    return job(source).run(check_cancel).movedim(4, 1)
+    return make_job(source).run(check_cancel).movedim(4, 1)

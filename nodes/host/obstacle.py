@@ -9,7 +9,7 @@ class Obstacle(NamedTuple):
 
     @staticmethod
     def from_another_node(change: str) -> "Obstacle":
-        """`change` is phrased to follow "another node"."""
+        """Make the obstacle for a change, which is phrased to follow "another node"."""
         return Obstacle(f"another node {change}", is_another_nodes_change=True)
 
     @property

@@ -21,33 +21,44 @@ from .model_view import model_behind
 
 
 def stock_vae_for(vae: BoundedVAE) -> tuple[Any, bool]:
-    """A VAE with the stock methods, and whether its network is ComfyUI's too.
+    """Return a VAE with the stock methods and the weights of `vae`, and whether its network is ComfyUI's too.
 
     Where ComfyUI cannot build this network, or gets its ratios or scaling wrong, its tiler runs around ours.
     """
-    if vae.layout.stock_runs_it and (stock := vae.sharing_attributes() if vae.is_adopted else _rebuilt(vae)):
-        return stock, True
+    if vae.layout.stock_runs_it:
+        stock = vae.sharing_attributes() if vae.is_adopted else _rebuilt_by_comfyui(vae)
+        if stock:
+            return stock, True
     ours = of_weights(vae.engine_patcher)
-    ours.latent_scaling, ours.kernels = vae.latent_scaling, vae.kernels
+    ours.latent_scaling = vae.latent_scaling
+    ours.kernels = vae.kernels
     around_ours = copy.copy(ours).sharing_attributes()
-    around_ours.first_stage_model, around_ours.output_channels = ours.first_stage_model, vae.layout.output_channels
+    around_ours.first_stage_model = ours.first_stage_model
+    around_ours.output_channels = vae.layout.output_channels
     return around_ours, False
 
 
-def _rebuilt(vae: BoundedVAE) -> Any:
-    original_form = vae.file_config and vae.file_config.keys() & {"blocks", "decoder_blocks", "decoder"}
-    config = vae.file_config if original_form else None
+def _rebuilt_by_comfyui(vae: BoundedVAE) -> Any:
+    """Return a stock `VAE` made of our loader's weights, or None if ComfyUI does not build the same network."""
+    config = vae.file_config
+    if not config or config.keys().isdisjoint({"blocks", "decoder_blocks", "decoder"}):
+        config = None  # ComfyUI reads only a config in the original release's form
     stock = stock_network.built_by_comfyui(vae.get_sd(), config, vae.device, vae.vae_dtype)
+    if not stock:
+        return None
     try:  # the stock loader only warns about missing tensors, so check that it built the same network
-        built = stock and stock_network.layout_of(stock.first_stage_model)
+        stock_layout = stock_network.layout_of(stock.first_stage_model)
     except FileError:
         return None
-    return stock if built and replace(built, assumptions=()) == replace(vae.layout, assumptions=()) else None
+    return stock if replace(stock_layout, assumptions=()) == replace(vae.layout, assumptions=()) else None
 
 
 @contextmanager
 def without_noise(vae: Any) -> Iterator[None]:
-    """A stock LTX decoder draws noise for its latent, and LTX-Video 0.9.1's between its layers too."""
+    """Keep a VAE's decoder from drawing noise within the block.
+
+    A stock LTX decoder draws noise for its latent, and LTX-Video 0.9.1's draws more between its layers.
+    """
     model = model_behind(getattr(vae, "first_stage_model", None))
     with ExitStack() as stack:
         if getattr(model, "timestep_conditioning", False) and versions.takes_noise_as_options(model):
@@ -56,34 +67,45 @@ def without_noise(vae: Any) -> Iterator[None]:
             stack.enter_context(overridden(model, decode_noise_scale=0))
         if isinstance(model, ManagedModel):
             stack.enter_context(overridden(model, vae=replace(model.vae, layout=model.vae.layout.without_noise())))
-        for layer in model.modules() if isinstance(model, nn.Module) else ():
-            if getattr(layer, "inject_noise", False):
-                stack.enter_context(overridden(layer, inject_noise=False))
+        if isinstance(model, nn.Module):
+            for layer in model.modules():
+                if getattr(layer, "inject_noise", False):
+                    stack.enter_context(overridden(layer, inject_noise=False))
         yield
 
 
 @contextmanager
-def reporting(vae: Any, latent: Tensor, progress: Progress) -> Iterator[None]:
-    """The stock tiler reports nothing for video, so the latent cells that reach its network are counted."""
+def reporting_progress(vae: Any, latent: Tensor, progress: Progress) -> Iterator[None]:
+    """Report the progress of a stock decode of `latent` within the block.
+
+    The stock tiler reports nothing for video, so the latent's elements are counted as they reach its network.
+    """
     model: Any = getattr(vae, "first_stage_model", None)
-    done, total = 0, latent.numel()
+    done = 0
+    total = latent.numel()
 
     def decode_tiled(samples: Tensor, **sizes: Any) -> Any:
+        """Raise the total by what the overlapping tiles decode more than once, and run the stock tiler."""
         nonlocal total
-        spans = [(sizes["tile_t"], sizes["overlap_t"]), *[(sizes["tile_x"], sizes["overlap"])] * 2]
-        covered = (_covered(length, *span) for length, span in zip(samples.shape[-3:], spans, strict=True))
-        total = math.prod([*samples.shape[:-3], *covered])
+        *batch_and_channels, frames, height, width = samples.shape
+        tiled_frames = _summed_tile_lengths(frames, sizes["tile_t"], sizes["overlap_t"])
+        tiled_height = _summed_tile_lengths(height, sizes["tile_x"], sizes["overlap"])
+        tiled_width = _summed_tile_lengths(width, sizes["tile_x"], sizes["overlap"])
+        total = math.prod(batch_and_channels) * tiled_frames * tiled_height * tiled_width
         return stock_tiled(samples, **sizes)
 
     def decode(z: Tensor, *arguments: Any, **options: Any) -> Any:
+        """Run the stock network on one tile, and report it as done."""
         nonlocal done
-        result, done = stock_decode(z, *arguments, **options), done + z.numel()
+        result = stock_decode(z, *arguments, **options)
+        done += z.numel()
         progress(min(done, total), total)
         return result
 
     with ExitStack() as stack:
         if hasattr(model, "decode") and hasattr(vae, "decode_tiled"):
-            stock_decode, stock_tiled = model.decode, vae.decode_tiled
+            stock_decode = model.decode
+            stock_tiled = vae.decode_tiled
             stack.enter_context(overridden(model, decode=decode))
             stack.enter_context(overridden(vae, decode_tiled=decode_tiled))
         progress(0, 1)
@@ -91,8 +113,10 @@ def reporting(vae: Any, latent: Tensor, progress: Progress) -> Iterator[None]:
     progress(1, 1)
 
 
-def _covered(length: int, tile: int | None, overlap: int | None) -> int:
-    """The summed lengths of the stock tiles along one axis."""
+def _summed_tile_lengths(length: int, tile: int | None, overlap: int | None) -> int:
+    """Return the total length of the overlapping stock tiles along one axis, in latent cells."""
     if not tile or length <= tile:
         return length
-    return sum(min(tile, length - start) for start in range(0, length - (overlap or 0), max(1, tile - (overlap or 0))))
+    overlap = overlap or 0
+    starts = range(0, length - overlap, max(1, tile - overlap))
+    return sum(min(tile, length - start) for start in starts)

@@ -20,21 +20,29 @@ from . import changes, memory, versions
 from .managed_model import managed
 from .obstacle import NOT_A_VIDEO_VAE, Obstacle
 
+
+class _Copy(NamedTuple):
+    stock_fingerprint: str  # that of the stock weights when they were copied
+    patcher: Any
+
+
 # The stock tensors cannot be borrowed: with dynamic VRAM they are read-only mappings whose GPU copies exist only
 # while a stock layer runs. So each model gets a copy for each device and dtype, for as long as it lives.
-_copies: weakref.WeakKeyDictionary[nn.Module, dict[Any, tuple[str, Any]]] = weakref.WeakKeyDictionary()
+_copies: weakref.WeakKeyDictionary[nn.Module, dict[Any, _Copy]] = weakref.WeakKeyDictionary()
 
 
-class _Known(NamedTuple):
+class _Architecture(NamedTuple):
     layout: Layout
-    fresh_layers: Mapping[str, nn.Module]  # as ComfyUI builds them; empty where it cannot
+    fresh_layers: Mapping[str, nn.Module]  # the layers as ComfyUI builds them; empty where it cannot
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the state dict, under the names that it would have without torch.compile."""
     return {name.replace("_orig_mod.", ""): tensor for name, tensor in model.state_dict().items()}
 
 
-def _known(model: nn.Module) -> _Known:
+def _architecture_of(model: nn.Module) -> _Architecture:
+    """Recognise a network, or raise a `FileError` whose cause is phrased to follow "it"."""
     tensors = _tensors(model)
     if not all(isinstance(tensor, Tensor) and tensor.is_floating_point() for tensor in tensors.values()):
         raise FileError("is quantised, or holds more than weights.")
@@ -43,22 +51,29 @@ def _known(model: nn.Module) -> _Known:
     except AttributeError as error:
         raise FileError("has layers that another node replaced.") from error
     shapes = tuple((name, tuple(tensor.shape)) for name, tensor in tensors.items())
-    return _recognised(shapes, json.dumps(config, default=str))
+    return _architecture_from_shapes(shapes, json.dumps(config, default=str))
 
 
 @functools.lru_cache(16)
-def _recognised(shapes: tuple[tuple[str, tuple[int, ...]], ...], config_text: str) -> _Known:
-    tensors, config = {name: torch.empty(shape, device="meta") for name, shape in shapes}, json.loads(config_text)
+def _architecture_from_shapes(shapes: tuple[tuple[str, tuple[int, ...]], ...], config_json: str) -> _Architecture:
+    """Recognise a network by its tensors' names and shapes, and have ComfyUI build a fresh one on the meta device."""
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes}
+    config = json.loads(config_json)
     layout = recognise(Checkpoint.of_tensors("stock", tensors, config), "")
     with torch.device("meta"):
-        fresh = built_by_comfyui(tensors, config, torch.device("cpu"), torch.float32)
-    comparable = fresh and fresh.get_sd().keys() == tensors.keys()
-    return _Known(layout, dict(changes.layers(fresh.first_stage_model)) if comparable else {})
+        fresh_vae = built_by_comfyui(tensors, config, torch.device("cpu"), torch.float32)
+    if fresh_vae and fresh_vae.get_sd().keys() == tensors.keys():
+        return _Architecture(layout, dict(changes.layers(fresh_vae.first_stage_model)))
+    return _Architecture(layout, {})
 
 
 def built_by_comfyui(tensors: Mapping[str, Tensor], config: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """A stock `VAE`, or None. Its loader's messages would be taken for news of the user's own VAE."""
-    metadata, level = {"config": json.dumps({"vae": config})} if config else None, logging.root.manager.disable
+    """Return a stock `VAE` of these tensors, or None if ComfyUI cannot build one.
+
+    The stock loader's messages are silenced, because they would seem to be about the user's own VAE.
+    """
+    metadata = {"config": json.dumps({"vae": config})} if config else None
+    disabled_level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         vae = comfy.sd.VAE(sd=dict(tensors), device=device, dtype=dtype, metadata=metadata)
@@ -66,37 +81,40 @@ def built_by_comfyui(tensors: Mapping[str, Tensor], config: Any, device: torch.d
     except Exception:  # it fails in many ways on a layout that it does not know
         return None
     finally:
-        logging.disable(level)
+        logging.disable(disabled_level)
 
 
 def layout_of(model: nn.Module) -> Layout:
-    """Raises a `FileError` for a network that this pack does not know."""
-    return _known(model).layout.as_stock_loads_it(getattr(model, "latent_format", None) is None)
+    """Return a network's layout, or raise a `FileError` if this pack does not know the network."""
+    layout = _architecture_of(model).layout
+    takes_raw_latents = getattr(model, "latent_format", None) is None
+    return layout.as_stock_loads_it(takes_raw_latents)
 
 
 def obstacle(model: Any, patcher: Any, verb: str) -> Obstacle | None:
-    """Why the engine would not give this network's result."""
+    """Return why the engine would not give this network's result, or None if it would."""
     if not isinstance(model, nn.Module):
         return NOT_A_VIDEO_VAE
     if change := changes.change_in_patcher(patcher, verb, weights_too=True):
         return Obstacle.from_another_node(change)
     if getattr(patcher, "object_patches_backup", None) or getattr(patcher, "backup", None):
-        memory.unload(model, everywhere=True)  # another branch's patches may still be on it
+        memory.unload(model, even_in_place=True)  # patches from another branch of the workflow may still be on it
     try:
-        fresh_layers = _known(model).fresh_layers
+        fresh_layers = _architecture_of(model).fresh_layers
     except FileError as error:
         return Obstacle(f"it {error.cause.removesuffix('.')}")
     change = changes.change_in_network(model, verb, fresh_layers)
     return Obstacle.from_another_node(change) if change else None
 
 
-def copy_of(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Any:
-    """The patcher of our copy. It is made again if the stock weights have changed."""
+def patcher_of_copy(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Any:
+    """Return the patcher of our copy of a network's weights. The copy is made again if the stock ones have changed."""
     tensors = _tensors(model)
     copies = _copies.setdefault(model, {})
-    current = fingerprint(tensors.values(), dtype, sampled=True)
-    if (device, dtype) not in copies or copies[device, dtype][0] != current:
-        copies.pop((device, dtype), None)
+    stock_fingerprint = fingerprint(tensors.values(), dtype, sampled=True)
+    key = device, dtype
+    if key not in copies or copies[key].stock_fingerprint != stock_fingerprint:
+        copies.pop(key, None)  # let go of the old copy before the new one is allocated
         patcher = managed(Checkpoint.of_tensors("stock", tensors), layout_of(model), device, dtype)
-        copies[device, dtype] = current, patcher
-    return copies[device, dtype][1]
+        copies[key] = _Copy(stock_fingerprint, patcher)
+    return copies[key].patcher
