@@ -14,6 +14,7 @@ class CompareVideoVAEDecode(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         def stock_input(name: str, default: int, least: int, step: int, unit: str) -> Any:
+            """Make an input that is passed on to the stock VAE Decode (Tiled)."""
             tooltip = f"{name} of the stock VAE Decode (Tiled), in {unit}."
             return io.Int.Input(
                 f"stock_{name}", default=default, min=least, max=4096, step=step, optional=True, tooltip=tooltip

@@ -9,10 +9,11 @@ from . import inputs
 from .host import reports, versions
 from .host.decoding import decoding
 
-_SHARED = (*inputs.TILING, "temporal_overlap", "host_gib", *inputs.PART, "latent_values")
+_SHARED_INPUTS = (*inputs.TILING, "temporal_overlap", "host_gib", *inputs.PART, "latent_values")
 
 
 def _to_images(samples: dict[str, Any], vae: Any, settings: dict[str, Any]) -> io.NodeOutput:
+    """Decode a LATENT, and return a node's two outputs: the IMAGE and the report's text."""
     with decoding(vae, samples, **settings) as decode:
         images = decode.images()
     return reports.with_text(decode.report(), images)
@@ -27,7 +28,7 @@ class TiledTemporalDecode(inputs.ChecksOverlap):
             search_aliases=["vae decode", "tiled vae", "latent to image", "wan", "ltx"],
             category=inputs.CATEGORY,
             description="Decodes a video latent in tiles of time, height and width, with the untiled result.",
-            inputs=[*inputs.required("samples", "vae"), *inputs.optional(*_SHARED)],
+            inputs=[*inputs.required("samples", "vae"), *inputs.optional(*_SHARED_INPUTS)],
             outputs=[io.Image.Output(tooltip="The frames."), inputs.plan_output()],
         )
 
@@ -48,7 +49,7 @@ class TimestepConditionedDecode(inputs.ChecksOverlap):
             "the seed of LTX-2.5's diffusion decoder.",
             inputs=[
                 *inputs.required("samples", "vae"),
-                *inputs.optional("decode_timestep", "decode_noise_scale", "seed", *_SHARED),
+                *inputs.optional("decode_timestep", "decode_noise_scale", "seed", *_SHARED_INPUTS),
             ],
             outputs=[io.Image.Output(tooltip="The frames."), inputs.plan_output()],
         )

@@ -65,10 +65,13 @@ class TiledEncodeVideo(io.ComfyNode):
         cls, video: Any, vae: Any, colour_matrix: str = "auto", colour_range: str = "auto", **settings: Any
     ) -> io.NodeOutput:
         selection = Selection(**{name: settings.pop(name, 0) for name in Selection.__dataclass_fields__})
-        colour = Colour.checked(*(None if value == "auto" else value for value in (colour_matrix, colour_range)))
-        with reports.errors_for_the_editor(), footage_in(video, selection, colour) as (footage, sound_at):
+        colour = Colour.checked(
+            None if colour_matrix == "auto" else colour_matrix,
+            None if colour_range == "auto" else colour_range,
+        )
+        with reports.errors_for_the_editor(), footage_in(video, selection, colour) as (footage, read_sound):
             encoded = encode(vae, footage, **settings)
             seconds = (encoded.facts.frames or footage.shape[0]) / encoded.frame_rate
-            sound = sound_at(encoded.facts.start_seconds or 0, seconds)
+            sound = read_sound(encoded.facts.start_seconds or 0, seconds)
         audio = {"waveform": sound.waveform[None], "sample_rate": sound.sample_rate} if sound else None
         return reports.with_text(encoded.report, encoded.latent, audio, float(encoded.frame_rate))

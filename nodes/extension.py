@@ -12,16 +12,19 @@ from .loaders import TiledVideoVAELoader, VideoVAETiling
 from .to_video import TiledDecodeToVideo
 
 
-def _name_by_the_package(kind: type[Exception]) -> None:
-    """ComfyUI names a pack's modules by their path, which would then open each error's message."""
-    kind.__module__ = "tiled_video_vae"
-    for each in kind.__subclasses__():
-        _name_by_the_package(each)
+def _shorten_module_name(error_class: type[Exception]) -> None:
+    """Give an error class and all its subclasses the package's plain name as their module.
+
+    ComfyUI names a pack's modules by their path, which would otherwise open each error's message.
+    """
+    error_class.__module__ = "tiled_video_vae"
+    for subclass in error_class.__subclasses__():
+        _shorten_module_name(subclass)
 
 
 class TiledVideoVAEExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        _name_by_the_package(TiledVAEError)
+        _shorten_module_name(TiledVAEError)
         return [
             TiledVideoVAELoader,
             VideoVAETiling,

@@ -17,23 +17,29 @@ from ..vae.video_vae import KERNELS, LATENT_SCALINGS
 from .host import versions
 
 CATEGORY = "latent/tiled video VAE"
-PRECISIONS, DEVICES = ("auto", "bfloat16", "float16", "float32"), ("auto", "gpu", "cpu")
+PRECISIONS = ("auto", "bfloat16", "float16", "float32")
+DEVICES = ("auto", "gpu", "cpu")
 TILING = ("memory_gib", "tile_frames", "tile_size")
 PART = ("first_frame", "frame_count", "crop_x", "crop_y", "crop_width", "crop_height")
-_Spec = tuple[Any, dict[str, Any]]
+_Spec = tuple[Any, dict[str, Any]]  # ComfyUI's type for an input, and the keywords for that type's `Input`
 
 
-def _whole(least: int, most: int, default: int = 0, **more: Any) -> _Spec:
-    return io.Int, {"default": default, "min": least, "max": most, **more}
+def _integer(minimum: int, maximum: int, default: int = 0, **options: Any) -> _Spec:
+    return io.Int, {"default": default, "min": minimum, "max": maximum, **options}
 
 
-def _real(most: float, default: float = 0, decimals: int = 4) -> _Spec:
-    """The editor keeps as many decimals as the step has. web/steps.js gives its arrows a coarser one."""
+def _float(maximum: float, default: float = 0, decimals: int = 4) -> _Spec:
+    """Specify a number from 0 to `maximum`.
+
+    The editor keeps only as many decimals as the step has, so the step is fine. web/steps.js gives the widget's
+    arrows a coarser one.
+    """
     step = float(f"1e-{decimals}")
-    return io.Float, {"default": default, "min": 0, "max": most, "step": step, "round": step}
+    return io.Float, {"default": default, "min": 0, "max": maximum, "step": step, "round": step}
 
 
 def _choice(options: Any, default: str | None = None) -> _Spec:
+    """Specify a choice among options. The first is the default, unless another is given."""
     return io.Combo, {"options": list(options), "default": default or next(iter(options))}
 
 
@@ -42,7 +48,8 @@ _SPECS: dict[str, _Spec] = {
     "vae": (io.Vae, {}),
     "pixels": (io.Image, {}),
     "audio": (io.Audio, {}),
-    **dict.fromkeys(["video", "earlier_video"], (io.Video, {})),
+    "video": (io.Video, {}),
+    "earlier_video": (io.Video, {}),
     "precision": _choice(PRECISIONS),
     "device": _choice(DEVICES),
     "kernels": _choice(KERNELS),
@@ -54,36 +61,62 @@ _SPECS: dict[str, _Spec] = {
     "colour_range": _choice(["auto", *RANGES]),
     "quality": _choice(QUALITIES, "high"),
     "format": _choice(FORMATS),
-    "memory_gib": _real(4096),
-    "host_gib": _real(65536),
-    "frame_rate": _real(1000, 24, decimals=3),
-    "source_frame_rate": _real(1000, decimals=3),
-    "decode_timestep": _real(1, Conditioning.timestep),
-    "decode_noise_scale": _real(1, Conditioning.noise_scale),
-    "seed": _whole(0, 2**64 - 1, control_after_generate=versions.fixed_seed()),
-    "temporal_overlap": _whole(-1, MAX_FRAMES, -1),
-    "last_frames": _whole(1, MAX_FRAMES, 1),
-    "first_number": _whole(0, 10**9 - 1, 1),
-    **dict.fromkeys(["first_frame", "source_first_frame"], _whole(-(10**7), 10**7)),
-    **dict.fromkeys(["tile_frames", "frame_count", "source_frame_count", "repeated_frames"], _whole(0, MAX_FRAMES)),
-    **dict.fromkeys(["tile_size", "width", "height"], _whole(0, MAX_SIDE_PIXELS, step=8)),
-    **dict.fromkeys(PART[2:], _whole(0, MAX_SIDE_PIXELS)),
+    "memory_gib": _float(4096),
+    "host_gib": _float(65536),
+    "frame_rate": _float(1000, default=24, decimals=3),
+    "source_frame_rate": _float(1000, decimals=3),
+    "decode_timestep": _float(1, default=Conditioning.timestep),
+    "decode_noise_scale": _float(1, default=Conditioning.noise_scale),
+    "seed": _integer(0, 2**64 - 1, control_after_generate=versions.fixed_seed()),
+    "temporal_overlap": _integer(-1, MAX_FRAMES, default=-1),
+    "last_frames": _integer(1, MAX_FRAMES, default=1),
+    "first_number": _integer(0, 10**9 - 1, default=1),
+    "first_frame": _integer(-(10**7), 10**7),
+    "source_first_frame": _integer(-(10**7), 10**7),
+    "tile_frames": _integer(0, MAX_FRAMES),
+    "frame_count": _integer(0, MAX_FRAMES),
+    "source_frame_count": _integer(0, MAX_FRAMES),
+    "repeated_frames": _integer(0, MAX_FRAMES),
+    "tile_size": _integer(0, MAX_SIDE_PIXELS, step=8),
+    "width": _integer(0, MAX_SIDE_PIXELS, step=8),
+    "height": _integer(0, MAX_SIDE_PIXELS, step=8),
+    "crop_x": _integer(0, MAX_SIDE_PIXELS),
+    "crop_y": _integer(0, MAX_SIDE_PIXELS),
+    "crop_width": _integer(0, MAX_SIDE_PIXELS),
+    "crop_height": _integer(0, MAX_SIDE_PIXELS),
     "filename_prefix": (io.String, {"default": "video/ComfyUI"}),
     "key": (io.String, {"default": ""}),
 }
 _ADVANCED = {
-    *("tile_frames", "tile_size", "host_gib", "temporal_overlap", "device", "kernels", "latent_scaling", "key"),
-    *("latent_values", "colour_matrix", "colour_range", "last_frames", "repeated_frames", "first_number", *PART),
+    "tile_frames",
+    "tile_size",
+    "host_gib",
+    "temporal_overlap",
+    "device",
+    "kernels",
+    "latent_scaling",
+    "key",
+    "latent_values",
+    "colour_matrix",
+    "colour_range",
+    "last_frames",
+    "repeated_frames",
+    "first_number",
+    *PART,
 }
 
 
-def one(key: str, optional: bool = True, **changes: Any) -> Any:
-    """A key that starts with "source_" is an encoder's input, and its name is the rest."""
+def one(key: str, optional: bool = True, **overrides: Any) -> Any:
+    """Make the input that `key` stands for, with its tooltip. `overrides` replace keywords of its specification.
+
+    A key that starts with "source_" is an encoder's input, whose name is the rest of the key.
+    """
     kind, options = _SPECS[key]
-    made = kind.Input(key.removeprefix("source_"), tooltip=INPUTS[key], optional=optional, **options | changes)
+    name = key.removeprefix("source_")
+    result = kind.Input(name, tooltip=INPUTS[key], optional=optional, **(options | overrides))
     if key in _ADVANCED:
-        made.extra_dict["advanced"] = True  # older versions take no such keyword
-    return made
+        result.extra_dict["advanced"] = True  # older versions take no such keyword
+    return result
 
 
 def required(*keys: str) -> list[Any]:
@@ -91,7 +124,7 @@ def required(*keys: str) -> list[Any]:
 
 
 def optional(*keys: str) -> list[Any]:
-    return list(map(one, keys))
+    return [one(key) for key in keys]
 
 
 def plan_output() -> Any:
@@ -103,12 +136,15 @@ def plan_output() -> Any:
 
 
 class ChecksOverlap(io.ComfyNode):
-    """Refuses a bad `temporal_overlap` when the job is queued. A linked value is None then, and is checked later."""
+    """A node that refuses a bad `temporal_overlap` as soon as the job is queued."""
 
     @classmethod
     def validate_inputs(cls, tile_frames: int | None = 0, temporal_overlap: int | None = -1) -> bool | str:
+        """Return True, or the message of the refusal. A linked value is None at this point, and is checked later."""
+        if temporal_overlap is None:
+            temporal_overlap = -1
         try:
-            Tiling.from_inputs(0, tile_frames or 0, 0, -1 if temporal_overlap is None else temporal_overlap)
+            Tiling.from_inputs(tile_frames=tile_frames or 0, temporal_overlap=temporal_overlap)
         except InputError as error:
             return str(error)
         return True

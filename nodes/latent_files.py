@@ -64,8 +64,14 @@ class LoadVideoLatent(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, latent: str | None = None, **_: Any) -> Any:
+        """Return a value that changes with the file, so that ComfyUI then runs the node again."""
         path = folders.latent_files().get(latent or "")
-        return path and path.is_file() and (path.stat().st_size, path.stat().st_mtime_ns)
+        if path is None:
+            return None
+        if not path.is_file():
+            return False
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
 
     @classmethod
     def execute(cls, latent: str, key: str = "") -> io.NodeOutput:
@@ -76,13 +82,14 @@ class LoadVideoLatent(io.ComfyNode):
         video = found.samples.float()
         notices = found.assumptions()
         samples = video if found.audio is None else versions.nested(video, found.audio.float())
-        if found.audio is not None and samples is video:
+        has_audio = samples is not video
+        if found.audio is not None and not has_audio:
             notices.append(
                 warning("The audio part is left out: this ComfyUI has no audio and video latents. Update it.")
             )
         latent_format = likely_format(video.shape[1], found.facts)
         rate = found.facts.frame_rate or (latent_format.frame_rate if latent_format else USUAL_FRAME_RATE)
-        line = f"{list(video.shape)}{'' if samples is video else ', with audio'}, {float(rate):.5g} frames per second"
-        known = "\n".join(f"{name.replace('_', ' ')}: {value}" for name, value in found.facts.known().items())
-        report = Report([line], details=known).with_notices(notices)
-        return reports.shown(report, latents.marked(samples, found.facts), float(rate))
+        line = f"{list(video.shape)}{', with audio' if has_audio else ''}, {float(rate):.5g} frames per second"
+        details = "\n".join(f"{name.replace('_', ' ')}: {value}" for name, value in found.facts.known().items())
+        report = Report([line], details=details).with_notices(notices)
+        return reports.shown(report, latents.with_facts(samples, found.facts), float(rate))

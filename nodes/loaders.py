@@ -19,18 +19,22 @@ from .host import adoption, reports, versions
 _DEVICES = {"auto": management.vae_device, "gpu": management.get_torch_device, "cpu": lambda: torch.device("cpu")}
 
 
-def _files() -> dict[str, Path]:
-    """By the name shown, which has forward slashes on every system so that workflows travel.
+def _vae_files() -> dict[str, Path]:
+    """Return the VAE files, and the demo VAE, by the name shown.
 
-    The folders are searched here because their set of extensions is shared with every stock loader.
+    Names have forward slashes on every system, so that workflows are portable. The folders are searched here, not by
+    ComfyUI, because their set of extensions is shared with every stock loader.
     """
-    suffixes, found = {*folder_paths.supported_pt_extensions, ".gguf"}, dict[str, Path]()
+    suffixes = {*folder_paths.supported_pt_extensions, ".gguf"}
+    found: dict[str, Path] = {}
     for folder in (*folder_paths.get_folder_paths("vae"), *folder_paths.get_folder_paths("vae_approx")):
         names, _ = folder_paths.recursive_search(folder, excluded_dir_names=[".git"])
         for name in map(Path, names):
             if name.suffix.lower() in suffixes:
                 found.setdefault(name.as_posix(), folder / name)
-    return dict(sorted(found.items())) | {DEMO_VAE.name: found.get(DEMO_VAE.name, DEMO_VAE)}
+    files = dict(sorted(found.items()))
+    files.setdefault(DEMO_VAE.name, DEMO_VAE)
+    return files
 
 
 class TiledVideoVAELoader(io.ComfyNode):
@@ -43,7 +47,7 @@ class TiledVideoVAELoader(io.ComfyNode):
             category=inputs.CATEGORY,
             description="Loads a Wan, LTX or tiny video VAE. Every node that takes it then tiles exactly, by itself.",
             inputs=[
-                io.Combo.Input("vae_name", options=list(_files()), tooltip=INPUTS["vae_name"]),
+                io.Combo.Input("vae_name", options=list(_vae_files()), tooltip=INPUTS["vae_name"]),
                 *inputs.optional("precision", "device", "latent_scaling", "kernels"),
             ],
             outputs=[io.Vae.Output(tooltip="A VAE that stock nodes accept.")],
@@ -58,7 +62,7 @@ class TiledVideoVAELoader(io.ComfyNode):
         latent_scaling: str = "auto",
         kernels: str = "auto",
     ) -> io.NodeOutput:
-        path = _files().get(vae_name.replace("\\", "/"))
+        path = _vae_files().get(vae_name.replace("\\", "/"))
         if path is None:
             raise FileError(f"{vae_name} is not in models/vae or models/vae_approx. Put it there, or choose another.")
         check_choice("precision", precision, inputs.PRECISIONS)  # ComfyUI does not check linked values

@@ -24,13 +24,15 @@ class Part(NamedTuple):
         """Return the wanted frames of a clip of this size, or None for all."""
         if not (self.first_frame or self.frame_count or self.repeated_frames):
             return None
-        lo = box_of(size, slice(self.first_frame, None), None)[0].start
-        hi = box_of(size, slice(lo, lo + self.frame_count if self.frame_count else None), None)[0].stop
-        if self.repeated_frames >= hi - lo:
+        # `box_of` checks each range, and resolves a first frame that counts from the end.
+        start = box_of(size, slice(self.first_frame, None), None)[0].start
+        asked_stop = start + self.frame_count if self.frame_count else None
+        stop = box_of(size, slice(start, asked_stop), None)[0].stop
+        if self.repeated_frames >= stop - start:
             raise InputError(
-                f"repeated_frames is {self.repeated_frames}, which leaves none of the {hi - lo}. Lower it."
+                f"repeated_frames is {self.repeated_frames}, which leaves none of the {stop - start}. Lower it."
             )
-        return slice(lo + self.repeated_frames, hi)
+        return slice(start + self.repeated_frames, stop)
 
     def crop_of(self, size: Size) -> Crop | None:
         """Return the wanted pixels of a clip of this size, or None for all."""

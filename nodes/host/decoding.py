@@ -51,7 +51,7 @@ class Reference(NamedTuple):
 
 
 class Decode(ABC):
-    """A node calls one of `images`, `frames` and `reference`."""
+    """The decode of one LATENT. A node calls one of `images`, `frames` and `reference`."""
 
     @abstractmethod
     def images(self) -> Tensor:
@@ -87,7 +87,7 @@ def decoding(vae: Any, samples: dict[str, Any], **inputs: Any) -> Iterator[Decod
 
 
 class _TiledDecode(Decode):
-    """It is also the `Decoder` of its own frames."""
+    """A decode that runs on the engine. It is also the `Decoder` of its own frames."""
 
     def __init__(self, vae: BoundedVAE, samples: dict[str, Any], settings: DecodeSettings, rescue: Rescue) -> None:
         self._started = time.perf_counter()
@@ -99,12 +99,16 @@ class _TiledDecode(Decode):
         self.is_repeatable = changes.is_stock(vae.process_output)
 
     def job(self, source: Source, sink: Sink | None = None) -> Job:
+        """Plan a job and keep it for the report. The latent is saved first if the job may get the process killed."""
         self._job = self._vae.job(source, self._tiling, sink)
         self._rescue.save_if_risky(self._job)
         return self._job
 
     def to_images(self, pixels: Tensor, clamped: bool = True) -> Tensor:
-        """The clamp is ours because ComfyUI leaves a tiny VAE's pixels unclamped."""
+        """Turn the engine's pixels [B, F, H, W, C] into an IMAGE, through any other pack's `process_output`.
+
+        Without one, the clamp is done here, because ComfyUI leaves a tiny VAE's pixels unclamped.
+        """
         if not changes.is_stock(self._vae.process_output):
             return self._vae.processed(pixels).flatten(0, 1)
         images = to_unit_range_(pixels).flatten(0, 1)
@@ -148,6 +152,7 @@ class _TiledDecode(Decode):
 
 
 def _source_of(vae: BoundedVAE, samples: dict[str, Any], settings: DecodeSettings) -> Latents:
+    """Return the source that decodes the wanted part of a LATENT."""
     latent = video_part(samples["samples"])
     about_the_latent = {"facts": facts_of(samples), "latent_values": settings.latent_values}
     source = vae.latents(latent, settings.conditioning, **about_the_latent)
@@ -161,7 +166,7 @@ def _source_of(vae: BoundedVAE, samples: dict[str, Any], settings: DecodeSetting
 
 
 class _HandedOverDecode(Decode):
-    """The VAE's own code decodes the whole clip, even if only a part is wanted."""
+    """A decode by the VAE's own code, which decodes the whole clip even if only a part is wanted."""
 
     def __init__(self, vae: Any, samples: dict[str, Any], settings: DecodeSettings, obstacle: Obstacle) -> None:
         self._vae = vae

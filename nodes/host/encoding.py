@@ -16,7 +16,7 @@ from ...vae.decoding import placeholder
 from ...vae.families.latent_format import USUAL_FRAME_RATE
 from . import adoption, reports
 from .bounded_vae import as_image
-from .latents import marked
+from .latents import with_facts
 from .obstacle import Obstacle
 from .progress import Bar
 from .reports import Report
@@ -30,7 +30,7 @@ class Encoded(NamedTuple):
 
     @property
     def latent(self) -> dict[str, Any]:
-        return marked(self.samples, self.facts)
+        return with_facts(self.samples, self.facts)
 
 
 def encode(
@@ -57,6 +57,7 @@ def encode(
 def _handed_over(
     vae: Any, clip: Tensor | Footage, obstacle: Obstacle, extra_frames: str, extra_pixels: str, latent_values: str
 ) -> Encoded:
+    """Encode with the VAE's own code, and warn of the inputs that it ignores."""
     warnings = [obstacle.warning]
     if extra_frames != "trim":
         warnings.append(f"extra_frames = {extra_frames} is ignored.")

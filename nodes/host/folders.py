@@ -12,7 +12,7 @@ from ...errors import InputError
 
 
 def output_stem(prefix: str, width: int = 0, height: int = 0) -> Path:
-    """output/PREFIX_00001_, with the next free number."""
+    """Return a path of the form output/PREFIX_00001_, with the next free number and no suffix."""
     output = folder_paths.get_output_directory()
     try:
         if "\0" in prefix:
@@ -28,31 +28,37 @@ def output_stem(prefix: str, width: int = 0, height: int = 0) -> Path:
 
 
 def shown(path: Path) -> str:
-    """Of a file under output/."""
+    """Return the name that users are shown for a file under output/, such as output/video/clip.mp4."""
     return Path("output", os.path.relpath(path, folder_paths.get_output_directory())).as_posix()
 
 
 def as_result(path: Path) -> dict[str, str]:
-    """The form in which the API's clients fetch a file under output/."""
-    return {"filename": path.name, "subfolder": "/".join(shown(path).split("/")[1:-1]), "type": "output"}
+    """Describe a file under output/ in the form by which the API's clients fetch it."""
+    subfolders = shown(path).split("/")[1:-1]
+    return {"filename": path.name, "subfolder": "/".join(subfolders), "type": "output"}
 
 
 def latent_files() -> dict[str, Path]:
-    """By the name shown: the rescued ones first, and the newest of those on top."""
+    """Return the latent files in output/ and input/ by the name shown. Rescued ones come first, the newest on top."""
     found = {}
     places = {
         "output": (folder_paths.get_output_directory(), (".latent",)),
         "input": (folder_paths.get_input_directory(), (".latent", ".safetensors", ".pt", ".pth")),
     }
     for label, (folder, suffixes) in places.items():
-        for name in map(Path, sorted(folder_paths.recursive_search(folder, excluded_dir_names=[".git"])[0])):
-            if name.suffix.lower() in suffixes and not any(part.startswith(".") for part in name.parts):
+        names, _ = folder_paths.recursive_search(folder, excluded_dir_names=[".git"])
+        for name in map(Path, sorted(names)):
+            is_hidden = any(part.startswith(".") for part in name.parts)
+            if name.suffix.lower() in suffixes and not is_hidden:
                 found[f"{label}/{name.as_posix()}"] = folder / name
     rescued = sorted((name for name in found if name.startswith("output/latents/rescued_")), reverse=True)
     return {name: found[name] for name in (*rescued, *found)}
 
 
 def workflow_metadata(hidden: Any) -> dict[str, str]:
-    """What lets the editor open a saved file as the workflow that made it."""
+    """Return the metadata that lets the editor open a saved file as the workflow that made it.
+
+    `hidden` holds the node's hidden inputs.
+    """
     found = {"prompt": hidden.prompt, "workflow": (hidden.extra_pnginfo or {}).get("workflow")}
     return {key: json.dumps(value) for key, value in found.items() if value and not args.disable_metadata}

@@ -1,4 +1,4 @@
-"""Reading a LATENT, and marking it with its clip's facts."""
+"""Reading and saving a LATENT, and attaching its clip's facts to it."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -15,59 +15,75 @@ from ...media.facts import ClipFacts
 from ...media.latent_file import TENSOR, read_header, write_slabs
 from ...vae.part import unpadded
 
-_CLIP = "tiled_video_vae_clip"  # on a LATENT: the facts as metadata, and the shape that they were noted for
+# Under this key, a LATENT holds its clip's facts as metadata, and the shape that they were noted for.
+_CLIP_KEY = "tiled_video_vae_clip"
 
 
 def parts(samples: Any) -> list[Tensor]:
+    """Return the tensors of a nested audio and video latent, or a plain latent as a list of one."""
     return list(samples.unbind()) if getattr(samples, "is_nested", False) else [samples]
 
 
 def video_part(samples: Any) -> Tensor:
-    """An audio and video latent holds the video first."""
+    """Return a latent's video tensor. An audio and video latent holds the video first."""
     return parts(samples)[0]
 
 
-def marked(samples: Any, facts: ClipFacts) -> dict[str, Any]:
-    return {"samples": samples, _CLIP: {"shape": list(video_part(samples).shape), "facts": facts.as_metadata()}}
+def with_facts(samples: Any, facts: ClipFacts) -> dict[str, Any]:
+    """Return a LATENT of these samples that carries their clip's facts."""
+    return {"samples": samples, _CLIP_KEY: {"shape": list(video_part(samples).shape), "facts": facts.as_metadata()}}
 
 
 def facts_of(latent: dict[str, Any]) -> ClipFacts:
-    """In doubt the length and the size are unknown: padding may then show, but nothing real is lost."""
+    """Return the facts of a LATENT's clip, less those that other nodes may have made untrue.
+
+    In doubt, the length and the size are left unknown: padding may then show, but nothing real is lost.
+    """
     video = video_part(latent["samples"])
     if not isinstance(video, Tensor) or video.ndim != 5:
         return ClipFacts()
-    if _CLIP not in latent:
-        return _facts_on_file(video)
+    if _CLIP_KEY not in latent:
+        return _facts_from_input_folder(video)
     # Nodes that trim, extend, scale, join or pick from latents copy the first one's keys.
-    shape, facts = latent[_CLIP]["shape"], ClipFacts.from_metadata(latent[_CLIP]["facts"])
-    same_clips = len(video) == shape[0] or all(torch.equal(item, video[0]) for item in video[1:])
-    same_clips = same_clips and "batch_index" not in latent
-    if not (same_clips and video.shape[2] == shape[2]):
+    noted_shape = latent[_CLIP_KEY]["shape"]
+    facts = ClipFacts.from_metadata(latent[_CLIP_KEY]["facts"])
+    same_or_repeated_batch = len(video) == noted_shape[0] or all(torch.equal(item, video[0]) for item in video[1:])
+    same_clips = same_or_repeated_batch and "batch_index" not in latent
+    if not (same_clips and video.shape[2] == noted_shape[2]):
         facts = replace(facts, frames=None, start_seconds=None)
-    return facts if same_clips and list(video.shape[3:]) == shape[3:] else replace(facts, width=None, height=None)
+    if not (same_clips and list(video.shape[3:]) == noted_shape[3:]):
+        facts = replace(facts, width=None, height=None)
+    return facts
 
 
-def _facts_on_file(video: Tensor) -> ClipFacts:
-    """LoadLatent drops a file's metadata, so look for the file that holds these very values."""
+def _facts_from_input_folder(video: Tensor) -> ClipFacts:
+    """Return the facts of the file in input/ that holds these very values. The stock LoadLatent drops them."""
     for path in Path(folder_paths.get_input_directory()).glob("*.latent"):
         with suppress(FileError):
             header = read_header(path)
-            may_be = header.facts.known() and header.shapes[TENSOR] == video.shape
-            if may_be and torch.equal(read_latent(path).samples.to(video), video):
+            if not header.facts.known() or header.shapes[TENSOR] != video.shape:
+                continue
+            if torch.equal(read_latent(path).samples.to(video), video):
                 return header.facts
     return ClipFacts()
 
 
-def without_padding(clips: Tensor, samples: dict[str, Any], scale: int = 1) -> Tensor:
-    """Of [B, F, H, W, C], which other code than the engine decoded from these samples."""
-    facts, (_, frames, height, width, _) = facts_of(samples), clips.shape
-    *_, latent_frames, rows, _ = video_part(samples["samples"]).shape
-    cell = (frames - 1) // max(1, latent_frames - 1), height // scale // rows
-    frames, height, width = unpadded((frames, height, width), facts, *cell, scale)
+def without_padding(clips: Tensor, latent: dict[str, Any], scale: int = 1) -> Tensor:
+    """Cut the encode's padding off clips [B, F, H, W, C] that other code than the engine decoded from this LATENT.
+
+    The decoded picture is `scale` times as large as the encoded one.
+    """
+    facts = facts_of(latent)
+    _, frames, height, width, _ = clips.shape
+    *_, latent_frames, latent_height, _ = video_part(latent["samples"]).shape
+    cell_frames = (frames - 1) // max(1, latent_frames - 1)
+    cell_pixels = height // scale // latent_height
+    frames, height, width = unpadded((frames, height, width), facts, cell_frames, cell_pixels, scale)
     return clips[:, :frames, :height, :width]
 
 
 def save(path: Path, latent: dict[str, Any], metadata: dict[str, str]) -> None:
+    """Write a LATENT to a file, with its clip's facts and any audio part."""
     video, *others = parts(latent["samples"])
     if len(others) > 1 or video.ndim < 3 or not video.numel():
         raise InputError("This is neither a video latent, nor an audio and video one. Connect one of those.")

@@ -13,15 +13,16 @@ from torch import Tensor
 
 from . import versions
 
-_PREVIEW_SECONDS = 0.5  # at least, from one to the next
+_PREVIEW_SECONDS = 0.5  # the least time from one preview to the next
 
 
 def check_cancel(*_: int) -> None:
+    """Raise if the user has pressed Cancel. It ignores its arguments, so that it can serve as a `Progress`."""
     management.throw_exception_if_processing_interrupted()
 
 
 class Bar:
-    """A `Progress` that raises on Cancel."""
+    """The running node's progress bar. It is a `Progress` that raises on Cancel."""
 
     def __init__(self) -> None:
         self._bar = comfy.utils.ProgressBar(1)
@@ -32,12 +33,13 @@ class Bar:
         self._bar.update_absolute(done, total)
 
     def show(self, fetch: Callable[[], Tensor]) -> None:
-        """An `OnFrame`."""
+        """Fetch a frame [H, W, C] in [-1, 1] and show it, if a preview is due. This method is an `OnFrame`."""
         if time.monotonic() < self._next_preview:
             return
         frame = fetch()
-        step = max(1, max(frame.shape[:2]) // (2 * args.preview_size))
+        longer_side = max(frame.shape[:2])
+        step = max(1, longer_side // (2 * args.preview_size))
         pixels = (frame[::step, ::step, :3].float() * 127.5 + 128).nan_to_num_().clamp_(0, 255).to("cpu", torch.uint8)
-        preview = "JPEG", Image.fromarray(pixels.contiguous().numpy()), min(args.preview_size, max(frame.shape[:2]))
+        preview = "JPEG", Image.fromarray(pixels.contiguous().numpy()), min(args.preview_size, longer_side)
         self._bar.update_absolute(self._bar.current, preview=preview)
         self._next_preview = time.monotonic() + _PREVIEW_SECONDS

@@ -38,7 +38,7 @@ def shown(report: Report, *outputs: Any, **files: Any) -> io.NodeOutput:
 
 
 def with_text(report: Report, *outputs: Any, **files: Any) -> io.NodeOutput:
-    """Like `shown`, for a node whose last output is the report's text."""
+    """Return a node's outputs as `shown` does, with the report's text added as the last output."""
     return shown(report, *outputs, str(report), **files)
 
 

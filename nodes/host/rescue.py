@@ -37,25 +37,25 @@ class Rescue:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         is_failure = isinstance(error, Exception) and not isinstance(error, management.InterruptProcessingException)
         if isinstance(error, Exception) and is_failure and not getattr(error, "tells_of_a_rescue", False):
-            raise _with_news(error, _rescued(self._latent)) from error
+            raise _with_outcome(error, _try_to_save(self._latent)) from error
         if self._saved_in_advance:
             self._saved_in_advance.unlink(missing_ok=True)
 
 
-def _with_news(error: Exception, news: str) -> Exception:
+def _with_outcome(error: Exception, outcome: str) -> Exception:
     """Make an error of the same kind, as far as ComfyUI cares, whose message also tells what became of the latent."""
     result: Any
     if isinstance(error, TiledVAEError):
-        result = type(error)(f"{error.text(Audience.EDITOR)}\n{news}")
+        result = type(error)(f"{error.text(Audience.EDITOR)}\n{outcome}")
     else:
         kind = DeviceFullError if shortage_in(error) is Shortage.DEVICE else RuntimeError
-        result = kind(f"{type(error).__name__}: {error}\n{news}")
+        result = kind(f"{type(error).__name__}: {error}\n{outcome}")
     result.tells_of_a_rescue = True  # one of our nodes may have called another `decode` of ours
     return result
 
 
 def _path_for(latent: dict[str, Any]) -> Path:
-    """The same for the same latent, so that a retry saves no second copy."""
+    """Return where to save a latent. One that was saved before gets that path, so a retry saves no second copy."""
     folder = Path(folder_paths.get_output_directory(), "latents")
     digest = hashlib.sha256(repr(facts_of(latent)).encode())
     for part in parts(latent["samples"]):
@@ -65,7 +65,8 @@ def _path_for(latent: dict[str, Any]) -> Path:
     return next(folder.glob(f"rescued_*_{ending}"), folder / f"rescued_{time.strftime('%Y%m%d_%H%M%S')}_{ending}")
 
 
-def _rescued(latent: dict[str, Any]) -> str:
+def _try_to_save(latent: dict[str, Any]) -> str:
+    """Save the latent, and return a message that says where it is, or why it could not be saved."""
     try:
         if not (path := _path_for(latent)).exists():
             save(path, latent, {})

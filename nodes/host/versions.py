@@ -18,30 +18,37 @@ from .attributes import overridden
 
 
 def free_bytes(patcher: Any, device: torch.device) -> float:
-    """Newer versions keep idle models resident until they are pushed out, and only the patcher counts those as free."""
-    knows_better = device.type == "cuda" and hasattr(patcher, "get_free_memory")
-    return float((patcher if knows_better else management).get_free_memory(device))
+    """Return the device's free memory, including what idle models would give up.
+
+    Newer versions keep idle models resident until they are pushed out, and only the patcher counts those as free.
+    """
+    if device.type == "cuda" and hasattr(patcher, "get_free_memory"):
+        return float(patcher.get_free_memory(device))
+    return float(management.get_free_memory(device))
 
 
 def release_host_memory(device: torch.device, wanted_bytes: float) -> None:
-    """Dynamic VRAM keeps copies of weights pinned in most of the host memory, and can read them from disk again.
-    Cached results fill the rest; those took work to make, so no more of them go than is needed."""
-    everything = management.get_total_memory(torch.device("cpu"))
+    """Ask ComfyUI to give up all its pinned copies of weights, and as many cached results as `wanted_bytes` needs.
+
+    Dynamic VRAM keeps copies of weights pinned in most of the host memory, and can read them from disk again.
+    Cached results fill the rest; those took work to make, so no more of them go than is needed.
+    """
+    total_host_bytes = management.get_total_memory(torch.device("cpu"))
     if hasattr(management, "ensure_pin_budget"):
-        management.ensure_pin_budget(everything)
+        management.ensure_pin_budget(total_host_bytes)
     elif "pins_required" in inspect.signature(management.free_memory).parameters:
-        management.free_memory(0, device, pins_required=everything)
+        management.free_memory(0, device, pins_required=total_host_bytes)
     if release_cached := getattr(sys.modules.get("comfy.memory_management"), "extra_ram_release", None):
         release_cached(wanted_bytes)
 
 
 def allows_pinning() -> bool:
-    """Older versions pin nothing themselves, and have no flag for it."""
+    """Say whether host memory may be pinned. Older versions pin nothing themselves, and have no flag to forbid it."""
     return not getattr(args, "disable_pinned_memory", False)
 
 
 def may_load(path: Path) -> bool:
-    """Managed builds have a list of allowed models, which their own file reader enforces."""
+    """Say whether a model file may be loaded. Managed builds have a list of allowed ones, which their reader checks."""
     try:
         from app.governance import model_allowed
     except ImportError:
@@ -50,45 +57,64 @@ def may_load(path: Path) -> bool:
 
 
 def output_dtype(vae: Any) -> torch.dtype:
+    """Return the dtype of a VAE's results. In older versions it is always float32."""
     return vae.vae_output_dtype() if hasattr(vae, "vae_output_dtype") else torch.float32
 
 
 def schema(search_aliases: list[str], **fields: Any) -> io.Schema:
-    """Older versions search the names alone."""
-    return io.Schema(
-        **fields, **({"search_aliases": search_aliases} if "search_aliases" in io.Schema.__dataclass_fields__ else {})
-    )
+    """Return a node's schema. The aliases are left out on older versions, which search the names alone."""
+    if "search_aliases" in io.Schema.__dataclass_fields__:
+        return io.Schema(**fields, search_aliases=search_aliases)
+    return io.Schema(**fields)
 
 
 def shows_previews() -> bool:
-    """ComfyUI's are off by default, as a sampler's take work. Ours take none, so in the editor they are on unless
-    the user has turned previews off."""
+    """Say whether the running node should show previews of its frames.
+
+    ComfyUI's previews are off by default, as a sampler's take work. Ours take none, so in the editor they are on
+    unless the user has turned previews off.
+    """
     if args.preview_method != LatentPreviewMethod.NoPreviews:
         return True
     server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
     if server is None or any(word.startswith("--preview-method") for word in sys.argv):
         return False
-    extras = [item[3] for item in server.prompt_queue.get_current_queue_volatile()[0]]
-    return any(each.get("extra_pnginfo") and each.get("preview_method") != "none" for each in extras)
+    running_prompts = server.prompt_queue.get_current_queue_volatile()[0]
+    for prompt in running_prompts:
+        extra_data = prompt[3]
+        is_from_the_editor = bool(extra_data.get("extra_pnginfo"))
+        if is_from_the_editor and extra_data.get("preview_method") != "none":
+            return True
+    return False
 
 
 def fixed_seed() -> Any:
-    """A seed that changed by itself would decode again on every run. Older versions cannot be told so."""
+    """Return the `control_after_generate` that keeps a seed fixed. Older versions can only be told to show the control.
+
+    A seed that changed by itself would decode again on every run.
+    """
     return io.ControlAfterGenerate.fixed if hasattr(io, "ControlAfterGenerate") else True
 
 
 def ltx_config(model: Any) -> dict[str, Any] | None:
-    """Of a stock LTX model. Older versions do not keep it, but the model still shows what it was built from."""
-    halves = "encoder_spatial_padding_mode", "decoder_spatial_padding_mode"  # keys that ComfyUI ignores
+    """Return the config of a stock LTX model, or None for any other model.
+
+    Older versions do not keep the config, but the model still shows what it was built from.
+    """
     if isinstance(getattr(model, "config", None), dict):
-        return {key: value for key, value in model.config.items() if key not in halves}
+        ignored_by_comfyui = "encoder_spatial_padding_mode", "decoder_spatial_padding_mode"
+        return {key: value for key, value in model.config.items() if key not in ignored_by_comfyui}
     if not all(hasattr(getattr(model, half, None), "blocks_desc") for half in ("encoder", "decoder")):
         return None
-    encoder, decoder = model.encoder, model.decoder
-    modes = encoder.conv_in.conv.padding_mode, decoder.conv_in.conv.padding_mode
+    encoder = model.encoder
+    decoder = model.decoder
+    encoder_padding = encoder.conv_in.conv.padding_mode
+    decoder_padding = decoder.conv_in.conv.padding_mode
+    padding = {"encoder_spatial_padding_mode": encoder_padding, "decoder_spatial_padding_mode": decoder_padding}
+    if encoder_padding == decoder_padding:
+        padding["spatial_padding_mode"] = encoder_padding
     return {
-        **dict(zip(halves, modes, strict=True)),
-        **({"spatial_padding_mode": modes[0]} if modes[0] == modes[1] else {}),
+        **padding,
         "encoder_blocks": encoder.blocks_desc,
         "decoder_blocks": decoder.blocks_desc,
         "causal_decoder": decoder.causal,
@@ -102,12 +128,16 @@ def ltx_config(model: Any) -> dict[str, Any] | None:
 
 
 def takes_noise_as_options(model: Any) -> bool:
+    """Say whether a stock LTX model takes its timestep and noise scale as arguments, as in older versions."""
     return "timestep" in inspect.signature(type(model).decode).parameters
 
 
 @contextmanager
 def conditioned(model: Any, conditioning: Conditioning) -> Iterator[dict[str, float]]:
-    """Sets up a stock LTX model's noise. Yields the `vae_options`, by which older versions take it."""
+    """Set a stock LTX model's timestep, noise scale and seed within the block, and yield the `vae_options` to pass.
+
+    Older versions take the timestep and the noise scale as options. Newer ones read them from the model's attributes.
+    """
     values = {"timestep": conditioning.timestep, "noise_scale": conditioning.noise_scale}
     as_options = takes_noise_as_options(model)
     attributes = {} if as_options else {f"decode_{name}": value for name, value in values.items()}
@@ -117,18 +147,24 @@ def conditioned(model: Any, conditioning: Conditioning) -> Iterator[dict[str, fl
 
 
 def source_of(video: Any) -> tuple[Any, tuple[float, float]]:
-    """The file, by name or open, that a VIDEO is a stretch of, and that stretch in seconds. None if it is more."""
-    start, duration, crop = (
-        getattr(video, f"_VideoFromFile__{name}", 0) for name in ("start_time", "duration", "crop")
-    )
+    """Return the file behind a VIDEO, as a name or an open file, and the seconds in it where the VIDEO starts and ends.
+
+    The file is None if the VIDEO is anything but a range of a file's frames, as when it is cropped.
+    """
+    # These attributes are private, and older versions lack them.
+    start = getattr(video, "_VideoFromFile__start_time", 0)
+    duration = getattr(video, "_VideoFromFile__duration", 0)
+    crop = getattr(video, "_VideoFromFile__crop", 0)
     if type(video).__name__ != "VideoFromFile" or crop:
         return None, (0, math.inf)
-    start = max(0, video._get_raw_duration() + start) if start < 0 else start
-    return video.get_stream_source(), (start, start + (duration or math.inf))
+    if start < 0:  # it counts from the end
+        start = max(0, video._get_raw_duration() + start)
+    end = start + duration if duration else math.inf
+    return video.get_stream_source(), (start, end)
 
 
 def nested(video: torch.Tensor, audio: torch.Tensor) -> Any:
-    """An audio and video latent, or on older versions the video alone."""
+    """Return an audio and video latent, or the video alone on older versions, which have no such latents."""
     try:
         from comfy.nested_tensor import NestedTensor
     except ImportError:

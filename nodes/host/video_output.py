@@ -22,7 +22,7 @@ class Destination:
     """A new file under output/, or a temporary one if Save Video is going to save it."""
 
     def __init__(self, prefix: str, format: str, shape: tuple[int, ...], hidden: Any) -> None:
-        """`shape` is that of the frames, [B, F, H, W, C], and `hidden` holds the node's hidden inputs."""
+        """Choose the path for frames of the shape [B, F, H, W, C]. `hidden` holds the node's hidden inputs."""
         self._format = format
         # Save Video copies the packets into an MP4. It fails on most formats, and drops the tag that Apple's players
         # need for H.265.
@@ -35,7 +35,8 @@ class Destination:
     ) -> Iterator[VideoOutput]:
         """Yield the output to write to. Cancel discards the finished parts, and any other failure keeps them."""
         running = get_executing_context()
-        owner = f"node {running and (running.node_id, running.list_index)}"
+        node = (running.node_id, running.list_index) if running else None
+        owner = f"node {node}"
         parts_folder = cache_in(Path(folder_paths.get_output_directory()), owner)  # ComfyUI empties temp/ at its start
         try:
             with nullcontext() if earlier_video is None else videos.as_a_whole_file(earlier_video) as earlier:

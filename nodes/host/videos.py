@@ -29,11 +29,14 @@ from ...vae.source import check_size
 from . import versions
 from .progress import check_cancel
 
-_WHOLE = (0, math.inf)
+_UNTRIMMED = (0, math.inf)  # a trim is a start and an end, in seconds
 
 
 class _TemporaryPath(str):
-    """Its file goes when it does. A VIDEO holds it, and hands it on to any that is trimmed from that one."""
+    """A path whose file is deleted when this object is collected.
+
+    A VIDEO holds it, and hands it on to any VIDEO that is trimmed from that one.
+    """
 
     def __deepcopy__(self, memo: Any) -> "_TemporaryPath":
         return self
@@ -44,6 +47,7 @@ def temporary_path() -> Path:
 
 
 def temporary_video(path: Path) -> Any:
+    """Return a VIDEO of a file, which is deleted once no VIDEO needs it."""
     name = _TemporaryPath(path)
     weakref.finalize(name, _remove, path)
     return InputImpl.VideoFromFile(name)
@@ -55,7 +59,8 @@ def _remove(path: Path) -> None:
 
 
 @contextmanager
-def _scratch() -> Iterator[Path]:
+def _scratch_file() -> Iterator[Path]:
+    """Yield a new path in ComfyUI's temporary folder, and delete its file afterwards."""
     path = temporary_path()
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -65,39 +70,56 @@ def _scratch() -> Iterator[Path]:
 
 
 class _Saved:
-    """A result in a format that an MP4 cannot hold. Our nodes read the file itself. Stock nodes, which would fail on
-    it, get an H.264 copy, made when the first of them asks."""
+    """A saved result in a format that an MP4 cannot hold.
+
+    Our nodes read the file itself. Stock nodes, which would fail on it, get an H.264 copy.
+    """
 
     def __init__(self, path: Path, encoding: Encoding) -> None:
-        self.path, self.encoding = path, encoding
+        self.path = path
+        self.encoding = encoding
 
     @functools.cached_property
     def copy(self) -> Any:
-        path, encoding = temporary_path(), self.encoding._replace(format="h264", quality="high")
-        with _scratch() as silent, VideoReader(self.path, on_frame=check_cancel) as reader:
+        """A VIDEO of the H.264 copy, which is made when the first stock node asks for it."""
+        path = temporary_path()
+        encoding = self.encoding._replace(format="h264", quality="high")
+        with _scratch_file() as silent, VideoReader(self.path, on_frame=check_cancel) as reader:
             write_pictures(silent, reader.pictures(), encoding)
             video = temporary_video(path)
-            join(path, [silent], encoding, read_sound(self.path, Fraction(0), reader.shape[0] / encoding.rate))
+            seconds = reader.shape[0] / encoding.rate
+            join(path, [silent], encoding, read_sound(self.path, Fraction(0), seconds))
         return video
 
 
-def _of_the_copy(name: str) -> Callable[..., Any]:
-    return lambda self, *arguments, **options: getattr(self.copy, name)(*arguments, **options)
+def _forwarded_to_the_copy(name: str) -> Callable[..., Any]:
+    """Make a method for `SavedVideo` that calls the H.264 copy's method of that name."""
+
+    def method(self: _Saved, *arguments: Any, **options: Any) -> Any:
+        return getattr(self.copy, name)(*arguments, **options)
+
+    return method
 
 
+# The class is built here so that it forwards every public method of VIDEO, whichever this version of ComfyUI has.
 SavedVideo = type(
-    "SavedVideo", (_Saved, Input.Video), {name: _of_the_copy(name) for name in dir(Input.Video) if name[0] != "_"}
+    "SavedVideo",
+    (_Saved, Input.Video),
+    {name: _forwarded_to_the_copy(name) for name in dir(Input.Video) if not name.startswith("_")},
 )
 
 
 @contextmanager
 def _as_a_file(video: Any) -> Iterator[tuple[Path, tuple[float, float]]]:
-    """And the seconds of it that the VIDEO runs from and to."""
-    source, trim = (str(video.path), _WHOLE) if isinstance(video, _Saved) else versions.source_of(video)
+    """Yield a file that holds a VIDEO, and the seconds in that file at which the VIDEO starts and ends."""
+    if isinstance(video, _Saved):
+        yield Path(video.path), _UNTRIMMED
+        return
+    source, trim = versions.source_of(video)
     if isinstance(source, str):
         yield Path(source), trim
         return
-    with _scratch() as path:
+    with _scratch_file() as path:
         if source is None:
             _save(video, path)
         else:
@@ -107,26 +129,33 @@ def _as_a_file(video: Any) -> Iterator[tuple[Path, tuple[float, float]]]:
 
 
 def _save(video: Any, path: Path) -> None:
-    video.save_to(str(path), metadata={"prompt": {}})  # which marks its colours as ComfyUI's
+    video.save_to(str(path), metadata={"prompt": {}})  # the prompt tag shows that ComfyUI wrote the file's colours
 
 
 @contextmanager
 def as_a_whole_file(video: Any) -> Iterator[Path]:
-    with _as_a_file(video) as (path, trim), _scratch() as trimmed:
-        if trim != _WHOLE:
+    """Yield a file that holds a VIDEO and nothing more. A trimmed VIDEO is saved to a temporary file for that."""
+    with _as_a_file(video) as (path, trim), _scratch_file() as trimmed:
+        if trim == _UNTRIMMED:
+            yield path
+        else:
             _save(video, trimmed)
-        yield path if trim == _WHOLE else trimmed
+            yield trimmed
 
 
 @contextmanager
 def footage_in(video: Any, selection: Selection, colour: Colour) -> Iterator[tuple[Footage, Callable[..., Any]]]:
-    """And a call that gives the sound from a start, for so many seconds."""
-    if isinstance(video, InputImpl.VideoFromComponents):  # which holds its frames already
-        held = video.get_components()
-        facts = ClipFacts(frame_rate=checked_rate(held.frame_rate))
-        repeated = repeated_frames_in(held.images)
-        footage = Footage(held.images.__getitem__, held.images.shape, facts, selection, repeated_pictures=repeated)
-        yield footage, functools.partial(_cut, held.audio)
+    """Yield a VIDEO's selected frames as footage, and a function that reads its sound.
+
+    The function takes a start and a duration, in seconds, and returns a `Sound`, or None if there is none.
+    """
+    if isinstance(video, InputImpl.VideoFromComponents):  # such a VIDEO holds its frames in memory already
+        components = video.get_components()
+        images = components.images
+        facts = ClipFacts(frame_rate=checked_rate(components.frame_rate))
+        repeated = repeated_frames_in(images)
+        footage = Footage(images.__getitem__, images.shape, facts, selection, repeated_pictures=repeated)
+        yield footage, functools.partial(_cut_sound, components.audio)
         return
     rate = video.encoding.rate if isinstance(video, _Saved) else None
     with (
@@ -136,12 +165,14 @@ def footage_in(video: Any, selection: Selection, colour: Colour) -> Iterator[tup
         yield footage, functools.partial(read_sound, path)
 
 
-def _cut(audio: dict[str, Any] | None, start: Fraction, seconds: Fraction) -> Sound | None:
+def _cut_sound(audio: dict[str, Any] | None, start: Fraction, seconds: Fraction) -> Sound | None:
+    """Return so many seconds of an AUDIO from `start` on, padded with silence where it ends too soon."""
     if (whole := sound_of(audio)) is None:
         return None
     sound = whole.after(start)
-    missing = round(seconds * sound.sample_rate) - sound.waveform.shape[1]
-    return Sound(torch.nn.functional.pad(sound.waveform, (0, missing)), sound.sample_rate)
+    missing_samples = round(seconds * sound.sample_rate) - sound.waveform.shape[1]
+    waveform = torch.nn.functional.pad(sound.waveform, (0, missing_samples))  # a negative count cuts the end off
+    return Sound(waveform, sound.sample_rate)
 
 
 def sound_of(audio: dict[str, Any] | None) -> Sound | None:
