@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..conversions.decoding import decode_file
 from ..conversions.latents import UNMARKED_SCALE
-from ..conversions.ranks import RANK_LOST, joined, local_rank
+from ..conversions.ranks import RANK_LOST, joined_ranks, local_rank
 from ..media.formats import FORMATS, NAMES, QUALITIES
 from . import data, options
 
@@ -112,7 +112,7 @@ def _decode(args: Namespace, output: Path) -> data.Data | None:
         resumed = True
         options.print_now(text)
 
-    with joined(vae.device) as ranks, options.progress_bar("Decoding") as progress:
+    with joined_ranks(vae.device) as ranks, options.progress_bar("Decoding") as progress:
         settings |= {"progress": progress, "on_plan": options.print_plan, "on_resume": on_resume}
         result = decode_file(vae, args.latent, output, tiling, across_ranks=True, **settings)
     if ranks.rank != 0:

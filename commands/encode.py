@@ -9,7 +9,7 @@ from typing import Any
 
 from ..conversions import folders
 from ..conversions.encoding import encode_file
-from ..conversions.ranks import is_first_rank, joined
+from ..conversions.ranks import is_first_rank, joined_ranks
 from ..errors import FileError, TiledVAEError
 from ..media.footage import Selection
 from ..notices import Audience
@@ -60,7 +60,7 @@ def _encode(
 
     If the user did not choose the output's name, an earlier latent of another video is kept under a new name.
     """
-    keeping = folders.keeping_another_sources(output, video) if has_default_name else nullcontext()
+    keeping = folders.keeping_foreign_latent(output, video) if has_default_name else nullcontext()
     with keeping as kept, options.progress_bar("Encoding") as progress:
         keywords |= {"progress": progress, "on_plan": options.print_plan}
         result = encode_file(vae, video, output, options.tiling_from(args), **_settings(args), **keywords)
@@ -83,8 +83,8 @@ def _encode_folder(args: Namespace, target: Path) -> data.Data | None:
     if not latents:
         raise FileError(f"{args.video} is a folder with no video and no numbered pictures. Name a file itself.")
     vae = options.vae_from(args)
-    settings = folders.fingerprint(vae), _settings(args)
-    with joined(vae.device) as ranks:
+    settings = folders.vae_digest(vae), _settings(args)
+    with joined_ranks(vae.device) as ranks:
         own_files = list(latents.items())[ranks.rank :: ranks.size]
         own_results = [_encode_unless_done(args, vae, source, output, settings) for source, output in own_files]
         results = [result for share in ranks.gather(own_results) for result in share]
@@ -99,7 +99,7 @@ def _encode_unless_done(args: Namespace, vae: VideoVAE, source: Path, output: Pa
     """
     skipped: data.Data = {"source": str(source), "output": str(output), "status": "skipped", "warnings": []}
     try:
-        stored_recipe = folders.stored(output, "recipe")
+        stored_recipe = folders.stored_metadata(output, "recipe")
         recipe = folders.recipe_of(source, settings)
         if stored_recipe == recipe:
             return skipped

@@ -24,8 +24,8 @@ from ..vae.video_vae import VideoVAE
 from .frames import Callbacks, DecodedFrames
 from .latents import read_latent
 from .output import check_not_an_input, is_pipe
-from .parts import cache_in
-from .ranks import Ranks, joined
+from .parts import parts_folder_in
+from .ranks import Ranks, joined_ranks
 from .result import FileResult
 from .to_video import VideoConversion, VideoOutput
 
@@ -81,7 +81,7 @@ def decode_file(
     if stored.audio is not None:
         source.notices.append(warning("The latent's audio part is left out: decode it in ComfyUI, with the audio VAE."))
 
-    with joined(vae.device) if across_ranks else nullcontext(Ranks()) as ranks:
+    with joined_ranks(vae.device) if across_ranks else nullcontext(Ranks()) as ranks:
         if ranks.size > 1 and tiling and tiling.temporal_overlap is not None:
             raise InputError("temporal_overlap cannot be shared among ranks, as each decodes a part. Leave it at -1.")
         is_first_rank = ranks.rank == 0  # the other ranks report nothing
@@ -116,5 +116,5 @@ class _Decoder:
 def _parts_folder_for(output: Path) -> Path:
     """Return the folder for an output's parts. It is beside the output or, for a pipe, in the temporary folder."""
     if is_pipe(output):
-        return cache_in(Path(tempfile.gettempdir()), str(output))
-    return cache_in(output.resolve().parent, output.resolve().name)
+        return parts_folder_in(Path(tempfile.gettempdir()), str(output))
+    return parts_folder_in(output.resolve().parent, output.resolve().name)

@@ -53,7 +53,7 @@ def encode_file(
     _check_metadata(metadata)
     with footage_of(video, selection, check_size, Colour.checked(colour_matrix, colour_range)) as footage:
         source = Pixels(vae.layout, footage, extra_frames, extra_pixels, latent_values)
-        source.taken_from(footage.facts, footage.notices)
+        source.with_file_facts(footage.facts, footage.notices)
         warn_the_caller(source.notices)
         job = vae.job(source, Sink(stream=True), tiling)
         check_latent_replaceable(output)

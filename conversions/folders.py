@@ -75,7 +75,7 @@ def _raise_unreadable(error: OSError) -> None:
     raise FileError(f"{error.filename} cannot be read ({error.strerror}). Check its permissions.") from error
 
 
-def fingerprint(vae: VideoVAE) -> str:
+def vae_digest(vae: VideoVAE) -> str:
     """Return a digest of a VAE's layout and of the first values of each weight.
 
     It goes into the recipes that are stored in users' latent files, so its value must not change.
@@ -97,7 +97,7 @@ def recipe_of(source: Path, settings: object) -> str:
     return hashlib.sha256(repr((source.name, sizes_and_dates, settings)).encode()).hexdigest()[:16]
 
 
-def stored(latent: Path, key: str) -> str | None:
+def stored_metadata(latent: Path, key: str) -> str | None:
     """Return one value of a latent's metadata. It is "" if the key is missing, and None if the file is unreadable."""
     with suppress(FileError):
         return read_header(latent).metadata.get(key, "")
@@ -105,12 +105,12 @@ def stored(latent: Path, key: str) -> str | None:
 
 
 @contextmanager
-def keeping_another_sources(latent: Path, source: Path) -> Iterator[Path | None]:
+def keeping_foreign_latent(latent: Path, source: Path) -> Iterator[Path | None]:
     """Move an existing latent that is not known to come from `source` to a free name, and back if the block fails.
 
     Yield its new path, or None if nothing was moved.
     """
-    if stored(latent, "source") in (None, path_digest(source)) or latent.is_symlink():
+    if stored_metadata(latent, "source") in (None, path_digest(source)) or latent.is_symlink():
         yield None
         return
     with explaining_write_errors(latent):

@@ -11,7 +11,7 @@ from ..media import kinds
 from ..media.atomic import explaining_write_errors, mode_of, refuse_protected
 from ..media.formats import Format
 from ..media.latent_file import TENSOR, read_header
-from ..media.sequences import Numbered
+from ..media.sequences import PictureSequence
 from ..notices import Notice, warning
 
 _STDOUT_DESCRIPTOR = 1
@@ -57,7 +57,7 @@ def check_video_replaceable(path: Path, form: Format, first_number: int = 1, fra
     if not form.is_sequence:
         _check_kind(path, form.kind, form.suffixes)
         return []
-    if (pictures := Numbered.of(path)) is None:
+    if (pictures := PictureSequence.of(path)) is None:
         raise InputError(
             f"{form.label} pictures cannot go through a pipe. Name them, as in name_%04d{form.suffixes[0]}."
         )

@@ -18,8 +18,8 @@ import av
 from ..errors import FileError, InputError
 from ..media.atomic import explaining_write_errors, replacing
 from ..media.formats import Encoding
-from ..media.joining import Earlier, join, unpack
-from ..media.sequences import Numbered
+from ..media.joining import EarlierVideo, join, unpack
+from ..media.sequences import PictureSequence
 from ..media.sound import Sound
 from ..media.sound_file import SoundFile
 from ..media.video_file import stored_size
@@ -38,7 +38,7 @@ def part_frames(frames: int) -> int:
     return min(max(math.ceil(frames / _USUAL_PART_COUNT), _MIN_PART_FRAMES), _MAX_PART_FRAMES)
 
 
-def cache_in(folder: Path, owner: str) -> Path:
+def parts_folder_in(folder: Path, owner: str) -> Path:
     """Return the hidden subfolder for the parts of one output or node. All but its latest job's parts are stale."""
     return folder / f".tiled-video-vae-{hashlib.sha256(owner.encode(errors='replace')).hexdigest()[:16]}.parts"
 
@@ -49,7 +49,7 @@ def record(
     encoding: Encoding,
     cache: Path,
     sound: Sound | SoundFile | None = None,
-    earlier: Earlier | None = None,
+    earlier: EarlierVideo | None = None,
     ranks: Ranks | None = None,
     on_resume: Callable[[str], None] | None = None,
     first_number: int = 1,
@@ -60,7 +60,7 @@ def record(
     """
     ranks = ranks or Ranks()
     items, length = frames.shape[:2]
-    pictures = Numbered.of(path) if encoding.form.is_sequence else None
+    pictures = PictureSequence.of(path) if encoding.form.is_sequence else None
     if isinstance(sound, Sound):
         sound = sound.checked_for(items * length / encoding.rate)
     parts = _Parts(frames, encoding, cache, one_per_item=ranks.size == 1 and not is_resumable(length))

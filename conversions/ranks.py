@@ -71,12 +71,12 @@ def local_rank() -> int | None:
 
 def is_first_rank() -> bool:
     """Say whether this process is rank 0, or alone, and so is the one to do work that is not shared."""
-    with joined(torch.device("cpu")) as ranks:
+    with joined_ranks(torch.device("cpu")) as ranks:
         return ranks.rank == 0
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Ranks]:
+def joined_ranks(device: torch.device) -> Iterator[Ranks]:
     """Join the ranks that a launcher has started, for the length of the block. Without one, this process is alone.
 
     Only host objects travel, so they use gloo on every device. With NCCL, a rank that fails could not leave its

@@ -6,7 +6,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from ..media.formats import Encoding
-from ..media.joining import Earlier
+from ..media.joining import EarlierVideo
 from ..media.rates import is_same_rate
 from ..media.sound import Sound
 from ..media.sound_file import SoundFile
@@ -46,7 +46,7 @@ class VideoConversion:
         self.encoding = encoding._replace(pixel_aspect=facts.pixel_aspect, tags=facts.tags, alpha=channels == 4)
         self._notices += self.encoding.warnings(height, width)
         self._sound = self._checked_sound()
-        self._earlier = Earlier(output.earlier, height, width, encoding.rate) if output.earlier else None
+        self._earlier = EarlierVideo(output.earlier, height, width, encoding.rate) if output.earlier else None
         self._notices += check_video_replaceable(output.path, encoding.form, output.first_number, self.frame_count)
         frames.prepare(self.encoding, self._notices)
 

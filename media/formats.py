@@ -11,7 +11,7 @@ from ..errors import InputError, check_choice
 from ..notices import Notice, warning
 from . import kinds
 from .rates import checked_rate
-from .sequences import Numbered
+from .sequences import PictureSequence
 from .tags import HDR_TRANSFERS, Tags
 
 QUALITIES = {"best": 10, "high": 17, "medium": 23, "low": 28}  # the constant rate factor of x264 and x265
@@ -69,7 +69,7 @@ def format_of(path: Path, asked: str | None) -> str:
         raise InputError(f"The output {path} would be {FORMATS[asked].label} under another name. End it in {suffix}.")
     if not fitting:
         raise InputError(f"The output {path} names no format that this pack writes. End it in {NAMES}.")
-    if FORMATS[fitting[-1]].is_sequence and not Numbered.of(path):
+    if FORMATS[fitting[-1]].is_sequence and not PictureSequence.of(path):
         raise InputError(f"The output {path} needs a place for each frame's number, as in name_%04d{path.suffix}.")
     return asked or fitting[-1]
 

@@ -16,7 +16,7 @@ from ..errors import InputError
 from ..notices import Notice, note
 from .formats import Encoding
 from .rates import is_same_rate
-from .sequences import Numbered, sequence_at
+from .sequences import PictureSequence, sequence_at
 from .sound import Sound, read_sound
 from .sound_file import SoundFile
 from .video_file import opened, stored_size
@@ -24,7 +24,7 @@ from .video_reader import VideoReader
 from .video_writer import add_video, muxer, write_pictures
 
 
-class Earlier:
+class EarlierVideo:
     """A video that a new one follows. It is checked here, before any work."""
 
     def __init__(self, path: Path, height: int, width: int, rate: Fraction) -> None:
@@ -132,7 +132,7 @@ def _add_video_like(container: av.container.OutputContainer, part: Path, encodin
     return video
 
 
-def unpack(pictures: Numbered, first_number: int, parts: Sequence[Path]) -> None:
+def unpack(pictures: PictureSequence, first_number: int, parts: Sequence[Path]) -> None:
     """Write each packet of the parts as a numbered picture. No earlier one is replaced until all are on disk."""
     with tempfile.TemporaryDirectory(dir=parts[-1].parent) as folder:
         packets = (packet for part in parts for packet in _packets(part))

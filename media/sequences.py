@@ -14,7 +14,7 @@ PICTURE_SUFFIXES = (
 )  # fmt: skip
 
 
-class Numbered(NamedTuple):
+class PictureSequence(NamedTuple):
     """The names of a sequence of pictures: a number between two fixed texts."""
 
     folder: Path
@@ -23,13 +23,13 @@ class Numbered(NamedTuple):
     after: str
 
     @staticmethod
-    def of(path: Path) -> "Numbered | None":
+    def of(path: Path) -> "PictureSequence | None":
         """Parse a name such as shot_%04d.png. Return None if it is the name of one file."""
         match = re.fullmatch(r"(.*)%(0?\d)?d(.*)", path.name, re.DOTALL)
         if not match or path.suffix.lower() not in PICTURE_SUFFIXES:
             return None
         before, digits, after = match.groups()
-        return Numbered(path.parent, before, max(1, int(digits or 1)), after)
+        return PictureSequence(path.parent, before, max(1, int(digits or 1)), after)
 
     @property
     def pattern(self) -> Path:
@@ -65,17 +65,17 @@ class Numbered(NamedTuple):
         return list(map(self.path, numbers))
 
 
-def sequence_at(path: Path) -> Numbered | None:
+def sequence_at(path: Path) -> PictureSequence | None:
     """Return the sequence that an input's path names, or None. A file that has that very name comes first."""
-    return None if os.path.exists(path) else Numbered.of(path)
+    return None if os.path.exists(path) else PictureSequence.of(path)
 
 
-def sequences_among(pictures: list[Path]) -> list[Numbered]:
+def sequences_among(pictures: list[Path]) -> list[PictureSequence]:
     """Return the sequences among these files: two or more pictures whose names differ in one number.
 
     That is the last number in the name, or else the one before it, as in s_0001_v2.png.
     """
-    sequences: list[Numbered] = []
+    sequences: list[PictureSequence] = []
     remaining = set(pictures)
     for place_from_end in 1, 2:
         # For each folder and text around the number, this holds the pictures, each with its count of digits.
@@ -89,6 +89,6 @@ def sequences_among(pictures: list[Path]) -> list[Numbered]:
                 groups[path.parent, path.name[:lo], path.name[hi:]][path] = hi - lo
         for (folder, before, after), digits_by_picture in groups.items():
             if len(digits_by_picture) > 1:
-                sequences.append(Numbered(folder, before, min(digits_by_picture.values()), after))
+                sequences.append(PictureSequence(folder, before, min(digits_by_picture.values()), after))
                 remaining -= digits_by_picture.keys()
     return sequences

@@ -65,7 +65,7 @@ class Card:
 
         monkeypatch.setattr(torch.Tensor, "copy_", queued_copy)
         monkeypatch.setattr(copier, "PIECE_BYTES", 200)
-        monkeypatch.setattr(copier, "_PINNED", 7)
+        monkeypatch.setattr(copier, "_PINNED_BUFFERS", 7)
         fakes = {
             "current_stream": lambda _: self.main,
             "Stream": lambda _: next(sides),

@@ -51,7 +51,7 @@ def test_the_users_word_overrides_guesses_and_tags(tmp_path, tags):
     frames, reader = read(path, Colour("bt2020", "full"))
     assert distance(frames, flat_frames()) < 1.5 / 255 and not warning_texts(reader.notices)
     if tags[0] == 8:
-        with pytest.raises(FileError, match="YCgCo.*--colour-matrix"):
+        with pytest.raises(FileError, match="YCgCo.*colour_matrix"):
             read(path)
 
 

@@ -15,7 +15,7 @@ from tiled_video_vae.conversions.parts import record
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
 from tiled_video_vae.media.formats import Encoding
-from tiled_video_vae.media.joining import Earlier
+from tiled_video_vae.media.joining import EarlierVideo
 from tiled_video_vae.media.tags import Tags
 from tiled_video_vae.media.timecode import advanced
 from tiled_video_vae.media.video_reader import VideoReader
@@ -86,7 +86,7 @@ def test_tags_and_pixel_shape(tmp_path, format):
     ("first", "second"), [("prores", "prores"), ("h265", "h265"), ("h264", "ffv1"), ("png", "png")]
 )
 def test_an_earlier_video_in_any_format(tmp_path, first, second):
-    earlier = Earlier(written(tmp_path / OUTPUTS[first][0], flat(9)[:5], format=first), 18, 66, NTSC)
+    earlier = EarlierVideo(written(tmp_path / OUTPUTS[first][0], flat(9)[:5], format=first), 18, 66, NTSC)
     path = written(tmp_path / f"both{OUTPUTS[second][0]}", flat(9)[5:], earlier, format=second)
     assert distance(pictures_in(path), flat(9)) < 5 / 255 and bool(earlier.notices) == (first in ("h264", "png"))
 

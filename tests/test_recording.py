@@ -20,10 +20,10 @@ from support.files import beeps, disk_full_after, read_video, record_frames, sav
 from support.models import distance, small_vae
 from tiled_video_vae import FileError, InputError
 from tiled_video_vae.conversions.parts import shares_of
-from tiled_video_vae.conversions.ranks import joined
+from tiled_video_vae.conversions.ranks import joined_ranks
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
-from tiled_video_vae.media.joining import Earlier
+from tiled_video_vae.media.joining import EarlierVideo
 from tiled_video_vae.media.latent_file import write_slabs
 from tiled_video_vae.media.sound import Sound
 
@@ -154,7 +154,7 @@ def test_a_video_follows_an_earlier_one(tmp_path, first_quality):
         record_frames(first, frames[:33], sound=beep(9, at=1, rate=44100), quality=first_quality)
     else:
         save_frames(first, frames[:33], "mpeg4", "yuv420p", rate=24)
-    earlier = Earlier(first, 32, 48, Fraction(24))
+    earlier = EarlierVideo(first, 32, 48, Fraction(24))
     out = record_frames(tmp_path / "out.mp4", frames[33:], sound=beep(9, at=0.5), earlier=earlier)
     times, pixels, duration = played(out)
     assert times == pytest.approx([n / 24 for n in range(65)]) and duration / 1e6 == pytest.approx(65 / 24, abs=0.03)
@@ -166,9 +166,9 @@ def test_a_video_follows_an_earlier_one(tmp_path, first_quality):
 def test_an_earlier_video_of_another_size_or_rate_is_refused(tmp_path):
     first = record_frames(tmp_path / "first.mp4", shapes(3))
     with pytest.raises(InputError, match="48 x 32 pixels, but the new one is 48 x 16"):
-        Earlier(first, 16, 48, Fraction(24))
+        EarlierVideo(first, 16, 48, Fraction(24))
     with pytest.raises(InputError, match="24 frames per second, but the new one 16"):
-        Earlier(first, 32, 48, Fraction(16))
+        EarlierVideo(first, 32, 48, Fraction(16))
 
 
 def test_frames_and_a_crop_on_the_command_line(run, z):
@@ -253,6 +253,6 @@ def test_ranks_on_gpus_use_gloo(monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
-    with joined(torch.device("cuda")):
+    with joined_ranks(torch.device("cuda")):
         assert torch.distributed.get_backend() == "gloo"
     assert not torch.distributed.is_initialized()

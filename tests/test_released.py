@@ -12,6 +12,8 @@ import torch
 import tiled_video_vae as tvv
 from support import ROOT
 from tiled_video_vae.cli import parser
+from tiled_video_vae.conversions import folders
+from tiled_video_vae.demo import DEMO_VAE
 
 FOLDER = ROOT / "tests" / "released" / "1.1.0"
 INTERFACE = json.loads((FOLDER / "python" / "interface.json").read_text())
@@ -61,3 +63,9 @@ def test_a_latent_of_format_version_2_opens_whole():
         family="Wan 2.1",
         latent_values="raw",
     )
+
+
+def test_a_folder_that_the_release_encoded_is_not_encoded_again():
+    """Its latents hold a digest of the VAE, which follows the fields of a layout."""
+    digest = folders.vae_digest(tvv.load(DEMO_VAE, "cpu"))
+    assert digest == "f4cfccd451fb3a2e7ca32f396a9669d2ba44c4bf530d313ce887875e0a0da443"

@@ -80,8 +80,8 @@ def test_tiles_of_one_cell_multiply_nothing_twice(family):
 
 
 def test_tiles_that_are_alike_are_worked_out_once(monkeypatch):
-    vae, worked_out, work_out = small_vae("taew2_1"), [], views.Buffers.moves
-    monkeypatch.setattr(views.Buffers, "moves", lambda *arguments: worked_out.append(1) or work_out(*arguments))
+    vae, worked_out, work_out = small_vae("taew2_1"), [], views.Buffers.tile_views
+    monkeypatch.setattr(views.Buffers, "tile_views", lambda *arguments: worked_out.append(1) or work_out(*arguments))
     counts = []
     for frames in 4, 12:
         list(vae.decode_stream(latent(vae, frames, 2, 2), Tiling(tile_frames=1, tile_size=8)))

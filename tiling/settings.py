@@ -48,7 +48,7 @@ class Tiling:
         overlap = None if temporal_overlap == -1 else temporal_overlap
         return Tiling(memory_gib or None, tile_frames or None, tile_size or None, overlap, host_gib or None)
 
-    def over(self, base: "Tiling") -> "Tiling":
+    def with_defaults_from(self, base: "Tiling") -> "Tiling":
         """Return these settings, with those of `base` wherever these are automatic."""
         return Tiling(
             *(theirs if ours is None else ours for ours, theirs in zip(astuple(self), astuple(base), strict=True))

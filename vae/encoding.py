@@ -158,7 +158,7 @@ class Pixels(Source):
         columns = slice(self.left, self.left + self.width)
         return frames[:, rows, columns, : self.layout.input_channels]
 
-    def taken_from(self, facts: ClipFacts, notices: list[Notice]) -> "Pixels":
+    def with_file_facts(self, facts: ClipFacts, notices: list[Notice]) -> "Pixels":
         """Add what is known about the file or video that the frames come from, and return this source."""
         self.facts = replace(facts, **self.facts.known())
         self.notices = notices + self.notices

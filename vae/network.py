@@ -47,7 +47,7 @@ class Network:
         self.expected[name] = shape
         return Weight(name, shape)
 
-    def pair(self, name: str, *shape: int) -> tuple[Weight, Weight]:
+    def weight_and_bias(self, name: str, *shape: int) -> tuple[Weight, Weight]:
         """Take a layer's weight, which has this shape, and its bias."""
         return self.take(f"{name}.weight", *shape), self.take(f"{name}.bias", shape[0])
 
@@ -55,7 +55,7 @@ class Network:
         self, x: int, name: str, channels: int, spans: Spans, keep: int | None = None, tolerant: bool = False
     ) -> int:
         """Append a 3-D convolution with stored weights. With `keep`, only the first so many channels are computed."""
-        weight, bias = self.pair(name, channels, self.width(x), *(span.kernel for span in spans))
+        weight, bias = self.weight_and_bias(name, channels, self.width(x), *(span.kernel for span in spans))
         return self.add(Conv(min(keep or channels, channels), self.width(x), weight, bias, spans, tolerant), x)
 
     def flat_conv(self, x: int, name: str, channels: int, spans: Spans, bias: bool = True) -> int:

@@ -98,7 +98,7 @@ function followRuns() {
   });
   on("executed", ({ node, display_node, output }, found, types) => {
     const id = String(display_node ?? node);
-    if (output?.tiled_video_vae) found.set(id, { type: types.get(id), report: output.tiled_video_vae.at(-1) });
+    if (output?.tiled_video_vae) found.set(id, { type: types.get(id), report: JSON.parse(output.tiled_video_vae.at(-1)) });
   });
   on("tiled_video_vae.warning", ({ node, text }, found, types) => {
     const warnings = new Set([...(found.get(node)?.report.warnings ?? []), text]);

@@ -37,7 +37,7 @@ def from_file(
         patcher = managed(checkpoint, layout, device, dtype or management.vae_dtype(device, list(layout.dtypes)))
     patcher.model.vae = patcher.model.vae.with_scaling(latent_scaling)
     patcher.cached_patcher_init = _fresh_patcher, (path, device, patcher.model.vae.dtype, latent_scaling)
-    result = of_weights(patcher)
+    result = from_patcher(patcher)
     result.kernels = kernels
     result.file_config = checkpoint.config
     return result
@@ -48,7 +48,7 @@ def _fresh_patcher(*arguments: Any, **_: Any) -> Any:
     return from_file(*arguments).patcher
 
 
-def of_weights(patcher: Any) -> BoundedVAE:
+def from_patcher(patcher: Any) -> BoundedVAE:
     """Build a `BoundedVAE` around the patcher of a `ManagedModel`, with the attributes that stock nodes read."""
     engine = patcher.model.vae
     layout = engine.layout
@@ -121,7 +121,7 @@ def with_settings(vae: Any, tiling: Tiling, latent_scaling: str, kernels: str) -
     result, obstacle = bounded(vae)
     if obstacle:
         return vae
-    result.tiling = tiling.over(result.tiling)
+    result.tiling = tiling.with_defaults_from(result.tiling)
     if latent_scaling != "auto":
         result.latent_scaling = latent_scaling
     if kernels != "auto":

@@ -31,7 +31,7 @@ from ...vae.source import Sink, Source, needs_gradient
 from . import changes, network_calls, reports, stock_network, versions
 from .latents import video_part
 from .managed_model import ManagedModel
-from .memory import ComfyMemory, MemoryAsItIs, MemoryForEstimates
+from .memory import ComfyMemory, FreeMemoryOnly, MemoryForEstimates
 from .model_view import NO_LAYERS, model_behind, view_of
 from .obstacle import Obstacle
 from .progress import Bar
@@ -218,7 +218,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         if obstacle:
             reports.tell(obstacle.warning)
             return getattr(type(self.model), verb)(self.model, values, *arguments, **options)
-        make_job = functools.partial(self.job, tiling=Tiling(), sink=Sink(), provider=MemoryAsItIs)
+        make_job = functools.partial(self.job, tiling=Tiling(), sink=Sink(), provider=FreeMemoryOnly)
         if verb == "encode":
             return network_calls.encode(self.layout, make_job, values).to(options.get("device") or values.device)
         pixels = network_calls.decode(self.layout, make_job, values, self._conditioning())
@@ -280,7 +280,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         is_customised = custom_input or custom_crop or custom_alpha
         frames_are_stills = getattr(self, "not_video", False)
         if isinstance(clip, Footage) and not (is_customised or frames_are_stills):
-            return Pixels(layout, clip, **options).taken_from(clip.facts, clip.notices)
+            return Pixels(layout, clip, **options).with_file_facts(clip.facts, clip.notices)
 
         pixels = as_image(clip)
         clips = _as_clips(pixels, frames_are_stills)
@@ -297,7 +297,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
                 warning("extra_pixels = pad is ignored: with another node's changes, the VAE crops first.")
             )
         if isinstance(clip, Footage):
-            source.taken_from(clip.facts, clip.notices)
+            source.with_file_facts(clip.facts, clip.notices)
             source.notices.append(warning("Another node changed how this VAE reads pixels, so all are held."))
         return source
 
@@ -326,7 +326,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         sink = sink or Sink(self.output_device, versions.output_dtype(self))
         if tiling.temporal_overlap and source.overlap(tiling.temporal_overlap)[0] is None:
             tiling = replace(tiling, temporal_overlap=0)  # it is ignored, so it conflicts with no tile_frames
-        job = engine.job(source, sink, tiling.over(self.tiling), memory, at_most)
+        job = engine.job(source, sink, tiling.with_defaults_from(self.tiling), memory, at_most)
         if device.type == "cpu":  # this must follow the loading, which applies patches to the weights
             patcher.model.drop_stale_preparations()
         return job
@@ -356,7 +356,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
             tile_size=_lowest_limit(*tile_sides, self.tiling.tile_size),
         )
         job = self.job(source, limits, at_most=bool(tile_frames or tile_sides))
-        reports.tell_warnings(job.plan.notices)
+        reports.show_warnings_on_running_node(job.plan.notices)
         return job
 
     def _working_bytes(self, verb: str, shape: torch.Size, dtype: torch.dtype) -> int:

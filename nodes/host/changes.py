@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 _TRUSTED = {"torch", "comfy", "comfy_kitchen", "comfy_aimdo"}
-_OURS = __package__.rpartition(".")[0] + "."
+_OURS = __package__.removesuffix("nodes.host")
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "weight_function", "bias_function"
 _METHODS = "forward", "forward_orig", "forward_comfy_cast_weights", "_conv_forward", "decode", "encode"
 _NOT_SETTINGS = {"weight", "bias", "device", "dtype"}

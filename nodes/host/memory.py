@@ -94,7 +94,7 @@ class MemoryForEstimates(ComfyMemory):
         return False
 
 
-class MemoryAsItIs(MemoryProvider):
+class FreeMemoryOnly(MemoryProvider):
     """Offers what is free, and loads and unloads nothing: a call on `first_stage_model` may come in mid-sampling."""
 
     def __init__(self, patcher: Any, device: torch.device) -> None:

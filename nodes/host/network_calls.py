@@ -42,5 +42,5 @@ def encode(layout: Layout, make_job: Callable[[Source], Job], x: Tensor) -> Tens
 
 def _run(make_job: Callable[[Source], Job], source: Source) -> Tensor:
     """Show the source's warnings, run its job, and return the result as [B, C, F, H, W]."""
-    reports.tell_warnings(source.notices)
+    reports.show_warnings_on_running_node(source.notices)
     return make_job(source).run(check_cancel).movedim(4, 1)

@@ -1,5 +1,6 @@
 """What a node says: on itself by way of web/results.js, in its text output, and in the API's history."""
 
+import json
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -34,7 +35,8 @@ class Report(NamedTuple):
 
 def shown(report: Report, *outputs: Any, **files: Any) -> io.NodeOutput:
     """Return a node's outputs, with the report to show on the node and any files that it has saved."""
-    return io.NodeOutput(*outputs, ui={"text": [str(report)], "tiled_video_vae": [report._asdict()], **files})
+    as_data = json.dumps(report._asdict())  # ComfyUI would count a dictionary as a saved file
+    return io.NodeOutput(*outputs, ui={"text": [str(report)], "tiled_video_vae": [as_data], **files})
 
 
 def with_text(report: Report, *outputs: Any, **files: Any) -> io.NodeOutput:
@@ -64,7 +66,7 @@ def tell(text: str) -> None:
         server.send_sync("tiled_video_vae.warning", message, server.client_id)
 
 
-def tell_warnings(notices: Sequence[Notice]) -> None:
+def show_warnings_on_running_node(notices: Sequence[Notice]) -> None:
     """Show the warnings among these notices on whichever node is running, which is not one of ours."""
     for text in warning_texts(notices, Audience.STOCK_NODE):
         tell(text)

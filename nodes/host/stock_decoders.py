@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...errors import FileError
 from ...tiling.running.executor import Progress
 from . import stock_network, versions
-from .adoption import of_weights
+from .adoption import from_patcher
 from .attributes import overridden
 from .bounded_vae import BoundedVAE
 from .managed_model import ManagedModel
@@ -29,7 +29,7 @@ def stock_vae_for(vae: BoundedVAE) -> tuple[Any, bool]:
         stock = vae.sharing_attributes() if vae.is_adopted else _rebuilt_by_comfyui(vae)
         if stock:
             return stock, True
-    ours = of_weights(vae.engine_patcher)
+    ours = from_patcher(vae.engine_patcher)
     ours.latent_scaling = vae.latent_scaling
     ours.kernels = vae.kernels
     around_ours = copy.copy(ours).sharing_attributes()

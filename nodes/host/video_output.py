@@ -10,10 +10,10 @@ import folder_paths
 from comfy_api.latest import InputImpl
 from comfy_execution.utils import get_executing_context
 
-from ...conversions.parts import cache_in, discard
+from ...conversions.parts import discard, parts_folder_in
 from ...conversions.to_video import VideoOutput
 from ...media.formats import FORMATS, Encoding
-from ...media.sequences import Numbered
+from ...media.sequences import PictureSequence
 from ...notices import Notice, note
 from . import folders, videos
 
@@ -37,7 +37,9 @@ class Destination:
         running = get_executing_context()
         node = (running.node_id, running.list_index) if running else None
         owner = f"node {node}"
-        parts_folder = cache_in(Path(folder_paths.get_output_directory()), owner)  # ComfyUI empties temp/ at its start
+        parts_folder = parts_folder_in(
+            Path(folder_paths.get_output_directory()), owner
+        )  # ComfyUI empties temp/ at its start
         try:
             with nullcontext() if earlier_video is None else videos.as_a_whole_file(earlier_video) as earlier:
                 yield VideoOutput(
@@ -69,7 +71,7 @@ class Destination:
         """List the saved files in the form that the API's history has."""
         if not self._is_saved:
             return {}
-        pictures = Numbered.of(self._path) if FORMATS[self._format].is_sequence else None
+        pictures = PictureSequence.of(self._path) if FORMATS[self._format].is_sequence else None
         paths = map(pictures.path, pictures.present()) if pictures else [self._path]
         return {"videos": [folders.as_result(path) for path in paths]}
 
@@ -78,7 +80,9 @@ def _new_path(prefix: str, format: str, height: int, width: int) -> Path:
     """Return the next free name under output/. Numbered pictures get a folder of their own."""
     stem = folders.output_stem(prefix, width, height)
     suffix = "." + FORMATS[format].suffixes[0].rpartition(".")[2]
-    return Numbered(stem, "frame_", 4, suffix).pattern if FORMATS[format].is_sequence else Path(f"{stem}{suffix}")
+    return (
+        PictureSequence(stem, "frame_", 4, suffix).pattern if FORMATS[format].is_sequence else Path(f"{stem}{suffix}")
+    )
 
 
 def _video_is_unused(prompt: dict[str, Any] | None) -> bool:

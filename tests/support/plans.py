@@ -32,7 +32,6 @@ def random_plan(plan, rng):
         tile, order = (frames if chained else rng.randint(1, 3), *sides), rng.choice(ORDERS[:2] if chained else ORDERS)
         segments.append(Segment(values, tile, order, rng.randint(0, 2), parked_slab=rng.random() < 0.5))
     kernels = {value: rng.choice(offers(op, plan.machine, 2**22)) for value, op in graph.ops.items()}
-    kernels = {value: kernel.fitted((3, 8, 12), plan.machine) for value, kernel in kernels.items()}
     return replace(plan, segments=tuple(segments), chained=chained, keeps_buffers=rng.random() < 0.5, kernels=kernels)
 
 

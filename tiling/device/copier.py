@@ -11,9 +11,9 @@ from .machine import Machine
 
 PIECE_BYTES = 4 * 2**20
 _STAGING_BUFFERS = 3  # for each direction
-_PINNED = 32  # pinned buffers, which both directions share
+_PINNED_BUFFERS = 32  # pinned buffers, which both directions share
 STAGING_BYTES = 2 * _STAGING_BUFFERS * PIECE_BYTES  # on the device
-PINNED_BYTES = _PINNED * PIECE_BYTES  # on the host: Python waits for the GPU only when it is this far ahead
+PINNED_BYTES = _PINNED_BUFFERS * PIECE_BYTES  # on the host: Python waits for the GPU only when it is this far ahead
 
 
 class Copier:
@@ -100,7 +100,7 @@ class StreamCopier(Copier):
         self.upload_stream = torch.cuda.Stream(device)
         self.download_stream = torch.cuda.Stream(device)
         self.staging_buffers = [_StagingBuffer(device) for _ in range(2 * _STAGING_BUFFERS)]
-        self.pinned_buffers = [_PinnedBuffer() for _ in range(_PINNED)]
+        self.pinned_buffers = [_PinnedBuffer() for _ in range(_PINNED_BUFFERS)]
         # Uploads take turns in the first half of the staging buffers, and downloads in the second.
         self._upload_indices = itertools.cycle(range(_STAGING_BUFFERS))
         self._download_indices = itertools.cycle(range(_STAGING_BUFFERS, 2 * _STAGING_BUFFERS))

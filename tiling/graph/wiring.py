@@ -74,7 +74,7 @@ class Wiring:
         source = self.graph.sources(value)[0]
         return self.graph.ops[value].in_place and source not in self.buffered and self.readers[source] == [value]
 
-    def dying(self, value: int) -> list[int]:
+    def freed_after(self, value: int) -> list[int]:
         """Return the unbuffered values that this layer is the last to read."""
         return [
             source

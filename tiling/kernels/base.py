@@ -95,10 +95,6 @@ class Kernel(ABC, Generic[AnOp]):
         """Return the speed to assume when no probe has run. With None, the kernel is used only once it is measured."""
         return Rate(math.inf)
 
-    def fitted(self, size: Size, machine: Machine) -> "Kernel[AnOp]":
-        """Return the kernel to run once this one is chosen, given the size of its largest box. No cost may change."""
-        return self
-
     def prepared_bytes(self, machine: Machine) -> int:
         """Return the size of the result of `prepare`."""
         return 0

@@ -205,7 +205,7 @@ class Layers:
                 held_bytes = held_if_unbuffered_bytes
                 live_bytes[value] = block_bytes
             peak_bytes = np.maximum(peak_bytes, held_bytes)
-            for source in wiring.dying(value):
+            for source in wiring.freed_after(value):
                 del live_bytes[source]
 
             stage_seconds = stage_seconds + seconds + self._padding_seconds(value)

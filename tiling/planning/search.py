@@ -322,7 +322,7 @@ class Search:
     def _chosen_kernels(
         self, route: list[_PricedSegment], stage_costs: list[StageCost]
     ) -> tuple[dict[int, PricedKernel], float]:
-        """Return each layer's kernel on this route, fitted to its largest block, and the FLOPs of them all."""
+        """Return each layer's kernel on this route, and the FLOPs of them all."""
         kernels = {}
         flops = 0.0
         for segment in route:
@@ -330,8 +330,7 @@ class Search:
             for number in segment.stages:
                 for value, (options, chosen) in stage_costs[number].choices.items():
                     priced = options[int(_at_tile(chosen, tile))] if len(options) > 1 else options[0]
-                    t, h, w = (max(1, int(_at_tile(axis.most, tile))) for axis in self.layers.works[value].lengths)
-                    kernels[value] = priced._replace(kernel=priced.kernel.fitted((t, h, w), self.machine))
+                    kernels[value] = priced
                     if np.ndim(priced.flops):  # a kernel that counts no FLOPs gives a plain 0
                         flops += _at_tile(priced.flops, tile)
         return kernels, flops

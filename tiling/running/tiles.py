@@ -42,7 +42,7 @@ class SegmentRun:
         self.values = range(segment.values.start - 1, segment.values.stop)  # its input, and those that it makes
         self.tile_count = math.prod(len(steps.busy) for steps in self.axis_steps)
         wiring = plan.wiring
-        self._freed_after = [[], *map(wiring.dying, segment.values)]  # an entry for each of `values`
+        self._freed_after = [[], *map(wiring.freed_after, segment.values)]  # an entry for each of `values`
         self._overwriting = set(filter(wiring.overwrites, segment.values))
         self._joined_norms = {value + 1 for value in wiring.joined}  # the sum before each one writes it
         self._buffers: Buffers | None = None
@@ -78,7 +78,7 @@ class SegmentRun:
         if value in self._joined_norms:
             return TileViews([], [], None, None, None, [], [])
         placements = [steps.placements[index] for steps, index in zip(self.axis_steps, placement_indices, strict=True)]
-        return self._buffers.moves(value, placements, self.segment.order)
+        return self._buffers.tile_views(value, placements, self.segment.order)
 
     def _run_tile(self, steps: Sequence[Step], tails: list[dict[int, Tensor]], read: Fill, write: Write) -> None:
         """Take one tile through all the segment's layers. `steps` is by axis, and `tails` is [loop depth][value]."""

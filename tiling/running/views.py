@@ -74,7 +74,7 @@ class Buffers:
         slot = self.slots[self.wiring.slots[value]]
         return slot.as_strided((frames, height, width, channels), (frame_stride, row_stride, channels, 1), offset)
 
-    def moves(self, value: int, placements: Sequence[Placement], order: Size) -> TileViews:
+    def tile_views(self, value: int, placements: Sequence[Placement], order: Size) -> TileViews:
         """Return a value's views for a tile, given its placement along each axis and the order of the loops."""
         lengths = [placement.length for placement in placements]
         blocks = [placement.block for placement in placements]

@@ -196,7 +196,7 @@ def _res_block(net: Network, x: int, name: str, block: Block, spans: Spans, embe
     width = block.width
     skip = x
     if block.kind != "res":  # the skip connection has to change its width too
-        skip_norm = LayerNorm(net.width(x), 1e-6, *net.pair(f"{name}.norm3.norm", net.width(x)))
+        skip_norm = LayerNorm(net.width(x), 1e-6, *net.weight_and_bias(f"{name}.norm3.norm", net.width(x)))
         skip = net.conv(net.add(skip_norm, x), f"{name}.conv_shortcut", width, POINTWISE)
     if embedding:
         norms = _modulated_norms(net.take(f"{name}.scale_shift_table", 4, width), embedding)
@@ -257,8 +257,8 @@ def _downsampler(net: Network, x: int, name: str, block: Block, spans: Spans) ->
 
 def _timestep_embedding(net: Network, name: str, width: int, multiplier: Weight | float) -> Weight:
     """Return a weight that is made in each call by embedding that call's timestep."""
-    first = net.pair(f"{name}.timestep_embedder.linear_1", width, SINUSOIDS)
-    second = net.pair(f"{name}.timestep_embedder.linear_2", width, width)
+    first = net.weight_and_bias(f"{name}.timestep_embedder.linear_1", width, SINUSOIDS)
+    second = net.weight_and_bias(f"{name}.timestep_embedder.linear_2", width, width)
     return Weight(name, (width,), embed_timestep, (TIMESTEP, multiplier, *first, *second))
 
 

@@ -51,14 +51,16 @@ class DiffusionLayout(LTXLayout):
     def decoder(self, net: Network) -> None:
         first_width = self.stages[0].width
         x = net.add(Pointwise(self.latent_channels, affine, self._statistics(net)), 0)
-        x = net.add(Linear(first_width, *net.pair("decoder.conv_in", first_width, net.width(x))), x)
+        x = net.add(Linear(first_width, *net.weight_and_bias("decoder.conv_in", first_width, net.width(x))), x)
         for number, (stage, following) in enumerate(itertools.pairwise(self.stages)):
             for block in range(stage.depth):
                 x = self._transformer_block(net, x, f"decoder.det_stages.{number}.{block}", stage)
             net.graph.allow_break()  # a segment ends before the upsampler, where there are fewest values
             dt, dy, dx = stage.factors
             spans = Span(up=dt, drop=1 if dt == 2 else 0), Span(up=dy), Span(up=dx)
-            upsampler = net.pair(f"decoder.upsamples.{number}.proj", dt * dy * dx * following.width, stage.width)
+            upsampler = net.weight_and_bias(
+                f"decoder.upsamples.{number}.proj", dt * dy * dx * following.width, stage.width
+            )
             if following is not self.stages[-1]:
                 x = net.add(Linear(following.width, *upsampler, spans, "c dt dy dx"), x)
         # The last upsampler runs inside the denoising stage, and drops what the repeated latent frames would become.
@@ -79,10 +81,10 @@ class DiffusionLayout(LTXLayout):
         shared_table = self._shared_table(net, width)
 
         x = net.add(PixelNoise(patch_channels, spans, self.patch), context)
-        x = net.add(Linear(width, *net.pair("decoder.conv_in_x_t", width, patch_channels)), x)
+        x = net.add(Linear(width, *net.weight_and_bias("decoder.conv_in_x_t", width, patch_channels)), x)
         for block in range(stage.depth):
             name = f"decoder.diff_blocks.{block}"
-            weight, bias = net.pair(f"{name}.context_proj", width, width)
+            weight, bias = net.weight_and_bias(f"{name}.context_proj", width, width)
             rows = places * width
             folded = Weight(f"{name} context", (rows, net.width(context)), _folded_weight, (weight, upsampler_weight))
             folded_bias = Weight(f"{name} context bias", (rows,), _folded_bias, (weight, bias, upsampler_bias))
@@ -90,15 +92,15 @@ class DiffusionLayout(LTXLayout):
             table = net.take(f"{name}.scale_shift_table", _TABLE_ROWS, width)
             x = self._transformer_block(net, x, name, stage, (table, shared_table))
         norm = Norm(_EPS, net.take("decoder.norm_out.weight", width))
-        head = net.pair("decoder.conv_out", patch_channels, width)
+        head = net.weight_and_bias("decoder.conv_out", patch_channels, width)
         patch = Span(up=self.patch)
         net.add(Linear(self.output_channels, *head, (POINT, patch, patch), PATCH_ORDER, norm), x)
 
     def _shared_table(self, net: Network, width: int) -> Weight:
         """Return the table of scales and shifts that the timestep gives, which each denoising block adds to its own."""
-        first = net.pair("decoder.t_embedder.mlp.0", self.embedding_width, SINUSOIDS)
-        second = net.pair("decoder.t_embedder.mlp.2", self.embedding_width, self.embedding_width)
-        last = net.pair("decoder.shared_adaln.proj", _TABLE_ROWS * width, self.embedding_width)
+        first = net.weight_and_bias("decoder.t_embedder.mlp.0", self.embedding_width, SINUSOIDS)
+        second = net.weight_and_bias("decoder.t_embedder.mlp.2", self.embedding_width, self.embedding_width)
+        last = net.weight_and_bias("decoder.shared_adaln.proj", _TABLE_ROWS * width, self.embedding_width)
         arguments = (self.timestep_multiplier, *first, *second, *last)
         return Weight("modulation", (_TABLE_ROWS, width), _modulation, arguments)
 
@@ -125,10 +127,10 @@ class DiffusionLayout(LTXLayout):
             width,
             (time_span, height_span, width_span),
             norm(1, _ATTENTION_SCALE_ROW),
-            net.pair(f"{name}.attn.qkv", 3 * width, width),
+            net.weight_and_bias(f"{name}.attn.qkv", 3 * width, width),
             net.take(f"{name}.attn.q_norm.weight", self.head_width),
             net.take(f"{name}.attn.k_norm.weight", self.head_width),
-            net.pair(f"{name}.attn.proj", width, width),
+            net.weight_and_bias(f"{name}.attn.proj", width, width),
         )
         gate = net.take(f"{name}.mlp.w_gate.weight", hidden_width, width)
         up = net.take(f"{name}.mlp.w_up.weight", hidden_width, width)

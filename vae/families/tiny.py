@@ -177,7 +177,7 @@ def _memory_block(net: Network, x: int, name: str) -> int:
     """
     width = net.width(x)
     spans = (Span(kernel=2, before=1), _SAME, _SAME)
-    inner = net.add(PairedConv(width, width, *net.pair(f"{name}.conv.0", width, 2 * width, 3, 3), spans), x)
+    inner = net.add(PairedConv(width, width, *net.weight_and_bias(f"{name}.conv.0", width, 2 * width, 3, 3), spans), x)
     for number in (2, 4):
         inner = net.flat_conv(_relu(net, inner), f"{name}.conv.{number}", width, _PER_FRAME)
     return net.add(Add(width, relu=True), inner, x)

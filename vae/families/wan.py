@@ -58,7 +58,7 @@ class WanLayout(Layout):
             pairs = net.conv(history, f"{name}.time_conv", 2 * width, (_CAUSAL[0], POINT, POINT))
             x = net.add(DoubleTime(width), pairs, x)
         output_width = width if self.nested else width // 2
-        x = net.upsample_conv(x, *net.pair(f"{name}.resample.1", output_width, width, 3, 3))
+        x = net.upsample_conv(x, *net.weight_and_bias(f"{name}.resample.1", output_width, width, 3, 3))
         if self.nested:
             x = _add_upsampled_skip(net, x, stage_input, doubles_time)
         net.graph.allow_break()
@@ -163,8 +163,8 @@ def _middle(net: Network, x: int, half: str) -> int:
         width,
         _eps(width),
         net.take(f"{half}.middle.1.norm.gamma", width, 1, 1),
-        net.pair(f"{half}.middle.1.to_qkv", 3 * width, width, 1, 1),
-        net.pair(f"{half}.middle.1.proj", width, width, 1, 1),
+        net.weight_and_bias(f"{half}.middle.1.to_qkv", 3 * width, width, 1, 1),
+        net.weight_and_bias(f"{half}.middle.1.proj", width, width, 1, 1),
     )
     x = net.add(attention, x)
     return _res_block(net, x, f"{half}.middle.2", width)

@@ -80,7 +80,7 @@ def memory_requests():
         """Its plan, and the GiB of the diffusion model that were unloaded for it."""
         with card(diffusion_gib, other_programs_gib) as diffusion:
             model = ManagedModel(random_vae(RELEASED["wan2.1"], "meta", torch.bfloat16))
-            vae = adoption.of_weights(memory.Patcher(model, META, META))
+            vae = adoption.from_patcher(memory.Patcher(model, META, META))
             before = diffusion.loaded_size()
             plan = vae.job(vae.latents(torch.zeros(1, 16, 21, 90, 160)), tiling).plan
             assert plan.working_bytes <= management.get_free_memory() and vae.patcher.loaded_size() > 0

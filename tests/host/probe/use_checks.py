@@ -25,7 +25,7 @@ from tiled_video_vae.nodes.compare import CompareVideoVAEDecode
 from tiled_video_vae.nodes.decode import TiledTemporalDecode, TimestepConditionedDecode
 from tiled_video_vae.nodes.encode import TiledSpatialEncode
 from tiled_video_vae.nodes.host import reports
-from tiled_video_vae.nodes.host.memory import MemoryAsItIs
+from tiled_video_vae.nodes.host.memory import FreeMemoryOnly
 from tiled_video_vae.nodes.loaders import VideoVAETiling
 from tiled_video_vae.nodes.to_video import TiledDecodeToVideo
 from tiled_video_vae.tiling.device import abilities
@@ -479,7 +479,7 @@ def wan_conditioning_is_stocks_at_a_third_of_the_work(name):
 def nothing_is_pinned_where_the_host_forbids_it(name):
     describe, vae = abilities.describe, ours(name)
     with mock.patch.object(abilities, "describe", lambda *given: replace(describe(*given), pinned_copies=True)):
-        for forbidden, provider in itertools.product([False, True], [None, MemoryAsItIs]):
+        for forbidden, provider in itertools.product([False, True], [None, FreeMemoryOnly]):
             with mock.patch.object(args, "disable_pinned_memory", forbidden, create=True):
                 plan = vae.job(vae.latents(z_for(vae)), Tiling(), provider=provider).plan
             assert plan.machine.pinned_copies != forbidden
