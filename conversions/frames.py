@@ -155,7 +155,9 @@ class DecodedFrames(Frames):
         source = self._source
         plan = self.job.plan
         approximation = None if plan.overlap is None else (plan.overlap, plan.request.tile_frames)
-        values = fingerprint([*source.latent.flatten(0, 1), *source.noises, *self.job.engine.weights.in_memory_order()])
+        values = fingerprint(
+            [*source.latent.flatten(0, 1), *source.noises, *self.job.compute.weights.in_memory_order()]
+        )
         settings = source.layout, source.conditioning, source.box, plan.dtype, approximation
         return hashlib.sha256(repr((*settings, source.latent.shape, source.latent.dtype, values)).encode()).hexdigest()
 

@@ -66,7 +66,7 @@ def test_a_dry_run_is_within_its_budget_and_its_plan_is_exact(family, kind):
 def test_prepared_weights_and_their_making_are_in_the_plan(dtype, budget_gib):
     job = job_for(small_vae("wan2.2", dtype, divisor=8), "decode", (3, 3, 3), Tiling(budget_gib))
     assert 0.4 * job.plan.working_bytes < first_call_peak(job) <= job.plan.working_bytes <= (budget_gib or 1) * GIB
-    assert job.plan.prepared_bytes == job.engine.weights.prepared.held_bytes
+    assert job.plan.prepared_bytes == job.compute.weights.prepared.held_bytes
     assert budget_gib or (job.plan.prepared_bytes and "of prepared weights" in str(job.plan))
 
 

@@ -51,7 +51,9 @@ def share_of(name, plan):
     multiplies = collections.Counter()
     for value, kernel in plan.kernels.items():
         if isinstance(kernel.op, Conv):
-            multiplies[kernel.name] += kernel.op.depth * kernel.op.channels * math.prod(plan.graph.sizes[value])
+            multiplies[kernel.name] += (
+                kernel.op.products_per_output * kernel.op.channels * math.prod(plan.graph.sizes[value])
+            )
     return multiplies[name] / multiplies.total()
 
 

@@ -92,7 +92,7 @@ class DiffusersVAE(nn.Module):
         self.weights.prepared.clear()
         return super()._apply(*arguments, **options)
 
-    def _engine(self, layout: Layout) -> VideoVAE:
+    def _video_vae(self, layout: Layout) -> VideoVAE:
         """Bring offloaded weights back to the device, and return a `VideoVAE` that runs them with this layout."""
         # enable_model_cpu_offload adds this hook, which only `forward` would call.
         if hook := getattr(self, "_hf_hook", None):
@@ -113,7 +113,7 @@ class DiffusersVAE(nn.Module):
 
         if causal is False:
             raise InputError("causal=False is not supported for encoding. Leave it out, or use the original VAE.")
-        moments = self._engine(replace(self.layout, moments=True)).encode(x, self.tiling)
+        moments = self._video_vae(replace(self.layout, moments=True)).encode(x, self.tiling)
         channels = self.layout.latent_channels
         mean = moments[:, :channels]
         log_variance = moments[:, channels:]  # LTX has one variance for all channels
@@ -125,13 +125,15 @@ class DiffusersVAE(nn.Module):
     ) -> Any:
         from diffusers.models.autoencoders.vae import DecoderOutput
 
-        engine = self._engine(self.layout if causal is None else replace(self.layout, causal=causal))
+        video_vae = self._video_vae(self.layout if causal is None else replace(self.layout, causal=causal))
         timesteps = [None] * len(z) if temb is None else temb.flatten().expand(len(z)).tolist()
         # Neighbouring batch items that have the same timestep are decoded in one call.
         groups = [(timestep, len(list(items))) for timestep, items in itertools.groupby(timesteps)]
         latents = z.split([item_count for _, item_count in groups])
         clips = [
-            engine.decode(latent, self.tiling, timestep=timestep, noise_scale=0)  # the pipeline has mixed the noise in
+            video_vae.decode(
+                latent, self.tiling, timestep=timestep, noise_scale=0
+            )  # the pipeline has mixed the noise in
             for latent, (timestep, _) in zip(latents, groups, strict=True)
         ]
         sample = clips[0] if len(clips) == 1 else torch.cat(clips)

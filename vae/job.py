@@ -35,7 +35,7 @@ OnPlan = Callable[[Plan], None]
 _Allocate = Callable[[int, int, int], Tensor]  # from a batch item and output frames [lo, hi) to where those go
 
 
-class Engine(NamedTuple):
+class Compute(NamedTuple):
     """The weights that a job runs with, and where and how it computes."""
 
     weights: Weights
@@ -51,26 +51,27 @@ class Job:
     """
 
     def __init__(
-        self, engine: Engine, source: Source, sink: Sink, tiling: Tiling, provider: MemoryProvider, at_most: bool
+        self, compute: Compute, source: Source, sink: Sink, tiling: Tiling, provider: MemoryProvider, at_most: bool
     ) -> None:
-        self.engine = engine
+        self.compute = compute
         self.source = source
         self.sink = sink._replace(device=sink.device or source.device, dtype=sink.dtype or source.dtype)
         self.provider = provider
         _, overlap_notices = source.overlap(tiling.temporal_overlap)
         self._notices = sorted([*source.notices, *overlap_notices], key=lambda notice: notice.is_warning)
 
-        with abilities.own_settings(engine.device):
-            machine = with_triton(abilities.describe(engine.device, engine.dtype, engine.optional_kernels))
+        with abilities.own_settings(compute.device):
+            machine = with_triton(abilities.describe(compute.device, compute.dtype, compute.optional_kernels))
             machine = replace(machine, pinned_copies=machine.pinned_copies and provider.allows_pinning)
             self._request = request_for(source, self.sink, tiling, machine, at_most)
-            reusable_bytes = engine.weights.prepared.held_bytes if machine.is_cpu else 0
+            reusable_bytes = compute.weights.prepared.held_bytes if machine.is_cpu else 0
             reservation = Reservation(self._request, machine, provider, source, reusable_bytes)
         self._memory = reservation.memory
         self.plan = self._for_the_user(reservation.plan)
 
     def _for_the_user(self, plan: Plan) -> Plan:
-        """Add to a plan what the planner does not know: the source's notices, the sink's memory and the batch."""
+        """Add what the planner does not know: the source's notices and why it is inexact, the sink's host memory,
+        and the work that is saved over the whole batch."""
         return replace(
             plan.with_notices(*self._notices, *plan.notices),
             host_bytes=plan.host_bytes + self.sink.held_bytes,
@@ -121,7 +122,7 @@ class Job:
     ) -> Generator[Tensor, None, None]:
         """Run the job and yield its result in slabs of frames, in order."""
         assert self.sink.dtype is not None
-        narrower = min(self.sink.dtype, self.engine.dtype, key=lambda dtype: dtype.itemsize)
+        narrower = min(self.sink.dtype, self.compute.dtype, key=lambda dtype: dtype.itemsize)
 
         def new_slab(_: int, lo: int, hi: int) -> Tensor:
             return self._empty(self._request.lockstep_items, hi - lo, narrower if self.plan.stretch_frames else None)
@@ -146,7 +147,7 @@ class Job:
     def _copied(self, frames: Tensor) -> Tensor:
         """Return a copy of these frames in the sink's dtype. A dry run only allocates it."""
         result = self._empty(*frames.shape[:2])
-        return result if self.engine.device.type == "meta" else result.copy_(frames)
+        return result if self.compute.device.type == "meta" else result.copy_(frames)
 
     def _whole_output(self) -> Tensor:
         """Allocate the result. If that fails, free what can be freed and try once more."""
@@ -212,7 +213,7 @@ class Job:
     ) -> Generator[tuple[int, Tensor], None, None]:
         """Run a plan on these batch items, and yield each slab with the number of its first frame."""
         source = self.source
-        weights = self.engine.weights
+        weights = self.compute.weights
         readers = [source.reader(item, plan.dtype, plan.graph.frame_times.get(0)) for item in items]
         noises = source.noises[items.start : items.stop]
         bindings = Bindings(weights.tensor, asdict(source.conditioning), weights.prepared, noises)
@@ -221,8 +222,8 @@ class Job:
 
     def _free_memory(self, shortage: Shortage) -> None:
         """Drop the prepared weights and the allocator's cache, and ask for host memory if that is what ran out."""
-        self.engine.weights.prepared.clear()
-        release_cache(self.engine.device)
+        self.compute.weights.prepared.clear()
+        release_cache(self.compute.device)
         if shortage is Shortage.HOST:
             self.provider.release_host_memory(self.plan.host_bytes)
 

@@ -55,12 +55,12 @@ class Network:
         self, x: int, name: str, channels: int, spans: Spans, keep: int | None = None, tolerant: bool = False
     ) -> int:
         """Append a 3-D convolution with stored weights. With `keep`, only the first so many channels are computed."""
-        weight, bias = self.weight_and_bias(name, channels, self.width(x), *(span.kernel for span in spans))
+        weight, bias = self.weight_and_bias(name, channels, self.width(x), *(span.taps for span in spans))
         return self.add(Conv(min(keep or channels, channels), self.width(x), weight, bias, spans, tolerant), x)
 
     def flat_conv(self, x: int, name: str, channels: int, spans: Spans, bias: bool = True) -> int:
         """Append a 2-D convolution with stored weights, which runs on each frame."""
-        weight = self.take(f"{name}.weight", channels, self.width(x), spans[1].kernel, spans[2].kernel)
+        weight = self.take(f"{name}.weight", channels, self.width(x), spans[1].taps, spans[2].taps)
         stored_bias = self.take(f"{name}.bias", channels) if bias else None
         return self.add(Conv(channels, self.width(x), weight, stored_bias, spans), x)
 

@@ -64,6 +64,7 @@ class Source(ABC):
 
     @property
     def frames(self) -> int:
+        """The number of frames in the wanted part of the result."""
         return extent(self.box[0])
 
     def part(self, item: int, frames: slice) -> "Source":

@@ -13,7 +13,7 @@ from ..tiling.settings import Tiling
 from .decoding import Latents, placeholder
 from .encoding import FrameReader, Pixels
 from .families.layout import Layout
-from .job import Engine, Job, OnPlan
+from .job import Compute, Job, OnPlan
 from .memory_provider import MemoryProvider
 from .network import Conditioning
 from .part import Crop
@@ -73,8 +73,10 @@ class VideoVAE:
 
         With `at_most`, the tile sizes are only upper limits.
         """
-        engine = Engine(self.weights, self.device, self.dtype, self.kernels != "plain")
-        return Job(engine, source, sink or Sink(), tiling or Tiling(), provider or MemoryProvider(self.device), at_most)
+        compute = Compute(self.weights, self.device, self.dtype, self.kernels != "plain")
+        return Job(
+            compute, source, sink or Sink(), tiling or Tiling(), provider or MemoryProvider(self.device), at_most
+        )
 
     def encode(
         self,

@@ -50,10 +50,12 @@ def _fresh_patcher(*arguments: Any, **_: Any) -> Any:
 
 def from_patcher(patcher: Any) -> BoundedVAE:
     """Build a `BoundedVAE` around the patcher of a `ManagedModel`, with the attributes that stock nodes read."""
-    engine = patcher.model.vae
-    layout = engine.layout
+    video_vae = patcher.model.vae
+    layout = video_vae.layout
     # This is the one state dict that sets each ComfyUI version's defaults without building a network.
-    vae = _wrapped(comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)}, device=engine.device, dtype=engine.dtype))
+    vae = _wrapped(
+        comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)}, device=video_vae.device, dtype=video_vae.dtype)
+    )
     vae.first_stage_model = patcher.model
     vae.patcher = patcher
     vae.size = None

@@ -320,13 +320,13 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
             memory = provider(patcher, device)
         else:
             memory = ComfyMemory(patcher, device, self.model if self.is_adopted else None)
-        engine = replace(
+        video_vae = replace(
             patcher.model.vae, layout=source.layout, device=device, dtype=self.vae_dtype, kernels=self.kernels
         )
         sink = sink or Sink(self.output_device, versions.output_dtype(self))
         if tiling.temporal_overlap and source.overlap(tiling.temporal_overlap)[0] is None:
             tiling = replace(tiling, temporal_overlap=0)  # it is ignored, so it conflicts with no tile_frames
-        job = engine.job(source, sink, tiling.with_defaults_from(self.tiling), memory, at_most)
+        job = video_vae.job(source, sink, tiling.with_defaults_from(self.tiling), memory, at_most)
         if device.type == "cpu":  # this must follow the loading, which applies patches to the weights
             patcher.model.drop_stale_preparations()
         return job

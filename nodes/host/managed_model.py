@@ -44,18 +44,20 @@ class ManagedModel(nn.Module):
             self._fingerprint = current
             self.vae.weights.prepared.clear()
 
-    def _engine(self) -> VideoVAE:
+    def _video_vae(self) -> VideoVAE:
         """Return the VAE, set to compute on whichever device its weights are on now."""
         return replace(self.vae, device=next(self.parameters()).device)
 
     # `decode` and `encode` serve packs that have taken this model out of its `BoundedVAE`, and left its settings there.
     def decode(self, z: Tensor, **_: Any) -> Tensor:
-        engine = self._engine()
-        return network_calls.decode(engine.layout, engine.job, z, network_calls.conditioning(self.vae.layout, self))
+        video_vae = self._video_vae()
+        return network_calls.decode(
+            video_vae.layout, video_vae.job, z, network_calls.conditioning(self.vae.layout, self)
+        )
 
     def encode(self, x: Tensor, **_: Any) -> Tensor:
-        engine = self._engine()
-        return network_calls.encode(engine.layout, engine.job, x)
+        video_vae = self._video_vae()
+        return network_calls.encode(video_vae.layout, video_vae.job, x)
 
 
 class _Statistics(nn.Module):
@@ -72,6 +74,7 @@ class _Statistics(nn.Module):
         return self.get_parameter(name.partition(".")[2]).view(1, -1, 1, 1, 1).to(like)
 
     def normalize(self, x: Tensor) -> Tensor:
+        """Normalise a latent [B, C, t, h, w]. ComfyUI's LTX upsampler calls this and its inverse by these names."""
         return (x - self._vector(self._mean_name, x)) / self._vector(self._deviation_name, x)
 
     def un_normalize(self, x: Tensor) -> Tensor:

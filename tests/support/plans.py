@@ -79,7 +79,7 @@ def with_half_convolutions(monkeypatch):
 
 def first_call_peak(job):
     """With the prepared weights and their making, and without the result."""
-    job.engine.weights.prepared.clear()
+    job.compute.weights.prepared.clear()
     with allocator_peak(job.plan.device) as peak:
         for _ in job.stream() if job.sink.stream else [job.run()]:
             pass

@@ -27,7 +27,7 @@ class Graph:
 
     sizes: list[Size]  # of each value
     channels: list[int]
-    cell: Size  # input cells in one unit of tile size: a latent cell, for a VAE
+    cells_per_unit: Size  # input cells in one unit of tile size: a latent cell, for a VAE
     ops: dict[int, Op] = field(default_factory=dict)  # by the value that each makes
     edges: list[Edge] = field(default_factory=list)
     inputs: dict[int, list[int]] = field(default_factory=dict)  # value -> the numbers of its edges
@@ -64,7 +64,7 @@ class Graph:
     def _check_edge(self, source: int, value: int, spans: Spans) -> None:
         """Raise if layer `value` cannot read `source` through these spans."""
         for span, length in zip(spans, self.sizes[source], strict=True):
-            if max(span.before, span.after) >= span.kernel:
+            if max(span.before, span.after) >= span.taps:
                 raise ValueError(f"Layer {value} has a window that is all padding.")
             if span.mode == "reflect" and length < 2:
                 raise InputError(

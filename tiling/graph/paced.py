@@ -20,8 +20,8 @@ class PacedAxis(Axis):
         self.times = wiring.graph.frame_times
         first_frame = int(self.times[0][boxes[0][0].start])
         last_frame = max(int(times[boxes[value][0].stop - 1]) for value, times in self.times.items())
-        self.origin = first_frame // self.cell * self.cell
-        self.units = (last_frame - self.origin) // self.cell + 1
+        self.origin = first_frame // self.cells_per_unit * self.cells_per_unit
+        self.units = (last_frame - self.origin) // self.cells_per_unit + 1
 
     def count(self, tile: int) -> int:
         return math.ceil(self.units / tile)
@@ -33,7 +33,7 @@ class PacedAxis(Axis):
 
     def _available_cells(self, tiles: np.ndarray, steps: np.ndarray) -> dict[int, np.ndarray]:
         units_done = steps * tiles
-        clip_frames = self.origin + units_done * self.cell
+        clip_frames = self.origin + units_done * self.cells_per_unit
         return {
             value: np.where(units_done < self.units, np.searchsorted(times, clip_frames), ENDLESS)
             for value, times in self.times.items()

@@ -27,7 +27,7 @@ def without_repeats(graph: Graph, repeated_frames: Collection[int]) -> Graph:
     strides = _time_strides(graph)
     surplus = [np.maximum(each[:, 1] - each[:, 0] - 1, 0) for each in runs]  # frames past the first of each run
 
-    shortened = Graph([graph.sizes[0]], [graph.channels[0]], graph.cell)
+    shortened = Graph([graph.sizes[0]], [graph.channels[0]], graph.cells_per_unit)
     renumbered = {0: 0}  # a value of `graph` -> the same value in `shortened`
 
     def start_section(value: int, left_out: np.ndarray) -> None:
@@ -78,12 +78,12 @@ def _runs_of_values(graph: Graph, input_runs: Runs) -> list[Runs]:
 
 def _runs_after(span: Span, runs: Runs) -> Runs:
     """Return, for each run, the outputs of this span whose whole window lies inside the run."""
-    if span != Span(span.kernel, span.stride, span.before, span.after, span.mode):
+    if span != Span(span.taps, span.stride, span.before, span.after, span.mode):
         return np.zeros_like(runs)  # it does more than slide, so equal windows need not give equal outputs
     starts = (runs[:, 0] + span.before + span.stride - 1) // span.stride
     if span.mode == "replicate":  # the padding belongs to a run at the start of the clip
         starts[runs[:, 0] == 0] = 0
-    ends = (runs[:, 1] + span.before - span.kernel) // span.stride + 1
+    ends = (runs[:, 1] + span.before - span.taps) // span.stride + 1
     return np.stack([starts, ends], axis=1)
 
 

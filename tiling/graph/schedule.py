@@ -54,14 +54,14 @@ class Axis:
     def __init__(self, wiring: Wiring, boxes: list[Box], axis: int) -> None:
         graph = wiring.graph
         self.wiring = wiring
-        self.cell = graph.cell[axis]
+        self.cells_per_unit = graph.cells_per_unit[axis]
         self.edges = [(edge.source, edge.target, edge.spans[axis]) for edge in graph.edges]
         # These three are [value, 1], so that they broadcast over steps.
         self.box_starts = np.array([box[axis].start for box in boxes])[:, None]
         self.box_ends = np.array([box[axis].stop for box in boxes])[:, None]
         self.borders = np.array([size[axis] for size in graph.sizes])[:, None]
-        self.origin = boxes[0][axis].start // self.cell * self.cell
-        self.units = math.ceil((boxes[0][axis].stop - self.origin) / self.cell)
+        self.origin = boxes[0][axis].start // self.cells_per_unit * self.cells_per_unit
+        self.units = math.ceil((boxes[0][axis].stop - self.origin) / self.cells_per_unit)
 
         # Tiles cut an endless clip: else the last one would swallow the network's whole reach.
         self._tiled_cells = self._endless_input_end([box[axis].stop for box in boxes]) - self.origin
@@ -90,12 +90,12 @@ class Axis:
 
     def count(self, tile: int) -> int:
         """Return the number of steps with tiles of this length."""
-        return 1 if tile >= self.units else math.ceil(self._tiled_cells / (tile * self.cell))
+        return 1 if tile >= self.units else math.ceil(self._tiled_cells / (tile * self.cells_per_unit))
 
     def sample(self, tile: int) -> tuple[np.ndarray, np.ndarray]:
         """Return some steps, and how many steps each stands for. Away from both ends, all steps are alike."""
         count = self.count(tile)
-        margin_steps = self._margin_cells // (tile * self.cell) + 3
+        margin_steps = self._margin_cells // (tile * self.cells_per_unit) + 3
         if count <= 2 * margin_steps + 1:
             return np.arange(count), np.ones(count, dtype=np.int64)
         steps = np.concatenate([np.arange(margin_steps + 1), np.arange(count - margin_steps, count)])
@@ -108,7 +108,7 @@ class Axis:
 
         Any other value is limited only by its inputs.
         """
-        return {0: np.where(tiles < self.units, self.origin + steps * tiles * self.cell, ENDLESS)}
+        return {0: np.where(tiles < self.units, self.origin + steps * tiles * self.cells_per_unit, ENDLESS)}
 
     def _blocks(self, tiles: np.ndarray, steps: np.ndarray) -> tuple[Range, np.ndarray]:
         """Return each value's block at each step, and each value's border, past which lies padding."""

@@ -18,10 +18,10 @@ Box = tuple[slice, slice, slice]  # whole-clip coordinates
 class Span:
     """How a layer reads its input along one axis.
 
-    A kernel slides over the padded input, and each of its positions yields `up` outputs.
+    A filter slides over the padded input, and each of its positions yields `up` outputs.
     """
 
-    kernel: int = 1
+    taps: int = 1
     stride: int = 1
     before: int = 0  # cells of padding at the start of the clip
     after: int = 0  # cells of padding at its end
@@ -29,15 +29,15 @@ class Span:
     up: int = 1
     drop: int = 0  # outputs thrown away at the start of the clip
     drop_after: int = 0  # outputs thrown away at its end
-    length: int = 0  # the axis's length, if the kernel is centred and shifted inward at both ends instead of padded
+    length: int = 0  # the axis's length, if the filter is centred and shifted inward at both ends instead of padded
 
     @staticmethod
-    def shifted(kernel: int, length: int) -> "Span":
-        """Return the span of a centred kernel that is shifted inward at both ends of an axis of this length.
+    def shifted(taps: int, length: int) -> "Span":
+        """Return the span of a centred filter that is shifted inward at both ends of an axis of this length.
 
-        On an axis shorter than the kernel, every cell sees all others.
+        On an axis shorter than the filter, every cell sees all others.
         """
-        return Span(min(kernel, length), length=length)
+        return Span(min(taps, length), length=length)
 
     def endless(self) -> "Span":
         """Return this span as it would be on an axis with no far end."""
@@ -46,7 +46,7 @@ class Span:
     @property
     def slides(self) -> bool:
         """Whether it reads other cells than those that have just arrived."""
-        return self.kernel > 1 or self.stride > 1
+        return self.taps > 1 or self.stride > 1
 
     def size(self, inputs: Index) -> Index:
         """Return the output length for an input of this length."""
@@ -57,9 +57,9 @@ class Span:
         if self is POINT:  # most spans are, and a schedule asks thousands of times
             return inputs
         if self.length:
-            outputs = np.where(inputs >= self.kernel, inputs - (self.kernel - 1) // 2, 0)
+            outputs = np.where(inputs >= self.taps, inputs - (self.taps - 1) // 2, 0)
             return outputs if np.ndim(inputs) else int(outputs)  # type: ignore[return-value]
-        positions = (inputs + self.before - self.kernel) // self.stride + 1
+        positions = (inputs + self.before - self.taps) // self.stride + 1
         return positions * self.up - self.drop
 
     def needs(self, lo: Index, hi: Index) -> tuple[Index, Index]:
@@ -67,17 +67,17 @@ class Span:
         if self is POINT:
             return lo, hi
         if self.length:
-            last_possible = self.length - self.kernel
-            start = np.clip(lo - self.kernel // 2, 0, last_possible)
-            end = np.clip(hi - 1 - self.kernel // 2, 0, last_possible) + self.kernel
+            last_possible = self.length - self.taps
+            start = np.clip(lo - self.taps // 2, 0, last_possible)
+            end = np.clip(hi - 1 - self.taps // 2, 0, last_possible) + self.taps
             return (start, end) if np.ndim(lo) else (int(start), int(end))  # type: ignore[return-value]
         first_position = (lo + self.drop) // self.up
         last_position = (hi - 1 + self.drop) // self.up
-        return first_position * self.stride - self.before, last_position * self.stride - self.before + self.kernel
+        return first_position * self.stride - self.before, last_position * self.stride - self.before + self.taps
 
     def window(self, outputs: Index) -> Index:
         """Return the most input cells that so many consecutive outputs read."""
-        cells = (outputs + self.up - 2) // self.up * self.stride + self.kernel
+        cells = (outputs + self.up - 2) // self.up * self.stride + self.taps
         return np.minimum(cells, self.length) if self.length else cells  # type: ignore[return-value]
 
 

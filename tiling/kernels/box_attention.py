@@ -45,9 +45,9 @@ def _runs(span: Span, part: slice, step: int) -> list[_Run]:
     Near a border all queries see the same keys, so those are boxes of their own, which need no mask.
     """
     window_start = span.needs(part.start, part.stop)[0]
-    half = span.kernel // 2
+    half = span.taps // 2
     inner_start = min(max(half, part.start), part.stop)
-    inner_stop = min(max(span.length - span.kernel + half + 1, inner_start), part.stop)
+    inner_stop = min(max(span.length - span.taps + half + 1, inner_start), part.stop)
     full_boxes, left_over = divmod(inner_stop - inner_start, step)
     runs = []
     for first, boxes, queries in (
@@ -67,13 +67,13 @@ def _mask(runs: tuple[_Run, ...], spans: Spans, like: Tensor) -> Tensor | None:
 
     Both axes are in the order width, time, height. The mask is finite, as old fused kernels need.
     """
-    if all(run.keys == span.kernel for run, span in zip(runs, spans, strict=True)):
+    if all(run.keys == span.taps for run, span in zip(runs, spans, strict=True)):
         return None
     hidden = []  # for each axis, [queries, keys]
     for run, span in zip(runs, spans, strict=True):
         seen = torch.ones(run.queries, run.keys, dtype=torch.bool, device=like.device)
-        if run.keys != span.kernel:
-            seen.triu_().tril_(span.kernel - 1)
+        if run.keys != span.taps:
+            seen.triu_().tril_(span.taps - 1)
         hidden.append(~seen)
     in_time, in_height, in_width = hidden
     masked = in_width[:, None, None, :, None, None] | (in_time[:, None, None, :, None] | in_height[:, None, None, :])
@@ -124,7 +124,7 @@ def attend(
 
     `keys_values` [2, T, H, W, heads, d] are the keys and the values of the box's window.
     """
-    steps = box_size((spans[0].kernel, spans[1].kernel, spans[2].kernel))
+    steps = box_size((spans[0].taps, spans[1].taps, spans[2].taps))
     for runs in itertools.product(*map(_runs, spans, box, steps)):
         mask = _mask(runs, spans, queries)
         for batch in _batches(runs, footprint, room_bytes):

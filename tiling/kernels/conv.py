@@ -59,7 +59,9 @@ class ConvKernel(Kernel[Conv]):
 
     def _making_bytes(self, outputs: int, machine: Machine) -> int:
         """Return all that is allocated to make one group from the stored weights: to rearrange, widen and form it."""
-        widened_bytes = outputs * (self.op.depth + 1) * self.dtype.itemsize if self.dtype != machine.dtype else 0
+        widened_bytes = (
+            outputs * (self.op.products_per_output + 1) * self.dtype.itemsize if self.dtype != machine.dtype else 0
+        )
         return self.op.filter_bytes(outputs, machine.itemsize) + widened_bytes + self.forming_bytes(outputs, machine)
 
     def _group_bytes(self, outputs: int, machine: Machine) -> int:
@@ -68,7 +70,7 @@ class ConvKernel(Kernel[Conv]):
             return 0
         filter_bytes = self.form_bytes(outputs, machine)
         if not filter_bytes:  # the form is a view, which keeps a rearranged or widened copy alive
-            filter_bytes = outputs * self.op.depth * self.dtype.itemsize
+            filter_bytes = outputs * self.op.products_per_output * self.dtype.itemsize
         bias_bytes = outputs * self.dtype.itemsize
         return filter_bytes + bias_bytes
 

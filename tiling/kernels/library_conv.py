@@ -135,10 +135,10 @@ class LibraryConv(ConvKernel):
         bias_passes = 1 if op.bias is not None and not machine.is_cpu else 0  # torch adds the bias after cuDNN
         result_traffic_bytes = work.cells * (op.channels * itemsize * 2 * (result_copies + bias_passes))
         window_traffic_bytes = work.calls * window_cells * (op.in_channels * itemsize * 2 * window_copies)
-        weight_bytes = op.depth * op.channels * itemsize
+        weight_bytes = op.products_per_output * op.channels * itemsize
         cost = Cost(
             scratch_bytes=held_elements * itemsize + workspace_bytes(op, window_cells, machine),
-            flops=work.cells * (2 * op.depth * op.channels),
+            flops=work.cells * (2 * op.products_per_output * op.channels),
             work=work.cells * padded_flops(op, machine) * grouping_slowdown(self),
             weight_bytes=work.calls * weight_bytes * (4 if weight_bytes > machine.cache_bytes else 1),
             calls=work.calls * self.group_count,

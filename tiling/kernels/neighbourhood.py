@@ -106,7 +106,7 @@ class _Neighbourhood(Kernel[NeighbourhoodAttention]):
         matmuls = Matmuls(machine)
         window_cells = work.window_cells(op.reach)
         read_cells = math.prod(
-            lengths.total + (span.kernel - 1) * (lengths.boxes - 1)
+            lengths.total + (span.taps - 1) * (lengths.boxes - 1)
             for span, lengths in zip(op.reach, work.lengths, strict=True)
         )
         attending = self._attending_cost(work, window_cells, read_cells, machine)
@@ -239,7 +239,7 @@ class BoxAttention(_Neighbourhood):
         steps = box_attention.box_size(op.neighbourhood)
         # These are the most that any box has along each axis. One at a border has half a neighbourhood of queries.
         queries: Any = tuple(max(step, length // 2) for step, length in zip(steps, op.neighbourhood, strict=True))
-        keys: Any = tuple(min(span.length, step + span.kernel - 1) for step, span in zip(steps, op.reach, strict=True))
+        keys: Any = tuple(min(span.length, step + span.taps - 1) for step, span in zip(steps, op.reach, strict=True))
         box_bytes = self.footprint.strip_bytes(1, queries, keys)
         batch_bytes = max(self.room_bytes, box_bytes)
         boxes = math.prod(np.ceil(lengths.most / step) for lengths, step in zip(work.lengths, steps, strict=True))

@@ -68,7 +68,7 @@ class PatchConv(ConvKernel):
     @classmethod
     def _sized(cls, op: Conv, machine: Machine, dtype: torch.dtype, scratch_bytes: float) -> Iterator["PatchConv"]:
         """Return the variants that compute in `dtype`, with half of the scratch for patches and half for filters."""
-        cell_bytes = (op.depth + op.channels) * dtype.itemsize
+        cell_bytes = (op.products_per_output + op.channels) * dtype.itemsize
         # A chunk stays in the cache, if that still leaves enough rows to repay reading the weights.
         useful_bytes = max(machine.cache_bytes / 2, 512 * cell_bytes)
         chunk_bytes = min(scratch_bytes / 2, machine.chunk_bytes, useful_bytes)
@@ -87,19 +87,19 @@ class PatchConv(ConvKernel):
         return filters.flatten(1)
 
     def use_bytes(self, outputs: int, machine: Machine) -> int:
-        return int(matmul_scratch_bytes(machine, self.dtype, outputs * self.op.depth))
+        return int(matmul_scratch_bytes(machine, self.dtype, outputs * self.op.products_per_output))
 
     def cost(self, work: Work, machine: Machine) -> Cost:
         op = self.op
         itemsize = self.dtype.itemsize
         chunk_count = work.chunks(self.cells)
         rows_are_views = op.filter_size == (1, 1, 1) and work.dense and self.dtype == machine.dtype
-        copied_per_cell = 0 if rows_are_views else op.depth
+        copied_per_cell = 0 if rows_are_views else op.products_per_output
         cost = Cost(
-            scratch_bytes=np.minimum(work.box_cells, self.cells) * (op.depth + self.outputs) * itemsize,
-            flops=work.cells * (2 * op.depth * op.channels),
+            scratch_bytes=np.minimum(work.box_cells, self.cells) * (op.products_per_output + self.outputs) * itemsize,
+            flops=work.cells * (2 * op.products_per_output * op.channels),
             work=work.cells * padded_flops(op, machine) * (1 + 8 / self.outputs),
-            weight_bytes=chunk_count * (op.depth * op.channels * itemsize),
+            weight_bytes=chunk_count * (op.products_per_output * op.channels * itemsize),
             calls=(chunk_count * self.group_count + 3 * work.calls) / 4,
             launches=chunk_count * (1 + self.group_count),
             traffic_bytes=work.cells * ((copied_per_cell + 2 * op.channels) * itemsize),
@@ -117,10 +117,14 @@ class PatchConv(ConvKernel):
         is_one_product = math.prod(size) <= self.cells and self.outputs == op.channels
         if into is None and is_one_product and self.dtype == window.dtype:
             (group,) = self.groups(lookup, prepared)
-            return functional.linear(patches.reshape(-1, op.depth), group.form, group.bias).view(*size, -1)
+            return functional.linear(patches.reshape(-1, op.products_per_output), group.form, group.bias).view(
+                *size, -1
+            )
         into = self.target(box, into, window)
         for part in chunks(size, chunk_size(size, self.cells)):
-            rows = patches[part].to(self.dtype, memory_format=torch.contiguous_format).reshape(-1, op.depth)
+            rows = (
+                patches[part].to(self.dtype, memory_format=torch.contiguous_format).reshape(-1, op.products_per_output)
+            )
             for group in self.groups(lookup, prepared):
                 target = into[(*part, group.outputs)]
                 target.copy_(functional.linear(rows, group.form, group.bias).view(target.shape))

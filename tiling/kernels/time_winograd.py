@@ -58,7 +58,7 @@ class TimeWinograd(ConvKernel):
 
     def _tap_elements(self, outputs: int) -> int:
         """Return the number of weights in one time tap of the filters for `outputs` channels."""
-        return outputs * self.op.depth // 3
+        return outputs * self.op.products_per_output // 3
 
     def form_bytes(self, outputs: int, machine: Machine) -> int:
         return 4 * self._tap_elements(outputs) * self.dtype.itemsize

@@ -197,7 +197,7 @@ class Winograd(ConvKernel):
         slice_patches = input_frames * np.ceil(height.most / PATCH) * np.ceil(width.most / PATCH)
         fullness = slice_patches / self.chunk_patches
         chunks_per_slice = np.where(fullness > 1, 1.2 * fullness + 0.5, 1)
-        chunk_count = work.calls * np.ceil(time.most / chunk_frames) * chunks_per_slice
+        chunks_per_frame = work.calls * np.ceil(time.most / chunk_frames) * chunks_per_slice
 
         output_patches = time.total * height.groups(PATCH) * width.groups(PATCH)
         flops_per_channel = output_patches * (2 * self._side**2 * op.filter_size[0] * op.in_channels)
@@ -206,11 +206,11 @@ class Winograd(ConvKernel):
             scratch_bytes=np.minimum(slice_patches, self.chunk_patches) * self._peak_bytes_per_patch + 2**14,
             flops=flops_per_channel * op.channels,
             work=flops_per_channel * (rounded_up(op.channels, 8) + 12 * self.group_count),
-            weight_bytes=chunk_count * self.form_bytes(op.channels, machine),
-            calls=(chunk_count * (1 + self.group_count) + work.calls) / 3,
+            weight_bytes=chunks_per_frame * self.form_bytes(op.channels, machine),
+            calls=(chunks_per_frame * (1 + self.group_count) + work.calls) / 3,
             traffic_bytes=output_patches * transformed_channels * (2.5 * self._side**2 * self.dtype.itemsize),
         )
-        return self.with_groups(cost, chunk_count, machine)
+        return self.with_groups(cost, chunks_per_frame, machine)
 
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
         (window,) = windows
@@ -310,9 +310,9 @@ def _patches_per_chunk(size: Size, most_patches: int) -> tuple[int, int]:
     frame_down = math.ceil(size[1] / PATCH)
     frame_across = math.ceil(size[2] / PATCH)
 
-    def chunk_count(across: int) -> int:
+    def chunks_per_frame(across: int) -> int:
         return math.ceil(frame_across / across) * math.ceil(frame_down / (most_patches // across))
 
     widest_first = range(min(frame_across, most_patches), 0, -1)
-    across = min(widest_first, key=chunk_count)
+    across = min(widest_first, key=chunks_per_frame)
     return even_step(frame_down, most_patches // across), even_step(frame_across, across)

@@ -4,7 +4,7 @@ Read it from the top. `choose` gives a job its plan, in four steps that each cal
 
 1. `choose` rounds the free memory, so that the same job gets the same plan.
 2. `_within_host_memory` falls back on stretches of time, and then on swapping.
-3. `within` falls back on smaller tiles, the host's reserve, and the leanest plan.
+3. `within` falls back on smaller tiles, ComfyUI's reserve of device memory, and the leanest plan.
 4. `_sparing_other_models` weighs speed against unloading another model, and asks the optimiser.
 
 `shrink` gives a smaller plan after memory has run out, and `for_the_rest` plans what is then left to do.
@@ -189,7 +189,7 @@ def within(request: Request, machine: Machine, memory: Memory) -> Plan | None:
 
 
 def _first_that_fits(request: Request, machine: Machine, memory: Memory) -> Plan | None:
-    """Try the request and its concessions in turn, then the same with the host's reserve, and last the leanest plan."""
+    """Try the request and its concessions, then the same with the device's reserve, and last the leanest plan."""
     for reserve_bytes in dict.fromkeys([0, memory.reserve_bytes]):
         free_bytes = memory.device_bytes + reserve_bytes - request.output.device_bytes
         for conceded in _concessions(request):

@@ -29,21 +29,21 @@ class Bindings(NamedTuple):
     stored: Callable[[str], Tensor]
     settings: Mapping[str, Any]
     store: PreparedStore
-    noises: Sequence[Tensor] = ()  # `NOISE` for each source, where the graph has any
+    noises: Sequence[Tensor] = ()  # `NOISE` for each reader, where the graph has any
 
 
 def run(
     plan: Plan,
     bindings: Bindings,
-    sources: Sequence[Reader],
+    readers: Sequence[Reader],
     allocate: Allocate,
     progress: Progress | None = None,
     on_frame: OnFrame | None = None,
 ) -> Generator[tuple[int, Tensor], None, None]:
-    """Yield (first frame, slab) for the request's box, in order. The sources are batch items, run in lockstep."""
+    """Yield (first frame, slab) for the request's box, in order. Each reader is a batch item, run in lockstep."""
     # Buffers made under inference mode can be written only there, and a stream's caller may leave it.
     inference = torch.is_inference_mode_enabled()
-    with closing(_slabs(plan, bindings, sources, allocate, progress, on_frame)) as slabs:
+    with closing(_slabs(plan, bindings, readers, allocate, progress, on_frame)) as slabs:
         while True:
             with own_settings(plan.device), torch.inference_mode(inference), torch.no_grad():
                 ready = [next(slabs, None)]
@@ -56,7 +56,7 @@ def run(
 def _slabs(
     plan: Plan,
     bindings: Bindings,
-    sources: Sequence[Reader],
+    readers: Sequence[Reader],
     allocate: Allocate,
     progress: Progress | None,
     on_frame: OnFrame | None,
@@ -65,16 +65,16 @@ def _slabs(
     call = _Call(plan, bindings)
     try:
         call.start()
-        tails: list[list[Tails]] = [[{} for _ in call.runs] for _ in sources]
+        tails: list[list[Tails]] = [[{} for _ in call.runs] for _ in readers]
         tiles_done = 0
-        tile_count = len(sources) * sum(segment_run.tile_count for segment_run in call.runs)
+        tile_count = len(readers) * sum(segment_run.tile_count for segment_run in call.runs)
         if progress:
             progress(0, tile_count)
         for steps in call.time_steps_by_slab():
             box = call.output_box(steps)
             call.output = allocate(box[0].start, box[0].stop)
-            for item, source in enumerate(sources):
-                for _ in call.through_segments(steps, tails[item], source, item, box):
+            for item, reader in enumerate(readers):
+                for _ in call.through_segments(steps, tails[item], reader, item, box):
                     tiles_done += 1
                     if progress:
                         progress(tiles_done, tile_count)
@@ -179,12 +179,12 @@ class _Call:
         return slice(lo, hi), height, width
 
     def through_segments(
-        self, steps: range | None, tails: list[Tails], source: Reader, item: int, output_box: Box
+        self, steps: range | None, tails: list[Tails], reader: Reader, item: int, output_box: Box
     ) -> Iterator[None]:
         """Take one batch item through every segment, for these time steps or for all, and yield after each tile."""
         if self._lookup and self.bindings.noises:
             self._lookup.give(NOISE, self.bindings.noises[item])
-        read: Fill = functools.partial(self._read_source, source)
+        read: Fill = functools.partial(self._read_input, reader)
         write: Write
         for segment_run, segment_tails in zip(self.runs, tails, strict=True):
             is_last = segment_run is self.runs[-1]
@@ -217,9 +217,9 @@ class _Call:
         device = "cpu" if segment.parked_slab else plan.device
         return _Slab(torch.empty(*size_of(box), plan.graph.channels[value], dtype=plan.dtype, device=device), box)
 
-    def _read_source(self, source: Reader, into: Tensor, box: Box) -> None:
+    def _read_input(self, reader: Reader, into: Tensor, box: Box) -> None:
         """Fill `into` with a box of the call's input."""
-        self.copier.copy(into, source(box))
+        self.copier.copy(into, reader(box))
 
     def _read_slab(self, parked: bool, into: Tensor, box: Box) -> None:
         """Fill `into` with a box of the slab that the segment before wrote."""

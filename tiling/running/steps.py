@@ -6,7 +6,7 @@ import numpy as np
 
 from ..graph.schedule import Axis, Range, busy_range
 
-_BATCH = 64  # steps that are worked out together
+_STEPS_PER_PAGE = 64  # steps that are worked out together
 _CACHED_BATCHES = 8
 
 Part = tuple[int, int]  # a start and a length, within a buffer
@@ -44,7 +44,7 @@ class Step(NamedTuple):
 
 
 class Steps:
-    """The steps of a segment along one axis. They are worked out in batches, as they are asked for."""
+    """The steps of a segment along one axis. They are worked out in pages, as they are asked for."""
 
     def __init__(self, axis: Axis, tile: int, layers: range) -> None:
         self.axis = axis
@@ -56,26 +56,26 @@ class Steps:
         self.buffer_lengths: list[int] = sampled.buffer.length.max(1).tolist()  # the longest, for each value
         self.placements: list[Placement] = [Placement(0, (0, 0), (0, 0), (0, 0), (0, 0), ())]
         self._indices: dict[Placement, int] = {}
-        self._batches: dict[int, list[Step]] = {}
+        self._pages: dict[int, list[Step]] = {}
 
     def __getitem__(self, step: int) -> Step:
-        batch, offset = divmod(step, _BATCH)
-        if batch not in self._batches:
-            if len(self._batches) >= _CACHED_BATCHES:
-                oldest = next(iter(self._batches))
-                del self._batches[oldest]
-            self._batches[batch] = self._make_batch(batch * _BATCH)
-        return self._batches[batch][offset]
+        page, offset = divmod(step, _STEPS_PER_PAGE)
+        if page not in self._pages:
+            if len(self._pages) >= _CACHED_BATCHES:
+                oldest = next(iter(self._pages))
+                del self._pages[oldest]
+            self._pages[page] = self._make_page(page * _STEPS_PER_PAGE)
+        return self._pages[page][offset]
 
-    def _make_batch(self, first_step: int) -> list[Step]:
-        """Return the batch of steps that starts at this one."""
+    def _make_page(self, first_step: int) -> list[Step]:
+        """Return the page of steps that starts at this one."""
         wiring = self.axis.wiring
         graph = wiring.graph
         values = range(self.layers.start - 1, self.layers.stop)
         sources = [edge.source for edge in graph.edges]
 
-        # The schedule has one step more than the batch, because a step keeps the tails that the next one needs.
-        end_step = min(first_step + _BATCH, self.axis.count(self.tile))
+        # The schedule has one step more than the page, because a step keeps the tails that the next one needs.
+        end_step = min(first_step + _STEPS_PER_PAGE, self.axis.count(self.tile))
         schedule = self.axis.schedule(self.tile, np.arange(first_step, end_step + 1))
         this_step = slice(None, -1)
         next_step = slice(1, None)

@@ -88,7 +88,7 @@ class LTXLayout(Layout):
 
     def encoder(self, net: Network) -> None:
         spans = _conv_spans(causal=True, padding=self.encoder_padding)
-        patch = Span(kernel=self.conv_patch, stride=self.conv_patch)
+        patch = Span(taps=self.conv_patch, stride=self.conv_patch)
         x = net.add(SpaceToDepth(self.input_channels * self.conv_patch**2, (POINT, patch, patch), PATCH_ORDER), 0)
         x = net.conv(x, "encoder.conv_in.conv", self.encoder_stem, spans)
         for number, block in enumerate(self.encoder_blocks):
@@ -168,9 +168,9 @@ def _conv_spans(causal: bool, padding: str, strides: Size = (1, 1, 1)) -> Spans:
     """Return the spans of a 3x3x3 convolution. `padding` is the mode in space; in time the end frames are repeated."""
     time_stride, height_stride, width_stride = strides
     return (
-        Span(kernel=3, stride=time_stride, before=2 if causal else 1, after=0 if causal else 1, mode="replicate"),
-        Span(kernel=3, stride=height_stride, before=1, after=1, mode=padding),
-        Span(kernel=3, stride=width_stride, before=1, after=1, mode=padding),
+        Span(taps=3, stride=time_stride, before=2 if causal else 1, after=0 if causal else 1, mode="replicate"),
+        Span(taps=3, stride=height_stride, before=1, after=1, mode=padding),
+        Span(taps=3, stride=width_stride, before=1, after=1, mode=padding),
     )
 
 
@@ -247,8 +247,8 @@ def _downsampler(net: Network, x: int, name: str, block: Block, spans: Spans) ->
     dt, dy, dx = block.factors
     places = dt * dy * dx  # the cells that make each output cell
     # The original doubles the first frame before its causal convolution. Doubling the first output is the same.
-    time = Span(kernel=dt, stride=dt, before=dt - 1, mode="replicate")
-    gather = (time, Span(kernel=dy, stride=dy), Span(kernel=dx, stride=dx))
+    time = Span(taps=dt, stride=dt, before=dt - 1, mode="replicate")
+    gather = (time, Span(taps=dy, stride=dy), Span(taps=dx, stride=dx))
     skip = net.add(SpaceToDepth(width, gather, "c dt dy dx", averaged=net.width(x) * places // width), x)
     main = net.conv(x, f"{name}.conv.conv", width // places, spans)
     main = net.add(SpaceToDepth(width, gather, "c dt dy dx"), main)

@@ -19,7 +19,7 @@ from .layout import Layout
 from .ltx import LTX_LATENTS
 from .wan_latents import WAN_21, WAN_22
 
-_SAME = Span(kernel=3, before=1, after=1)
+_SAME = Span(taps=3, before=1, after=1)
 _PER_FRAME = (POINT, _SAME, _SAME)  # a 3x3 convolution on each frame
 # The models that a tiny VAE may be made for, by their latent channels: the format, the time ratio and the patch size.
 MODELS = {16: (WAN_21, 4, 1), 48: (WAN_22, 4, 2), 128: (LTX_LATENTS, 8, 4)}
@@ -61,7 +61,7 @@ class TinyLayout(Layout):
 
     def encoder(self, net: Network) -> None:
         width = self.encoder_width
-        patch = Span(kernel=self.patch, stride=self.patch)
+        patch = Span(taps=self.patch, stride=self.patch)
         strided = replace(_SAME, stride=2)
         x = net.add(Pointwise(3, _to_unit_range), 0)
         x = net.add(SpaceToDepth(3 * self.patch**2, (POINT, patch, patch), "c dt dy dx"), x)
@@ -69,7 +69,7 @@ class TinyLayout(Layout):
         for stage in range(3):
             first = 2 + 5 * stage  # the number of the stage's first module in the original's flat list
             time_factor = 2 if stage < 2 or self.time_ratio == 8 else 1
-            gather = (Span(kernel=time_factor, stride=time_factor), POINT, POINT)
+            gather = (Span(taps=time_factor, stride=time_factor), POINT, POINT)
             x = net.add(SpaceToDepth(time_factor * width, gather, "dt dy dx c"), x)
             x = net.flat_conv(x, f"encoder.{first}.conv", width, POINTWISE, bias=False)
             x = net.flat_conv(x, f"encoder.{first + 1}", width, (POINT, strided, strided), bias=False)
@@ -176,7 +176,7 @@ def _memory_block(net: Network, x: int, name: str) -> int:
     The original puts the two side by side in the channels, which is the same as a time kernel of 2.
     """
     width = net.width(x)
-    spans = (Span(kernel=2, before=1), _SAME, _SAME)
+    spans = (Span(taps=2, before=1), _SAME, _SAME)
     inner = net.add(PairedConv(width, width, *net.weight_and_bias(f"{name}.conv.0", width, 2 * width, 3, 3), spans), x)
     for number in (2, 4):
         inner = net.flat_conv(_relu(net, inner), f"{name}.conv.{number}", width, _PER_FRAME)

@@ -17,8 +17,8 @@ from .layout import Layout
 from .wan_latents import WAN_21, WAN_22
 
 STAGES = 4  # in each half; all but the last end in a resampler
-_CAUSAL = (Span(kernel=3, before=2), Span(kernel=3, before=1, after=1), Span(kernel=3, before=1, after=1))
-_HALVE = Span(kernel=2, stride=2)
+_CAUSAL = (Span(taps=3, before=2), Span(taps=3, before=1, after=1), Span(taps=3, before=1, after=1))
+_HALVE = Span(taps=2, stride=2)
 _PATCH_ORDER = "c dt dx dy"  # the transpose of torch's pixel shuffle
 
 
@@ -86,14 +86,14 @@ class WanLayout(Layout):
             x = _res_block(net, x, block_name("encoder", self.nested, self.depth, stage, block), width)
         if halves_space:
             name = block_name("encoder", self.nested, self.depth, stage, self.depth)
-            strided = Span(kernel=3, stride=2, after=1)
+            strided = Span(taps=3, stride=2, after=1)
             x = net.flat_conv(x, f"{name}.resample.1", width, (POINT, strided, strided))
             if halves_time and net.graph.sizes[x][0] > 1:
-                halved = net.conv(x, f"{name}.time_conv", width, (Span(kernel=3, stride=2, before=2), POINT, POINT))
+                halved = net.conv(x, f"{name}.time_conv", width, (Span(taps=3, stride=2, before=2), POINT, POINT))
                 x = net.add(RestoreFirstFrame(width), halved, x)
         if self.nested:
             space = _HALVE if halves_space else POINT
-            time = Span(kernel=2, stride=2, before=1) if halves_time else POINT
+            time = Span(taps=2, stride=2, before=1) if halves_time else POINT
             averaged = net.width(stage_input) * time.stride * space.stride**2 // width
             skip = net.add(SpaceToDepth(width, (time, space, space), "c dt dy dx", averaged), stage_input)
             x = net.add(Add(width), x, skip)

@@ -38,20 +38,20 @@ class Conv(Op):
 
     @functools.cached_property
     def filter_size(self) -> Size:
-        return self.reach[0].kernel, self.reach[1].kernel, self.reach[2].kernel
+        return self.reach[0].taps, self.reach[1].taps, self.reach[2].taps
 
     @functools.cached_property
     def stride(self) -> Size:
         return self.reach[0].stride, self.reach[1].stride, self.reach[2].stride
 
     @functools.cached_property
-    def depth(self) -> int:
+    def products_per_output(self) -> int:
         """The number of products that are summed for one output channel of one cell."""
         return math.prod(self.filter_size) * self.in_channels
 
     @property
     def cell_flops(self) -> float:
-        return 2 * self.depth * self.channels
+        return 2 * self.products_per_output * self.channels
 
     def for_one_frame(self) -> "Conv":
         """Return the 2-D convolution that gives the same result on a clip of one frame."""
@@ -79,8 +79,8 @@ class Conv(Op):
             return 0
         bytes_per_tap = itemsize
         if self.still.mode != "zeros" and itemsize < 4:  # a CPU sums half precision in float32 copies
-            bytes_per_tap += (self.still.kernel + 1) * 4
-        return outputs * self.depth * bytes_per_tap
+            bytes_per_tap += (self.still.taps + 1) * 4
+        return outputs * self.products_per_output * bytes_per_tap
 
 
 @dataclass(frozen=True)
@@ -123,13 +123,13 @@ class FoldedConv(Conv):
         group_size = min(outputs, self.channels // 4)
         temporary_taps = 4 + 9 + 3 + 6  # the 2x2 result, the 3x3 filter, a sum of two rows, and the 2x3 filter
         temporary_bytes = group_size * self.in_channels * temporary_taps * max(4, itemsize)
-        return outputs * self.depth * itemsize + temporary_bytes
+        return outputs * self.products_per_output * itemsize + temporary_bytes
 
 
 def fold_upsampling(weight: Weight, bias: Weight | None) -> tuple[FoldedConv, DepthToSpace]:
     """Return the two layers that stand for nearest 2x and then a 3x3 convolution with this weight and bias."""
     channels, in_channels = weight.shape[:2]
-    pair = Span(kernel=2, before=1, after=1)
+    pair = Span(taps=2, before=1, after=1)
     double = Span(up=2, drop=1, drop_after=1)
     if bias is not None:
         bias = Weight(f"{bias.name} x4", (4 * channels,), _four_times, (bias,))

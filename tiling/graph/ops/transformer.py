@@ -80,7 +80,7 @@ class NeighbourhoodAttention(Op):
 
     @property
     def neighbourhood(self) -> Size:
-        return self.reach[0].kernel, self.reach[1].kernel, self.reach[2].kernel
+        return self.reach[0].taps, self.reach[1].taps, self.reach[2].taps
 
     @property
     def cell_flops(self) -> float:
