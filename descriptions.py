@@ -12,6 +12,8 @@ INPUTS = {
     "and no Winograd. Try plain after a crash or a wrong picture.",
     "latent_scaling": "For tiny Wan VAEs only, and about the VAE, not the latent: taew files take normalised latents, "
     "lighttae files raw ones. Change it if the colours come out washed or burnt.",
+    "when_not_tiled": "What happens to a video VAE that cannot be tiled. warn: it runs its own code, with no memory "
+    "limit, and the summary says why. stop: the run ends with an error.",
     # Memory
     "memory_gib": "The most GPU memory (RAM on a CPU) to use, in GiB, beside the loaded weights and the result. It "
     "changes the speed, not the picture. 0: what is free.",

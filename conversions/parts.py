@@ -9,7 +9,7 @@ import math
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
 from pathlib import Path
 
@@ -53,6 +53,7 @@ def record(
     ranks: Ranks | None = None,
     on_resume: Callable[[str], None] | None = None,
     first_number: int = 1,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write the parts that `cache` lacks, and join them all at `path`.
 
@@ -74,10 +75,10 @@ def record(
                     paths.insert(0, stack.enter_context(earlier.in_the_form_of(paths[0], encoding)))
                     sound = earlier.followed_by(sound, encoding.rate)
                 if writes_one_file:
-                    join(partial, paths, encoding, sound)
+                    join(partial, paths, encoding, sound, metadata)
                 elif ranks.rank == 0 and pictures:
                     with explaining_write_errors(path):
-                        unpack(pictures, first_number, paths)
+                        unpack(pictures, first_number, paths, metadata)
         except BaseException:
             keeps_the_parts = ranks.size > 1 or (is_resumable(length) and any(parts.folder.glob("*.part")))
             if not keeps_the_parts:

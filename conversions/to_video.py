@@ -1,6 +1,6 @@
 """The one way from decoded frames to a video file, for the node, the command line and Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -29,6 +29,7 @@ class VideoOutput:
     first_number: int = 1  # of numbered pictures
     audio: Sound | Path | None = None  # it starts with the whole clip's first frame
     earlier: Path | None = None  # a video that the new frames follow
+    metadata: Mapping[str, str] | None = None  # such as the workflow that made it
 
 
 class VideoConversion:
@@ -113,5 +114,13 @@ class VideoConversion:
             ranks,
             report_resuming,
             output.first_number,
+            output.metadata,
         )
-        return notices + (self._earlier.notices if self._earlier else [])
+        if self._earlier:
+            total = self._earlier.frames + self.frame_count
+            joined = (
+                f"Joined {self.frame_count} new frames to the earlier video's {self._earlier.frames}: {total} frames, "
+                f"{float(total / self.encoding.rate):.2f} s."
+            )
+            notices += [note(joined), *self._earlier.notices]
+        return notices

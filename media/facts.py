@@ -16,7 +16,7 @@ _VERSION_KEY = "tiled_video_vae"
 _VERSION = "2"
 _VERSION_1_FACTS = ("frames", "frame_rate", "pixel_aspect")  # files of that version have no version key
 _COUNTS = ("frames", "width", "height")
-_RATIOS = ("frame_rate", "pixel_aspect", "start_seconds")
+_RATIOS = ("frame_rate", "pixel_aspect", "start_seconds", "upscaled_by")
 _CHOICES = {
     "colour_primaries": PRIMARIES_TAGS,
     "colour_transfer": TRANSFER_TAGS,
@@ -42,6 +42,7 @@ class ClipFacts:
     colour_range: str | None = None
     family: str | None = None  # of the VAE that encoded it
     latent_values: str | None = None
+    upscaled_by: Fraction | None = None  # the latent was enlarged after encoding, and so were its size and its padding
 
     def __post_init__(self) -> None:
         """Check each known fact, and store the ratios as fractions."""

@@ -124,6 +124,13 @@ class Encoding(NamedTuple):
                     f"The alpha channel is left out: {self.form.label} has none. ProRes, FFV1, PNG and EXR keep it."
                 )
             )
+        if self.format in ("h264", "h265") and (height % 2 or width % 2):
+            notices.append(
+                warning(
+                    f"{width} x {height} has an odd side, so the colours are stored as 4:4:4, which many phones and "
+                    "browsers cannot play. Crop it to even sides for those."
+                )
+            )
         if self.format == "h264" and self.tags.transfer in HDR_TRANSFERS:
             notices.append(
                 warning("The clip is HDR, and H.264's 8 bits may show bands. The other formats have 10 or more.")

@@ -1,8 +1,9 @@
 """Joining parts by copying their packets, into one file or into numbered pictures, and after an earlier video."""
 
+import io
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import av
 import numpy as np
 import torch
+from PIL import PngImagePlugin
 
 from ..errors import InputError
 from ..notices import Notice, note
@@ -90,17 +92,23 @@ def _frame_numbers(path: Path) -> list[int]:
     return np.argsort(np.argsort(times)).tolist()
 
 
-def join(path: Path, parts: Sequence[Path], encoding: Encoding, sound: Sound | SoundFile | None) -> None:
+def join(
+    path: Path,
+    parts: Sequence[Path],
+    encoding: Encoding,
+    sound: Sound | SoundFile | None,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
     """Write the parts one after another into one file, with the sound. Their packets are copied, not encoded again."""
     orders = [_frame_numbers(part) for part in parts]
     # Decoding times lead by this much, so that no frame is to be shown before it is decoded.
     delay_frames = max(position - frame for order in orders for position, frame in enumerate(order))
     frame_seconds = 1 / encoding.rate
-    with muxer(path, encoding.form.container) as container:
+    with muxer(path, encoding.form.container, metadata) as container:
         video = _add_video_like(container, parts[-1], encoding)
         if isinstance(sound, SoundFile) and sound.timecode:
-            metadata = container.metadata if encoding.form.container == "matroska" else video.metadata
-            metadata["timecode"] = sound.timecode
+            tags = container.metadata if encoding.form.container == "matroska" else video.metadata
+            tags["timecode"] = sound.timecode
         tracks = sound.tracks(container, encoding) if sound else []
         written_frames = 0
         for part, order in zip(parts, orders, strict=True):
@@ -132,17 +140,34 @@ def _add_video_like(container: av.container.OutputContainer, part: Path, encodin
     return video
 
 
-def unpack(pictures: PictureSequence, first_number: int, parts: Sequence[Path]) -> None:
-    """Write each packet of the parts as a numbered picture. No earlier one is replaced until all are on disk."""
+def unpack(
+    pictures: PictureSequence, first_number: int, parts: Sequence[Path], metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write each packet of the parts as a numbered picture. No earlier one is replaced until all are on disk.
+
+    The first picture gets the metadata, if it is a PNG.
+    """
     with tempfile.TemporaryDirectory(dir=parts[-1].parent) as folder:
         packets = (packet for part in parts for packet in _packets(part))
         numbers: list[int] = []
         for number, packet in enumerate(packets, first_number):
-            Path(folder, str(number)).write_bytes(packet)
+            data = bytes(packet)
+            if metadata and number == first_number and data.startswith(b"\x89PNG"):
+                data = _with_text_chunks(data, metadata)
+            Path(folder, str(number)).write_bytes(data)
             numbers.append(number)
         pictures.folder.mkdir(parents=True, exist_ok=True)
         for number in numbers:
             shutil.move(Path(folder, str(number)), pictures.path(number).resolve())
+
+
+def _with_text_chunks(png: bytes, metadata: Mapping[str, str]) -> bytes:
+    """Put text chunks after a PNG's header. Pillow would write them too, but cannot keep 16 bits of colour."""
+    header_bytes = 33
+    chunks = io.BytesIO()
+    for key, text in metadata.items():
+        PngImagePlugin.putchunk(chunks, b"tEXt", f"{key}\0{text}".encode("latin-1"))
+    return png[:header_bytes] + chunks.getvalue() + png[header_bytes:]
 
 
 def _packets(path: Path) -> Iterator[Any]:

@@ -1,6 +1,6 @@
 """Writing frames, as they arrive, to one file."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
@@ -30,10 +30,16 @@ def write_pictures(path: Path, pictures: Iterable[Tensor], encoding: Encoding) -
 
 
 @contextmanager
-def muxer(path: Path, container_format: str) -> Iterator[av.container.OutputContainer]:
+def muxer(
+    path: Path, container_format: str, metadata: Mapping[str, str] | None = None
+) -> Iterator[av.container.OutputContainer]:
     """Open a container for writing. FFmpeg's errors in the block become `OSError`s, for `replacing` to explain."""
-    options = {"movflags": "+faststart"} if container_format == "mp4" else {}
+    flags = "+faststart" if container_format == "mp4" else ""
+    if metadata and container_format in ("mp4", "mov"):  # which otherwise keep only a few standard keys
+        flags += "+use_metadata_tags"
+    options = {"movflags": flags} if flags else {}
     container = av.open(str(path.absolute()), "w", format=container_format, container_options=options)
+    container.metadata.update(metadata or {})
     try:
         yield container
         container.close()

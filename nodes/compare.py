@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from comfy_api.latest import io
+from comfy_api.latest import io, ui
 
 from . import inputs
 from .host import reports, versions
@@ -44,6 +44,7 @@ class CompareVideoVAEDecode(io.ComfyNode):
                 io.Image.Output("comparison", display_name="comparison", tooltip="Ours, stock, and their difference."),
                 io.String.Output("report", display_name="report", tooltip="The verdict, and the error of each frame."),
             ],
+            is_output_node=True,
         )
 
     @classmethod
@@ -60,5 +61,6 @@ class CompareVideoVAEDecode(io.ComfyNode):
     ) -> io.NodeOutput:
         sizes = stock_tile_size, stock_overlap, stock_temporal_size, stock_temporal_overlap
         with decoding(vae, samples, **settings) as decode:
-            picture, report, table = compare(decode, samples, sizes, include_plain)
-        return reports.shown(report, picture, "\n".join([str(report), "", *table]))
+            picture, report, table, worst_frame = compare(decode, samples, sizes, include_plain)
+        preview = ui.PreviewImage(picture[worst_frame][None]).as_dict()
+        return reports.shown(report, picture, "\n".join([str(report), "", *table]), **preview)

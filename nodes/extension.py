@@ -7,8 +7,10 @@ from .compare import CompareVideoVAEDecode
 from .decode import TiledTemporalDecode, TimestepConditionedDecode
 from .demo_clip import VideoVAEDemoClip
 from .encode import TiledEncodeVideo, TiledSpatialEncode
+from .host.posted_jobs import follow_posted_jobs
 from .latent_files import LoadVideoLatent, SaveVideoLatent
 from .loaders import TiledVideoVAELoader, VideoVAETiling
+from .switch import TiledVideoVAEAdapter, TiledVideoVAESummary, TileEveryVideoVAE
 from .to_video import TiledDecodeToVideo
 
 
@@ -25,6 +27,7 @@ def _shorten_module_name(error_class: type[Exception]) -> None:
 class TiledVideoVAEExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         _shorten_module_name(TiledVAEError)
+        follow_posted_jobs()
         return [
             TiledVideoVAELoader,
             VideoVAETiling,
@@ -37,4 +40,7 @@ class TiledVideoVAEExtension(ComfyExtension):
             TiledEncodeVideo,
             SaveVideoLatent,
             LoadVideoLatent,
+            TileEveryVideoVAE,
+            TiledVideoVAEAdapter,
+            TiledVideoVAESummary,
         ]

@@ -14,11 +14,12 @@ from ..vae.encoding import EXTRA_FRAMES, EXTRA_PIXELS
 from ..vae.network import Conditioning
 from ..vae.source import MAX_FRAMES, MAX_SIDE_PIXELS
 from ..vae.video_vae import KERNELS, LATENT_SCALINGS
-from .host import versions
+from .host import folders, versions
 
 CATEGORY = "latent/tiled video VAE"
 PRECISIONS = ("auto", "bfloat16", "float16", "float32")
 DEVICES = ("auto", "gpu", "cpu")
+WHEN_NOT_TILED = ("warn", "stop")
 TILING = ("memory_gib", "tile_frames", "tile_size")
 PART = ("first_frame", "frame_count", "crop_x", "crop_y", "crop_width", "crop_height")
 _Spec = tuple[Any, dict[str, Any]]  # ComfyUI's type for an input, and the keywords for that type's `Input`
@@ -53,6 +54,7 @@ _SPECS: dict[str, _Spec] = {
     "precision": _choice(PRECISIONS),
     "device": _choice(DEVICES),
     "kernels": _choice(KERNELS),
+    "when_not_tiled": _choice(WHEN_NOT_TILED),
     "latent_scaling": _choice(LATENT_SCALINGS),
     "latent_values": _choice(LATENT_VALUES),
     "extra_frames": _choice(EXTRA_FRAMES),
@@ -63,7 +65,7 @@ _SPECS: dict[str, _Spec] = {
     "format": _choice(FORMATS),
     "memory_gib": _float(4096),
     "host_gib": _float(65536),
-    "frame_rate": _float(1000, default=24, decimals=3),
+    "frame_rate": _float(1000, decimals=3),
     "source_frame_rate": _float(1000, decimals=3),
     "decode_timestep": _float(1, default=Conditioning.timestep),
     "decode_noise_scale": _float(1, default=Conditioning.noise_scale),
@@ -133,6 +135,15 @@ def plan_output() -> Any:
         display_name="plan",
         tooltip="Warnings, whether the result is exact, memory and time, and then the tiles.",
     )
+
+
+def refusal_of_prefix(filename_prefix: str | None) -> str | None:
+    """Return why a file cannot be saved under this prefix, or None. A linked value is None, and is checked later."""
+    try:
+        folders.checked_prefix(filename_prefix or "")
+    except InputError as error:
+        return str(error)
+    return None
 
 
 class ChecksOverlap(io.ComfyNode):

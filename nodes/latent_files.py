@@ -11,8 +11,8 @@ from ..notices import warning
 from ..vae.families.latent_format import USUAL_FRAME_RATE
 from ..vae.families.registry import likely_format
 from . import inputs
-from .host import folders, latents, reports, versions
-from .host.reports import Report
+from .host import folders, latents, reports, saved_files, versions
+from .host.report import Report
 
 
 class SaveVideoLatent(io.ComfyNode):
@@ -32,9 +32,18 @@ class SaveVideoLatent(io.ComfyNode):
         )
 
     @classmethod
+    def validate_inputs(cls, filename_prefix: str | None = None) -> bool | str:
+        return inputs.refusal_of_prefix(filename_prefix) or True
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> int:
+        return saved_files.times_lost()
+
+    @classmethod
     def execute(cls, samples: dict[str, Any], filename_prefix: str) -> io.NodeOutput:
         path = Path(f"{folders.output_stem(filename_prefix)}.latent")
         latents.save(path, samples, folders.workflow_metadata(cls.hidden))
+        saved_files.remember([path])
         return reports.shown(Report([f"Saved as {folders.shown(path)}"]), latents=[folders.as_result(path)])
 
 

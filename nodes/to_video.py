@@ -8,9 +8,9 @@ from ..conversions.to_video import VideoConversion
 from ..errors import InputError
 from ..media.formats import Encoding
 from . import inputs
-from .host import reports, versions
+from .host import reports, saved_files, versions
 from .host.decoding import decoding
-from .host.video_output import Destination
+from .host.video_output import Destination, video_is_unused
 
 
 class TiledDecodeToVideo(inputs.ChecksOverlap):
@@ -42,12 +42,23 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
         )
 
     @classmethod
+    def validate_inputs(  # type: ignore[override]
+        cls, tile_frames: int | None = 0, temporal_overlap: int | None = -1, filename_prefix: str | None = None
+    ) -> bool | str:
+        return inputs.refusal_of_prefix(filename_prefix) or super().validate_inputs(tile_frames, temporal_overlap)
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> str:
+        """Have the node run again if it now has to save a file that it did not save, or that has gone."""
+        return f"{video_is_unused()} {saved_files.times_lost()}"
+
+    @classmethod
     def execute(
         cls,
         samples: dict[str, Any],
         vae: Any,
         audio: dict[str, Any] | None = None,
-        frame_rate: float = 24,
+        frame_rate: float = 24,  # for API jobs that leave it out. A node that is added in the editor starts at 0
         quality: str = "high",
         last_frames: int = 1,
         earlier_video: Any = None,
@@ -70,7 +81,7 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
             with destination.opened(quality, frame_rate, first_number, audio, earlier_video) as output:
                 conversion = VideoConversion(frames, output)
                 notices = conversion.run()
-            video = destination.video(conversion.encoding)
+            written = destination.finish(conversion.encoding)
             last_images = decode.last_images()
-        report = decode.report().with_notices(notices + destination.notices())
-        return reports.with_text(report, video, last_images, **destination.files())
+        report = decode.report().with_notices(notices + written.notices)
+        return reports.with_text(report, written.video, last_images, **written.files)

@@ -1,5 +1,6 @@
 """Little free host memory leads to a leaner plan. Only what cannot fit at all is refused."""
 
+import re
 from types import SimpleNamespace
 
 import psutil
@@ -103,3 +104,13 @@ def test_a_containers_memory_limit_counts(host, tmp_path, limit, swap, expected)
     for name, text in files.items():
         (tmp_path / f"memory.{name}").write_text(text + "\n")
     assert (memory.free_host_bytes(), memory.host_limit_bytes()) == expected
+
+
+@pytest.mark.parametrize(("device", "stream"), [("cpu", False), ("cpu", True), ("meta", False), ("meta", True)])
+def test_too_small_a_host_budget_names_one_that_works(device, stream):
+    vae, shape = small_vae("taew2_1", torch.float32, device), (1, 16, 12, 8, 8)
+    with pytest.raises(BudgetError, match="host_gib = 1e-06") as refusal:
+        vae.plan_decode(shape, Tiling(host_gib=1e-6), stream=stream)
+    named = float(re.search(r"works is ([\d.]+) GiB", str(refusal.value))[1])
+    plan, unlimited = (vae.plan_decode(shape, Tiling(host_gib=gib), stream=stream) for gib in (named, None))
+    assert plan.host_bytes <= named * GIB <= 1.1 * (unlimited.host_bytes + unlimited.working_bytes)

@@ -82,7 +82,7 @@ def test_the_vae_knows_nothing_of_video_files_and_the_commands_nothing_of_the_no
 
 def test_only_the_nodes_import_comfyui():
     """comfy_kitchen is a library of kernels, which runs without ComfyUI."""
-    of_comfyui = re.compile(r"(from|import) (comfy(?!_kitchen)|folder_paths|nodes|server)")
+    of_comfyui = re.compile(r"(from|import) (comfy(?!_kitchen)|execution|folder_paths|nodes|server)")
     importers = {
         name for name, file in FILES.items() for each in statements(file) if of_comfyui.match(ast.unparse(each))
     }

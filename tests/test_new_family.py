@@ -84,6 +84,7 @@ def test_it_loads_under_its_other_names_and_tiles(vae):
 def test_it_has_none_of_wans_statistics(vae):
     x = vae.decode(z())
     assert torch.equal(vae.decode(z(), latent_values="normalised"), x)
+    x = x.clamp(-1, 1)
     assert torch.equal(vae.encode(x, latent_values="normalised"), vae.encode(x))
 
 

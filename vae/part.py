@@ -1,5 +1,6 @@
 """Which frames and pixels of a clip are wanted."""
 
+import math
 import numbers
 from typing import Any
 
@@ -60,6 +61,7 @@ def unpadded(size: Size, facts: ClipFacts, cell_frames: int, cell_pixels: int, s
     Its sides are `scale` times as long as those of the encoded clip, which the `facts` describe.
     """
     frames, height, width = size
+    cell_pixels = math.ceil(cell_pixels * (facts.upscaled_by or 1))
     return (
         _unpadded_length(frames, facts.frames, cell_frames, 1),
         _unpadded_length(height, facts.height, cell_pixels, scale),

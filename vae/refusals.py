@@ -15,8 +15,10 @@ def why_nothing_fits(
 ) -> BudgetError:
     """Return the error to raise. It blames the user's own limits first, then the device, and then the host."""
     verb = source.verb
-    if request.host_budget_bytes < host_limit_bytes and policy.with_ample_host_memory(request, machine, memory):
-        return _host_budget_is_too_small(request, source)
+    if request.host_budget_bytes < host_limit_bytes:
+        workable_bytes = policy.host_budget_that_works(request, machine, memory)
+        if workable_bytes is not None and (workable_bytes <= host_limit_bytes or machine.device.type == "meta"):
+            return _host_budget_is_too_small(request, source, workable_bytes)
 
     room_bytes = memory.device_bytes + memory.reclaimable_bytes + memory.reserve_bytes - request.output.device_bytes
     leanest = policy.leanest(request, machine, host_limit_bytes)
@@ -43,13 +45,13 @@ def why_nothing_fits(
     return BudgetError(f"{cause}, swap included, of which the result alone takes {result}.", source.too_long_remedy)
 
 
-def _host_budget_is_too_small(request: Request, source: Source) -> BudgetError:
+def _host_budget_is_too_small(request: Request, source: Source, workable_bytes: float) -> BudgetError:
     cause = f"No plan for this {source.verb} fits in host_gib = {request.host_budget_bytes / GIB:g}"
     if request.result_host_bytes:
         cause += f", of which the result takes {gib_text(request.result_host_bytes)}"
     if request.output.sink_bytes:
         cause += f", of which the video encoder takes {gib_text(request.output.sink_bytes)}"
-    remedy = "Raise it, or leave it automatic."
+    remedy = f"A value that works is {gib_text(workable_bytes)}: raise it, or leave it automatic."
     if request.stream:
         return BudgetError(f"{cause}.", remedy)
     return BudgetError(f"{cause}.", remedy, source.too_long_remedy)

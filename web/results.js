@@ -3,6 +3,9 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 const WIDGET = "tiled_video_vae_plan";
+const SWITCH = "TileEveryVideoVAE";
+// Dark on amber reads the same on every theme and on every colour of node.
+const WARNING_STYLE = "color: #1c1300; background: #ffd27a; border-radius: 3px; padding: 1px 4px; margin-bottom: 2px";
 const MARGIN_PX = 24; // the host's, around a widget
 
 const owners = new Map(); // a run's id: its workflow
@@ -39,19 +42,44 @@ function addWidget(node) {
   return widget;
 }
 
-// A report has `warnings` and `lines`, which are lists, and `details`, which is folded away.
+// A report has `warnings` and `lines`, which are lists, `details`, which is folded away, and perhaps a saved `file`.
 function show(node, report) {
   const widget = node.widgets?.find((each) => each.name === WIDGET) ?? (report && addWidget(node));
-  if (!widget || widget.shownReport === report) return;
-  widget.shownReport = report;
-  const { warnings = [], lines = [], details = "" } = report ?? {};
-  const rows = warnings.map((text) => element("div", `Warning: ${text}`, "color: #e8a317"));
+  const shown = JSON.stringify(report);
+  if (!widget || widget.shown === shown) return;
+  widget.shown = shown;
+  const { warnings = [], lines = [], details = "", file } = report ?? {};
+  const rows = warnings.map((text) => element("div", `Warning: ${text}`, WARNING_STYLE));
   rows.push(...lines.map((line) => element("div", line)));
+  if (file) rows.push(downloadLink(file));
   if (details) {
     rows.push(element("details", details, "font-size: 11px; opacity: 0.8"));
     rows.at(-1).prepend(element("summary", "Details", "cursor: pointer"));
   }
   widget.element.firstChild.replaceChildren(...rows);
+}
+
+function downloadLink({ filename, subfolder, type }) {
+  const link = element("a", "Download", "display: block; color: inherit; text-decoration: underline");
+  link.href = api.apiURL(`/view?${new URLSearchParams({ filename, subfolder, type })}`);
+  link.download = filename;
+  return link;
+}
+
+// A subgraph's node shows the summary of a switch inside it, or else the warnings of all the nodes inside it.
+function reportOfSubgraph(node, id, found) {
+  const inside = [...nodesIn(node.subgraph, `${id}:`)].filter(([innerId, inner]) => reportOf(inner, innerId, found));
+  const summing = inside.find(([, inner]) => inner.type === SWITCH);
+  if (summing) return found.get(summing[0]).report;
+  const warnings = inside.flatMap(([innerId, inner]) =>
+    found.get(innerId).report.warnings.map((text) => `${inner.title}: ${text}`),
+  );
+  return warnings.length ? { warnings } : undefined;
+}
+
+function reportOf(node, id, found) {
+  const result = found.get(id);
+  return result?.type === node.type ? result.report : undefined;
 }
 
 function* nodesIn(graph, prefix = "") {
@@ -64,10 +92,8 @@ function* nodesIn(graph, prefix = "") {
 function refresh() {
   if (!activeWorkflow()) return;
   const found = resultsOf(activeWorkflow());
-  for (const [id, node] of nodesIn(app.graph)) {
-    const result = found.get(id);
-    show(node, result?.type === node.type ? result.report : undefined);
-  }
+  for (const [id, node] of nodesIn(app.graph))
+    show(node, node.subgraph ? reportOfSubgraph(node, id, found) : reportOf(node, id, found));
 }
 
 // `change` gets the results of the run's workflow, and the types of its nodes.
@@ -98,11 +124,12 @@ function followRuns() {
   });
   on("executed", ({ node, display_node, output }, found, types) => {
     const id = String(display_node ?? node);
-    if (output?.tiled_video_vae) found.set(id, { type: types.get(id), report: JSON.parse(output.tiled_video_vae.at(-1)) });
+    if (!output?.tiled_video_vae) return;
+    const file = output.videos?.length === 1 ? output.videos[0] : undefined;
+    found.set(id, { type: types.get(id), report: { ...JSON.parse(output.tiled_video_vae.at(-1)), file } });
   });
-  on("tiled_video_vae.warning", ({ node, text }, found, types) => {
-    const warnings = new Set([...(found.get(node)?.report.warnings ?? []), text]);
-    found.set(node, { type: types.get(node), report: { warnings: [...warnings] } });
+  on("tiled_video_vae.report", ({ node, report }, found, types) => {
+    found.set(node, { type: types.get(node), report: { ...found.get(node)?.report, ...report } });
   });
   for (const end of ["execution_success", "execution_error", "execution_interrupted"])
     on(end, ({ prompt_id }) => owners.delete(prompt_id));

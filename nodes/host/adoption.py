@@ -16,12 +16,14 @@ from ...vae.families.latent_format import LatentFormat
 from ...vae.families.layout import Layout
 from ...vae.loading import opened, recognise
 from ...vae.video_vae import KERNELS, LATENT_SCALINGS
-from . import changes, stock_network, versions
+from . import changes, reports, stock_network, versions
 from .bounded_vae import BoundedVAE, to_clamped_image
 from .managed_model import ManagedModel, managed
 from .model_view import model_behind
 from .obstacle import NOT_A_VIDEO_VAE, Obstacle
-from .reports import Report
+from .report import Report
+
+_USE_A_PLAIN_LOADER = "If it is a Wan or LTX VAE, load its file with Load Tiled Video VAE to have it tiled."
 
 
 def from_file(
@@ -88,7 +90,7 @@ def bounded(vae: Any) -> tuple[Any, Obstacle | None]:
     if not isinstance(model, nn.Module):
         return vae, NOT_A_VIDEO_VAE
     if _has_code_of_its_own(vae):
-        return vae, Obstacle(f"it is another pack's {type(vae).__name__}, with code of its own")
+        return vae, Obstacle(f"it is another pack's {type(vae).__name__}, with code of its own", _USE_A_PLAIN_LOADER)
     result = _wrapped(vae)
     if not isinstance(model, ManagedModel):
         try:
@@ -117,17 +119,60 @@ def routed(vae: Any, verb: str, values: Any) -> tuple[Any, Obstacle | None]:
 
 
 def with_settings(vae: Any, tiling: Tiling, latent_scaling: str, kernels: str) -> Any:
-    """Return a `BoundedVAE` with these settings over any that it had, or `vae` itself if the engine cannot run it."""
+    """Return a `BoundedVAE` with these settings over any that it had, or `vae` itself if it cannot be wrapped."""
     check_choice("latent_scaling", latent_scaling, LATENT_SCALINGS)
     check_choice("kernels", kernels, KERNELS)
-    result, obstacle = bounded(vae)
-    if obstacle:
+    result = _wrapped_if_possible(vae)
+    if result is None:
         return vae
     result.tiling = tiling.with_defaults_from(result.tiling)
     if latent_scaling != "auto":
         result.latent_scaling = latent_scaling
     if kernels != "auto":
         result.kernels = kernels
+    return result
+
+
+def behind_the_switch(vae: Any, tiling: Tiling, kernels: str, must_be_tiled: bool) -> Any:
+    """Return a `BoundedVAE` with these settings under any that it had. All but video VAEs are returned untouched."""
+    check_choice("kernels", kernels, KERNELS)
+    if not _is_for_video(vae):
+        return vae
+    obstacles = [routed(vae, verb, None)[1] for verb in ("decode", "encode")]
+    if must_be_tiled and obstacles[0] and obstacles[1]:  # now, and not after an hour of sampling
+        raise obstacles[0].as_error()
+    result = _wrapped_if_possible(vae)
+    # These calls never reach a method of ours, which would otherwise tell of them.
+    for verb, obstacle in zip(("decode", "encode"), obstacles, strict=True):
+        if obstacle and (result is None or changes.is_replaced(vae, verb)):
+            if must_be_tiled:
+                raise obstacle.as_error()
+            reports.tell(obstacle.warning)
+    if result is None:
+        return vae
+    result.tiling = result.tiling.with_defaults_from(tiling)
+    result.must_be_tiled = must_be_tiled
+    if result.kernels == "auto":
+        result.kernels = kernels
+    return result
+
+
+def _is_for_video(vae: Any) -> bool:
+    """Some image VAEs have a time axis too, and ComfyUI marks those as `not_video`."""
+    if getattr(vae, "latent_dim", None) != 3:
+        return False
+    return not getattr(vae, "not_video", False) or latent_format_of(vae) is not None
+
+
+def _wrapped_if_possible(vae: Any) -> BoundedVAE | None:
+    """Wrap a stock VAE even if the engine cannot run it, so that its calls are reported and its latent is rescued."""
+    result, obstacle = bounded(vae)
+    if obstacle is None:
+        return result
+    if obstacle is NOT_A_VIDEO_VAE or _has_code_of_its_own(vae):
+        return None
+    result = _wrapped(vae)
+    result.has_known_network = False
     return result
 
 

@@ -28,13 +28,14 @@ from ...vae.loading import DTYPES
 from ...vae.memory_provider import MemoryProvider
 from ...vae.network import Conditioning
 from ...vae.source import Sink, Source, needs_gradient
-from . import changes, network_calls, reports, stock_network, versions
+from . import changes, handover, network_calls, reports, stock_network, versions
 from .latents import video_part
 from .managed_model import ManagedModel
 from .memory import ComfyMemory, FreeMemoryOnly, MemoryForEstimates
 from .model_view import NO_LAYERS, model_behind, view_of
 from .obstacle import Obstacle
 from .progress import Bar
+from .report import Report
 from .rescue import Rescue
 
 
@@ -70,6 +71,8 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
     tiling = Tiling()
     latent_scaling = "auto"
     kernels = "auto"
+    must_be_tiled = False  # a call that would be handed over is an error
+    has_known_network = True  # else every call is handed over, and the VAE is wrapped only to report on it
     file_config: Any = None  # the config of the file that our loader read
     layers_were_requested = False  # another pack has looked for layers in our loader's model
     memory_used_decode = _memory_estimator("decode")
@@ -98,7 +101,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
     @property
     def first_stage_model(self) -> Any:
         """The network as other packs get it: a view whose `decode` and `encode` tile, if its class is stock or ours."""
-        if not (isinstance(self.model, nn.Module) and changes.is_stock(type(self.model))):
+        if not (self.has_known_network and isinstance(self.model, nn.Module) and changes.is_stock(type(self.model))):
             return self.model
         if model_behind(getattr(self, "_view", None)) is not self.model:
             # The view must not hold `self`: with that cycle, the weights would wait for a garbage collection.
@@ -147,7 +150,9 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
             ratio = self.layout.space_ratio
             crops = getattr(self, "crop_input", True)
             needs_crop = any(side % ratio for side in values.shape[-3:-1])
-            if self.spacial_compression_encode() != ratio or (needs_crop and not crops):
+            if self.spacial_compression_encode() != ratio or (
+                needs_crop and not crops and self.layout.stock_takes_ragged_sides
+            ):
                 return Obstacle.from_another_node("changed how it crops")
         return None
 
@@ -216,8 +221,8 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         if not obstacle and self.is_adopted and (arguments or options.keys() - {"output_buffer", "device"}):
             obstacle = Obstacle("it was given options")
         if obstacle:
-            reports.tell(obstacle.warning)
-            return getattr(type(self.model), verb)(self.model, values, *arguments, **options)
+            own_code = functools.partial(getattr(type(self.model), verb), self.model, values, *arguments, **options)
+            return self._handed_over(verb, obstacle, values, own_code)
         make_job = functools.partial(self.job, tiling=Tiling(), sink=Sink(), provider=FreeMemoryOnly)
         if verb == "encode":
             return network_calls.encode(self.layout, make_job, values).to(options.get("device") or values.device)
@@ -226,20 +231,32 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         output_buffer = options.get("output_buffer")
         return pixels if output_buffer is None else output_buffer.copy_(pixels)
 
-    def _by_stock(self, obstacle: Obstacle, method: str, *arguments: Any) -> Tensor:
-        """Warn of the obstacle, and run the stock `VAE`'s method on this VAE's attributes."""
-        reports.tell(obstacle.warning)
-        return getattr(comfy.sd.VAE, method)(self.sharing_attributes(), *arguments)
+    def _by_stock(self, obstacle: Obstacle, method: str, values: Tensor, *arguments: Any) -> Tensor:
+        """Run the stock `VAE`'s method on this VAE's attributes."""
+        verb = method.removesuffix("_tiled")
+        if verb == "decode" and not self.has_known_network:
+            handover.refuse_a_clip_for_an_image_vae(self, values)
+        own_code = functools.partial(getattr(comfy.sd.VAE, method), self.sharing_attributes(), values, *arguments)
+        return self._handed_over(verb, obstacle, values, own_code)
+
+    def _handed_over(self, verb: str, obstacle: Obstacle, values: Tensor, own_code: Callable[[], Tensor]) -> Tensor:
+        """Warn of the obstacle on the running node, run the VAE's own code, and show its figures there too."""
+        if not self.must_be_tiled:
+            reports.tell(obstacle.warning)
+        result, call = handover.hand_over(self, verb, obstacle, values, own_code)
+        reports.show_on_running_node(Report(calls=[call]))
+        return result
 
     def _decode(self, latent: Tensor, tile_frames: int | None, tile_sides: list[int], rescue: Rescue) -> Tensor:
         job = self._job_for_a_stock_node(self.latents(latent), tile_frames, tile_sides)
         rescue.save_if_risky(job)
         bar = Bar()
-        return self.processed(self._unshuffled_if_adopted(job.run(bar, on_frame=bar.show)))
+        return self.processed(self._unshuffled_if_adopted(network_calls.run_and_report(job, bar, bar.show)))
 
     @reports.errors_for_the_editor()
     def _encode(self, pixels: Tensor, tile_frames: int | None, tile_sides: list[int]) -> Tensor:
-        return self._job_for_a_stock_node(self.pixels(pixels), tile_frames, tile_sides).run(Bar()).movedim(4, 1)
+        job = self._job_for_a_stock_node(self.pixels(pixels), tile_frames, tile_sides)
+        return network_calls.run_and_report(job, Bar()).movedim(4, 1)
 
     def _unshuffled_if_adopted(self, pixels: Tensor) -> Tensor:
         """Undo the pixel shuffle of an adopted VAE with a 2x head, in pixels [B, F, H, W, C].
@@ -347,7 +364,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
             source.notices.append(warning(NO_LAYERS))
 
     def _job_for_a_stock_node(self, source: Source, tile_frames: int | None, tile_sides: list[int]) -> Job:
-        """Plan with a stock node's tile sizes as upper limits, and show the plan's warnings on that node.
+        """Plan with a stock node's tile sizes as upper limits.
 
         `tile_frames` is in latent frames, and `tile_sides` are in pixels.
         """
@@ -355,9 +372,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
             tile_frames=_lowest_limit(tile_frames, self.tiling.tile_frames),
             tile_size=_lowest_limit(*tile_sides, self.tiling.tile_size),
         )
-        job = self.job(source, limits, at_most=bool(tile_frames or tile_sides))
-        reports.show_warnings_on_running_node(job.plan.notices)
-        return job
+        return self.job(source, limits, at_most=bool(tile_frames or tile_sides))
 
     def _working_bytes(self, verb: str, shape: torch.Size, dtype: torch.dtype) -> int:
         """Estimate the working memory for an input of this shape. ComfyUI passes `dtype`, which is not needed."""

@@ -6,7 +6,7 @@ from ...errors import InputError
 from ...tiling.graph.span import Size
 from ...tiling.settings import Tiling
 from ...vae.network import Conditioning
-from ...vae.part import Crop, box_of
+from ...vae.part import Crop
 
 
 class Part(NamedTuple):
@@ -24,10 +24,17 @@ class Part(NamedTuple):
         """Return the wanted frames of a clip of this size, or None for all."""
         if not (self.first_frame or self.frame_count or self.repeated_frames):
             return None
-        # `box_of` checks each range, and resolves a first frame that counts from the end.
-        start = box_of(size, slice(self.first_frame, None), None)[0].start
-        asked_stop = start + self.frame_count if self.frame_count else None
-        stop = box_of(size, slice(start, asked_stop), None)[0].stop
+        length, height, width = size
+        whole = f"The clip has {length} frames of {width} x {height} pixels."
+        if not -length <= self.first_frame < length:
+            raise InputError(f"first_frame is {self.first_frame}. {whole}", f"Give {-length} to {length - 1}.")
+        start = self.first_frame % length
+        if not 0 <= self.frame_count <= length - start:
+            raise InputError(
+                f"frame_count is {self.frame_count}, from frame {start} on. {whole}",
+                f"Give 1 to {length - start}, or 0 for all.",
+            )
+        stop = start + self.frame_count if self.frame_count else length
         if self.repeated_frames >= stop - start:
             raise InputError(
                 f"repeated_frames is {self.repeated_frames}, which leaves none of the {stop - start}. Lower it."
@@ -38,13 +45,20 @@ class Part(NamedTuple):
         """Return the wanted pixels of a clip of this size, or None for all."""
         if not (self.crop_x or self.crop_y or self.crop_width or self.crop_height):
             return None
-        _, height, width = size
-        return (
-            self.crop_x,
-            self.crop_y,
-            self.crop_width or width - self.crop_x,
-            self.crop_height or height - self.crop_y,
+        length, height, width = size
+        sides = (
+            ("crop_x", self.crop_x, "crop_width", self.crop_width, width),
+            ("crop_y", self.crop_y, "crop_height", self.crop_height, height),
         )
+        for start_name, start, extent_name, extent, side in sides:
+            if not (0 <= start < side and 0 <= extent <= side - start):
+                raise InputError(
+                    f"{start_name} = {start} and {extent_name} = {extent} reach outside the picture. The clip has "
+                    f"{length} frames of {width} x {height} pixels.",
+                    f"Lower them, so that they add up to at most {side}.",
+                )
+        crop_width = self.crop_width or width - self.crop_x
+        return self.crop_x, self.crop_y, crop_width, self.crop_height or height - self.crop_y
 
 
 class DecodeSettings(NamedTuple):

@@ -1,9 +1,11 @@
 """One decode by one of our nodes. It runs on the engine where that gives the stock result, and else is handed over."""
 
+import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import comfy.model_management as management
@@ -12,7 +14,7 @@ from torch import Tensor
 from ...conversions.frames import Callbacks, DecodedFrames, Frames, HeldFrames
 from ...errors import InputError
 from ...measuring.measure import Measured, measure
-from ...notices import Audience, Notice, warning_texts
+from ...notices import Notice, warning
 from ...pixel_range import to_unit_range_
 from ...tiling.graph.span import Box
 from ...tiling.running.executor import OnFrame, Progress
@@ -21,17 +23,16 @@ from ...vae.families.latent_format import USUAL_FRAME_RATE
 from ...vae.job import Job
 from ...vae.part import box_of
 from ...vae.source import Sink, Source
-from . import adoption, changes, memory, reports, stock_decoders, versions
+from . import adoption, changes, handover, memory, stock_decoders, versions
 from .bounded_vae import BoundedVAE
 from .decode_settings import DecodeSettings
-from .latents import facts_of, video_part, without_padding
+from .latents import facts_of, padding_warnings, video_part, without_padding
 from .model_view import model_behind
 from .obstacle import Obstacle
-from .progress import Bar
-from .reports import Report
+from .progress import Bar, check_cancel
+from .report import Call, Report, report_on
 from .rescue import Rescue
 
-_OTHER_NOISE = "Each stock tile starts from noise of its own, so some of the difference is grain."
 _AROUND_OURS = (
     "ComfyUI cannot run this VAE rightly itself, so its tiler ran around this pack's network, and there is no stock "
     "plain decode."
@@ -48,6 +49,9 @@ class Reference(NamedTuple):
     has_plain: bool  # the stock VAE's untiled decode is ComfyUI's own
     latent: Tensor
     output_scale: int
+    starts_from_noise: bool  # so two right decodes differ in their grain
+    # Decodes a small latent rightly, but with other rounding and other noise than the stock VAE's untiled decode.
+    decode_otherwise: Callable[[Tensor], Tensor]
 
 
 class Decode(ABC):
@@ -130,7 +134,7 @@ class _TiledDecode(Decode):
         return images.clamp_(0, 1) if changes.is_stock(self._vae.process_output) else images
 
     def report(self) -> Report:
-        return reports.of_job(self._frames.job if self._frames else self._job, time.perf_counter() - self._started)
+        return report_on(self._frames.job if self._frames else self._job, time.perf_counter() - self._started)
 
     @contextmanager
     def reference(self, progress: Progress, on_frame: OnFrame) -> Iterator[Reference]:
@@ -139,16 +143,28 @@ class _TiledDecode(Decode):
         job = self.job(source)
         measured = measure(lambda: self.to_images(job.run(progress, on_frame=on_frame)), self._vae.device)
 
-        warnings = warning_texts(job.plan.notices, Audience.EDITOR)
-        if source.layout.takes_noise:
-            warnings.append(_OTHER_NOISE)
-        details = job.plan.text(Audience.EDITOR)
-        report = Report((), warnings, details if has_plain else f"{_AROUND_OURS}\n{details}")
+        def decode_otherwise(latent: Tensor) -> Tensor:
+            sample = Latents(source.layout, latent, replace(source.conditioning, seed=1))
+            return self.to_images(self._vae.job(sample, replace(self._tiling, tile_frames=1)).run(check_cancel))
+
+        report = report_on(job, measured.seconds)
+        if not has_plain:
+            report = report._replace(details=f"{_AROUND_OURS}\n{report.details}")
         with stock_decoders.without_noise(stock_vae):
             if has_plain:
                 memory.unload(self._vae.engine_patcher.model)
                 management.load_models_gpu([stock_vae.patcher])  # so that neither time nor memory counts the weights
-            yield Reference(measured, "Exact", report, stock_vae, has_plain, source.latent, source.layout.output_scale)
+            yield Reference(
+                measured,
+                "Exact",
+                report,
+                stock_vae,
+                has_plain,
+                source.latent,
+                source.layout.output_scale,
+                source.layout.takes_noise,
+                decode_otherwise,
+            )
 
 
 def _source_of(vae: BoundedVAE, samples: dict[str, Any], settings: DecodeSettings) -> Latents:
@@ -160,6 +176,7 @@ def _source_of(vae: BoundedVAE, samples: dict[str, Any], settings: DecodeSetting
         frames = settings.part.frames_of(source.size)
         crop = settings.part.crop_of(source.size)
         source = vae.latents(latent, settings.conditioning, frames=frames, crop=crop, **about_the_latent)
+    source.notices += padding_warnings(samples, source.layout.space_ratio)
     if settings.conditioning:
         source.note_unused(timestep_given=True, seed_given=True)
     return source
@@ -175,12 +192,18 @@ class _HandedOverDecode(Decode):
         self._obstacle = obstacle
         self._latent = adoption.converted(vae, video_part(samples["samples"]), settings.latent_values, "raw")
         self._notices: list[Notice] = []
+        self._calls: list[Call] = []
         self._frames: HeldFrames | None = None
 
     def _clips(self) -> Tensor:
         """Decode to [B, F, H, W, C]. An image VAE's batch counts as one clip."""
+        if adoption.latent_format_of(self._vae) is None:
+            handover.refuse_a_clip_for_an_image_vae(self._vae, self._latent)
         with self._conditioning() as options:
-            images = self._vae.decode(self._latent, options) if options else self._vae.decode(self._latent)
+            arguments = (self._latent, options) if options else (self._latent,)
+            own_code = functools.partial(self._vae.decode, *arguments)
+            images, call = handover.hand_over(self._vae, "decode", self._obstacle, self._latent, own_code)
+        self._calls.append(call)
         if images.ndim not in (4, 5):
             raise InputError("This VAE makes no pictures: it may be an audio VAE. Connect the video VAE.")
         return without_padding(images, self._samples) if images.ndim == 5 else images[None]
@@ -202,13 +225,15 @@ class _HandedOverDecode(Decode):
 
     def images(self) -> Tensor:
         clips = self._clips()
+        if clips.shape[4] > 4:
+            self._notices.append(warning(*_unshuffled_channels(clips.shape[4])))
         frames, rows, columns = self._wanted_box(clips[0])
         return clips[:, frames, rows, columns].flatten(0, 1)
 
     def frames(self, last_count: int) -> Frames:
         images = self._clips().flatten(0, 1)
         if images.shape[3] not in (3, 4):
-            raise InputError(f"This VAE's own code gives {images.shape[3]} channels. Use its own decode node.")
+            raise InputError(*_unshuffled_channels(images.shape[3]))
         box = self._wanted_box(images)
         latent_format = adoption.latent_format_of(self._vae)
         rate = latent_format.frame_rate if latent_format else USUAL_FRAME_RATE
@@ -221,10 +246,23 @@ class _HandedOverDecode(Decode):
 
     def report(self) -> Report:
         notices = self._notices + (self._frames.notices if self._frames else [])
-        return Report(warnings=[self._obstacle.warning]).with_notices(notices)
+        return Report(warnings=[self._obstacle.warning], calls=self._calls).with_notices(notices)
 
     @contextmanager
     def reference(self, progress: Progress, on_frame: OnFrame) -> Iterator[Reference]:
         with stock_decoders.without_noise(self._vae):
             measured = measure(self.images, self._vae.device)
-            yield Reference(measured, "Its own decode", self.report(), self._vae, True, self._latent, 1)
+            yield Reference(
+                measured, "Its own decode", self.report(), self._vae, True, self._latent, 1, False, self._images_of
+            )
+
+    def _images_of(self, latent: Tensor) -> Tensor:
+        return self._vae.decode(latent).flatten(0, -4)
+
+
+def _unshuffled_channels(count: int) -> tuple[str, str]:
+    """Return the cause and the remedy for a result that is no picture, as from a VAE with a 2x head."""
+    return (
+        f"This VAE's own code gives {count} channels, which is no picture yet.",
+        "Load its file with Load Tiled Video VAE, or decode with the node of the pack that loaded it.",
+    )

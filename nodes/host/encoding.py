@@ -14,12 +14,12 @@ from ...notices import Audience, warning_texts
 from ...tiling.settings import Tiling
 from ...vae.decoding import placeholder
 from ...vae.families.latent_format import USUAL_FRAME_RATE
-from . import adoption, reports
+from . import adoption, handover
 from .bounded_vae import as_image
 from .latents import with_facts
 from .obstacle import Obstacle
 from .progress import Bar
-from .reports import Report
+from .report import Report, report_on
 
 
 class Encoded(NamedTuple):
@@ -51,7 +51,7 @@ def encode(
     job = vae.job(source, tiling)
     samples = job.run(Bar()).movedim(4, 1)
     frame_rate = source.facts.frame_rate or source.layout.latent_format.frame_rate
-    return Encoded(samples, source.facts, frame_rate, reports.of_job(job, time.perf_counter() - started))
+    return Encoded(samples, source.facts, frame_rate, report_on(job, time.perf_counter() - started))
 
 
 def _handed_over(
@@ -68,8 +68,13 @@ def _handed_over(
         facts = clip.facts
         warnings += warning_texts(clip.notices, Audience.EDITOR)
 
-    raw = stock_nodes.VAEEncode().encode(vae, as_image(clip))[0]["samples"]
-    samples = adoption.converted(vae, raw, "raw", latent_values)
+    pixels = as_image(clip)
+    (latent,), call = handover.hand_over(
+        vae, "encode", obstacle, pixels, lambda: stock_nodes.VAEEncode().encode(vae, pixels)
+    )
+    samples = adoption.converted(vae, latent["samples"], "raw", latent_values)
     latent_format = adoption.latent_format_of(vae)
     frame_rate = facts.frame_rate or (latent_format.frame_rate if latent_format else USUAL_FRAME_RATE)
-    return Encoded(samples, replace(facts, latent_values=latent_values), frame_rate, Report(warnings=warnings))
+    return Encoded(
+        samples, replace(facts, latent_values=latent_values), frame_rate, Report(warnings=warnings, calls=[call])
+    )

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +12,45 @@ from comfy.cli_args import args
 
 from ...errors import InputError
 
+_NO_NAME = "filename_prefix is {!r}, which is no name inside the output folder. Give one like video/clip."
+_MAX_NAME_BYTES = 230  # file systems take 255, and the counter and the suffix are added
+_WINDOWS_FORBIDS = re.compile(
+    r'[<>:"|?*\x00-\x1f]|[. ][\\/]|(^|[\\/])(con|prn|aux|nul|com\d|lpt\d)(\.[^\\/]*)?[\\/]', re.IGNORECASE
+)
+
+
+def checked_prefix(prefix: str, on_windows: bool = sys.platform == "win32") -> str:
+    """Return the prefix to save under, or raise if it names no file that this system can make in the output folder."""
+    plain = os.path.normpath(prefix)
+    if "\0" in prefix or plain.split(os.sep)[0] == os.pardir or not _is_inside_the_output(plain):
+        raise InputError(_NO_NAME.format(prefix))
+    if any(len(os.fsencode(part)) > _MAX_NAME_BYTES for part in Path(plain).parts):
+        raise InputError("A name in filename_prefix is too long for a file.", "Give a shorter one.")
+    if on_windows and _WINDOWS_FORBIDS.search(os.path.splitdrive(plain)[1]):
+        raise InputError(
+            f"filename_prefix is {prefix!r}, which Windows cannot take as a name.",
+            "Leave out < > : \" | ? *, and a dot or a space at the end of a folder's name. Only the editor fills in "
+            "%date:...%; in an API job, write %year%-%month%-%day%.",
+        )
+    return "ComfyUI" if plain == os.curdir else prefix  # an empty name would make a hidden file
+
+
+def _is_inside_the_output(prefix: str) -> bool:
+    output = os.path.abspath(folder_paths.get_output_directory())
+    return Path(output, prefix).is_relative_to(output)
+
 
 def output_stem(prefix: str, width: int = 0, height: int = 0) -> Path:
     """Return a path of the form output/PREFIX_00001_, with the next free number and no suffix."""
-    output = folder_paths.get_output_directory()
+    prefix = checked_prefix(prefix)
     try:
-        if "\0" in prefix:
-            raise ValueError("it holds a null character")
-        folder, name, number, _, _ = folder_paths.get_save_image_path(prefix, output, width, height)
+        folder, name, number, _, _ = folder_paths.get_save_image_path(
+            prefix, folder_paths.get_output_directory(), width, height
+        )
         while any(each.startswith(f"{name}_{number:05}_") for each in os.listdir(folder)):
             number += 1
-    except Exception as error:  # ComfyUI raises the base class for a path that leads outside
-        raise InputError(
-            f"filename_prefix is {prefix!r}, which is no name inside the output folder. Give one like video/clip."
-        ) from error
+    except Exception as error:  # ComfyUI raises the base class for a link that leads outside
+        raise InputError(_NO_NAME.format(prefix)) from error
     return Path(folder, f"{name}_{number:05}_")
 
 

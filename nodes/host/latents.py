@@ -1,7 +1,9 @@
 """Reading and saving a LATENT, and attaching its clip's facts to it."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from ...conversions.latents import read_latent
 from ...errors import FileError, InputError
 from ...media.facts import ClipFacts
 from ...media.latent_file import TENSOR, read_header, write_slabs
+from ...notices import Notice, warning
 from ...vae.part import unpadded
 
 # Under this key, a LATENT holds its clip's facts as metadata, and the shape that they were noted for.
@@ -51,9 +54,47 @@ def facts_of(latent: dict[str, Any]) -> ClipFacts:
     same_clips = same_or_repeated_batch and "batch_index" not in latent
     if not (same_clips and video.shape[2] == noted_shape[2]):
         facts = replace(facts, frames=None, start_seconds=None)
-    if not (same_clips and list(video.shape[3:]) == noted_shape[3:]):
-        facts = replace(facts, width=None, height=None)
-    return facts
+    row_factor, column_factor = _size_factors(latent)
+    if not (same_clips and facts.width and facts.height and row_factor == column_factor >= 1):
+        return replace(facts, width=None, height=None, upscaled_by=None)
+    if row_factor == 1:
+        return facts
+    return replace(
+        facts,
+        width=math.floor(facts.width * column_factor),
+        height=math.floor(facts.height * row_factor),
+        upscaled_by=(facts.upscaled_by or 1) * row_factor,
+    )
+
+
+def _size_factors(latent: dict[str, Any]) -> tuple[Fraction, Fraction]:
+    """Return by how much the latent's height and width have grown since its facts were noted."""
+    *_, rows, columns = video_part(latent["samples"]).shape
+    *_, noted_rows, noted_columns = latent[_CLIP_KEY]["shape"]
+    return Fraction(rows, noted_rows), Fraction(columns, noted_columns)
+
+
+def padding_warnings(latent: dict[str, Any], cell_pixels: int) -> list[Notice]:
+    """Warn if the latent's clip was padded, and the latent was then resized so that the padding cannot be found."""
+    if _CLIP_KEY not in latent or facts_of(latent).width:
+        return []
+    noted = ClipFacts.from_metadata(latent[_CLIP_KEY]["facts"])
+    *_, noted_rows, noted_columns = latent[_CLIP_KEY]["shape"]
+    row_factor, column_factor = _size_factors(latent)
+    padded_size = noted_columns * cell_pixels, noted_rows * cell_pixels
+    if (
+        not (noted.width and noted.height)
+        or (noted.width, noted.height) == padded_size
+        or row_factor == column_factor == 1
+    ):
+        return []
+    return [
+        warning(
+            "The clip was padded for encoding and its latent was resized since, so the padding may show on the right "
+            f"and at the bottom. To cut it off, set crop_width to {math.floor(noted.width * column_factor)} and "
+            f"crop_height to {math.floor(noted.height * row_factor)}."
+        )
+    ]
 
 
 def _facts_from_input_folder(video: Tensor) -> ClipFacts:

@@ -1,12 +1,15 @@
 """The engine behind `first_stage_model.decode` and `.encode`, with the shapes and ranges of ComfyUI's own networks."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
+from ...notices import Audience
 from ...pixel_range import to_unit_range_
+from ...tiling.running.executor import OnFrame, Progress
 from ...vae.decoding import Latents
 from ...vae.encoding import Pixels
 from ...vae.families.layout import Layout
@@ -15,6 +18,7 @@ from ...vae.network import Conditioning
 from ...vae.source import Source
 from . import reports
 from .progress import check_cancel
+from .report import report_on
 
 
 def conditioning(layout: Layout, model: Any, seed: int = 0) -> Conditioning:
@@ -41,6 +45,14 @@ def encode(layout: Layout, make_job: Callable[[Source], Job], x: Tensor) -> Tens
 
 
 def _run(make_job: Callable[[Source], Job], source: Source) -> Tensor:
-    """Show the source's warnings, run its job, and return the result as [B, C, F, H, W]."""
-    reports.show_warnings_on_running_node(source.notices)
-    return make_job(source).run(check_cancel).movedim(4, 1)
+    """Run a job with no progress bar, and return its result as [B, C, F, H, W]."""
+    return run_and_report(make_job(source), check_cancel).movedim(4, 1)
+
+
+def run_and_report(job: Job, progress: Progress, on_frame: OnFrame | None = None) -> Tensor:
+    """Run a job for a node that is not ours. That node shows the warnings at once, and the figures afterwards."""
+    reports.show_warnings_on_running_node(job.plan.notices)
+    started = time.perf_counter()
+    result = job.run(progress, on_frame=on_frame)
+    reports.show_on_running_node(report_on(job, time.perf_counter() - started, Audience.STOCK_NODE))
+    return result

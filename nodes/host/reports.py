@@ -1,73 +1,48 @@
-"""What a node says: on itself by way of web/results.js, in its text output, and in the API's history."""
+"""Telling the user: on a node by way of web/results.js, in its text output, in the API's history and in the log."""
 
 import json
 import logging
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from comfy_api.latest import io
-from comfy_execution.utils import get_executing_context
 
 from ...errors import TiledVAEError
-from ...notices import Audience, Notice, note_texts, warning_texts
-from ...tiling.device.memory import gib_text
-from ...vae.job import Job
+from ...notices import Audience, Notice, warning_texts
+from . import run_log
+from .report import Report
 
 
-class Report(NamedTuple):
-    lines: Sequence[str] = ()
-    warnings: Sequence[str] = ()
-    details: str = ""  # the editor folds them away
-
-    def __str__(self) -> str:
-        head = "\n".join([*(f"Warning: {text}" for text in self.warnings), *self.lines])
-        return "\n\n".join(filter(None, [head, self.details]))
-
-    def with_lines(self, *lines: str) -> "Report":
-        return self._replace(lines=[*self.lines, *lines])
-
-    def with_notices(self, notices: Sequence[Notice]) -> "Report":
-        warnings = [*self.warnings, *warning_texts(notices, Audience.EDITOR)]
-        return self.with_lines(*note_texts(notices, Audience.EDITOR))._replace(warnings=warnings)
+def ui_of(report: Report) -> dict[str, Any]:
+    """Return a report as the part of a node's result that goes to the editor and into the history."""
+    as_data = json.dumps(report.for_the_editor())  # ComfyUI would count a dictionary as a saved file
+    return {"text": [str(report)], "tiled_video_vae": [as_data]}
 
 
 def shown(report: Report, *outputs: Any, **files: Any) -> io.NodeOutput:
-    """Return a node's outputs, with the report to show on the node and any files that it has saved."""
-    as_data = json.dumps(report._asdict())  # ComfyUI would count a dictionary as a saved file
-    return io.NodeOutput(*outputs, ui={"text": [str(report)], "tiled_video_vae": [as_data], **files})
+    """Return the outputs of one of our nodes, with the report to show on it and any files that it has saved."""
+    run_log.record(report, is_whole=True)
+    return io.NodeOutput(*outputs, ui=ui_of(report) | files)
 
 
 def with_text(report: Report, *outputs: Any, **files: Any) -> io.NodeOutput:
-    """Return a node's outputs as `shown` does, with the report's text added as the last output."""
+    """Do as `shown` does, for a node whose last output is the report's text."""
     return shown(report, *outputs, str(report), **files)
 
 
-def of_job(job: Job, seconds: float) -> Report:
-    """Report on a job that has run."""
-    plan = job.plan
-    memory = f"{gib_text(plan.working_bytes)} of {'RAM' if plan.device.type == 'cpu' else 'GPU memory'}"
-    line = f"{'Exact' if plan.exact else 'Not exact'}: {memory}, {seconds:.1f} s"
-    warnings = warning_texts(plan.notices, Audience.EDITOR)
-    if not plan.exact:
-        why = plan.departure or "temporal_overlap is on. Set it to -1 for the exact result"
-        warnings.append(f"Not exact, as {why}.")
-    title = f"{job.source.layout.name}, {job.source.verb}d in {seconds:.1f} s"
-    return Report([line], warnings, "\n".join([title, *plan.description(), *note_texts(plan.notices, Audience.EDITOR)]))
+def show_on_running_node(report: Report) -> None:
+    """Add a report to whichever node is running, which need not be one of ours."""
+    run_log.record(report, is_whole=False)
 
 
 def tell(text: str) -> None:
-    """Show a warning on whichever node is running, which is not one of ours, and write it to the log."""
+    """Show a warning on whichever node is running, and write it to the log."""
     logging.warning("Tiled Video VAE: %s", text)
-    if (running := get_executing_context()) and "server" in sys.modules:
-        server = sys.modules["server"].PromptServer.instance
-        message = {"prompt_id": running.prompt_id, "node": running.node_id, "text": text}
-        server.send_sync("tiled_video_vae.warning", message, server.client_id)
+    show_on_running_node(Report(warnings=[text]))
 
 
 def show_warnings_on_running_node(notices: Sequence[Notice]) -> None:
-    """Show the warnings among these notices on whichever node is running, which is not one of ours."""
     for text in warning_texts(notices, Audience.STOCK_NODE):
         tell(text)
 

@@ -13,7 +13,7 @@ from ...errors import TiledVAEError
 from ...notices import Audience
 from ...tiling.device.shortage import DeviceFullError, Shortage, shortage_in
 from ...vae.job import Job
-from . import folders
+from . import folders, reports
 from .latents import facts_of, parts, save
 
 
@@ -35,21 +35,30 @@ class Rescue:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        is_failure = isinstance(error, Exception) and not isinstance(error, management.InterruptProcessingException)
-        if isinstance(error, Exception) and is_failure and not getattr(error, "tells_of_a_rescue", False):
-            raise _with_outcome(error, _try_to_save(self._latent)) from error
+        is_cancel = isinstance(error, management.InterruptProcessingException)
+        if isinstance(error, Exception) and not is_cancel and not getattr(error, "tells_of_a_rescue", False):
+            raise _after_saving(self._latent, error) from error
         if self._saved_in_advance:
             self._saved_in_advance.unlink(missing_ok=True)
 
 
-def _with_outcome(error: Exception, outcome: str) -> Exception:
-    """Make an error of the same kind, as far as ComfyUI cares, whose message also tells what became of the latent."""
-    result: Any
+def _after_saving(latent: dict[str, Any], error: Exception) -> Exception:
+    """Save the latent. Returns an error of the same kind, as far as ComfyUI cares, that also tells of that."""
+    kind: type[Exception] = DeviceFullError if shortage_in(error) is Shortage.DEVICE else RuntimeError
+    text = f"{type(error).__name__}: {error}"
     if isinstance(error, TiledVAEError):
-        result = type(error)(f"{error.text(Audience.EDITOR)}\n{outcome}")
+        kind = type(error)
+        text = error.text(Audience.EDITOR)
+    try:
+        if not (path := _path_for(latent)).exists():
+            save(path, latent, {})
+    except Exception as second_error:  # the decode's own error matters more
+        text += f"\nThe latent could not be saved either: {second_error}"
     else:
-        kind = DeviceFullError if shortage_in(error) is Shortage.DEVICE else RuntimeError
-        result = kind(f"{type(error).__name__}: {error}\n{outcome}")
+        news = f"The latent was saved as {folders.shown(path)}. Press R, and open it with Load Video Latent."
+        reports.tell(news)
+        text = f"Your latent is saved. {text}\n{news}"  # the editor shows only the first lines without scrolling
+    result: Any = kind(text)
     result.tells_of_a_rescue = True  # one of our nodes may have called another `decode` of ours
     return result
 
@@ -63,15 +72,3 @@ def _path_for(latent: dict[str, Any]) -> Path:
         digest.update(part.detach().cpu().float().contiguous().numpy().data)
     ending = f"{digest.hexdigest()[:10]}.latent"
     return next(folder.glob(f"rescued_*_{ending}"), folder / f"rescued_{time.strftime('%Y%m%d_%H%M%S')}_{ending}")
-
-
-def _try_to_save(latent: dict[str, Any]) -> str:
-    """Save the latent, and return a message that says where it is, or why it could not be saved."""
-    try:
-        if not (path := _path_for(latent)).exists():
-            save(path, latent, {})
-    except Exception as error:  # the decode's own error matters more
-        return f"The latent could not be saved either: {error}"
-    return (
-        f"The latent was saved as {folders.shown(path)}. Open it with Load Video Latent, after pressing R to list it."
-    )

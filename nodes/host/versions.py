@@ -14,6 +14,7 @@ from comfy.cli_args import LatentPreviewMethod, args
 from comfy_api.latest import io
 
 from ...vae.network import Conditioning
+from . import running_job
 from .attributes import overridden
 
 
@@ -62,10 +63,20 @@ def output_dtype(vae: Any) -> torch.dtype:
 
 
 def schema(search_aliases: list[str], **fields: Any) -> io.Schema:
-    """Return a node's schema. The aliases are left out on older versions, which search the names alone."""
-    if "search_aliases" in io.Schema.__dataclass_fields__:
-        return io.Schema(**fields, search_aliases=search_aliases)
-    return io.Schema(**fields)
+    """Return a node's schema, without what older versions lack.
+
+    `has_intermediate_output` has ComfyUI send a cached node's report to the editor again.
+    """
+    newer = {"search_aliases": search_aliases, "has_intermediate_output": not fields.get("is_output_node")}
+    return io.Schema(
+        **fields, **{name: value for name, value in newer.items() if name in io.Schema.__dataclass_fields__}
+    )
+
+
+def internal_schema(**fields: Any) -> io.Schema:
+    """Return the schema of a node that the editor does not offer. Older versions hide only deprecated ones."""
+    flag = "is_dev_only" if "is_dev_only" in io.Schema.__dataclass_fields__ else "is_deprecated"
+    return io.Schema(**fields, category="_internal", **{flag: True})
 
 
 def shows_previews() -> bool:
@@ -76,7 +87,7 @@ def shows_previews() -> bool:
     """
     if args.preview_method != LatentPreviewMethod.NoPreviews:
         return True
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    server = running_job.server()
     if server is None or any(word.startswith("--preview-method") for word in sys.argv):
         return False
     running_prompts = server.prompt_queue.get_current_queue_volatile()[0]

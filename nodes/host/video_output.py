@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_management as management
 import folder_paths
@@ -15,7 +15,13 @@ from ...conversions.to_video import VideoOutput
 from ...media.formats import FORMATS, Encoding
 from ...media.sequences import PictureSequence
 from ...notices import Notice, note
-from . import folders, videos
+from . import folders, running_job, saved_files, videos
+
+
+class Written(NamedTuple):
+    video: Any
+    notices: list[Notice]
+    files: dict[str, Any]  # for the editor and the history: "images" is what is played, and "videos" what was saved
 
 
 class Destination:
@@ -24,9 +30,10 @@ class Destination:
     def __init__(self, prefix: str, format: str, shape: tuple[int, ...], hidden: Any) -> None:
         """Choose the path for frames of the shape [B, F, H, W, C]. `hidden` holds the node's hidden inputs."""
         self._format = format
+        self._metadata = folders.workflow_metadata(hidden) if hidden else {}
         # Save Video copies the packets into an MP4. It fails on most formats, and drops the tag that Apple's players
         # need for H.265.
-        self._is_saved = format != "h264" or _video_is_unused(hidden.prompt if hidden else None)
+        self._is_saved = format != "h264" or video_is_unused()
         self._path = _new_path(prefix, format, *shape[2:4]) if self._is_saved else videos.temporary_path()
 
     @contextmanager
@@ -37,9 +44,8 @@ class Destination:
         running = get_executing_context()
         node = (running.node_id, running.list_index) if running else None
         owner = f"node {node}"
-        parts_folder = parts_folder_in(
-            Path(folder_paths.get_output_directory()), owner
-        )  # ComfyUI empties temp/ at its start
+        # The parts do not lie under temp/, which ComfyUI empties when it starts.
+        parts_folder = parts_folder_in(Path(folder_paths.get_output_directory()), owner)
         try:
             with nullcontext() if earlier_video is None else videos.as_a_whole_file(earlier_video) as earlier:
                 yield VideoOutput(
@@ -51,29 +57,32 @@ class Destination:
                     first_number=first_number,
                     audio=videos.sound_of(audio),
                     earlier=earlier,
+                    metadata=self._metadata if self._is_saved else {},
                 )
         except management.InterruptProcessingException:
             discard(parts_folder)
             raise
 
-    def video(self, encoding: Encoding) -> Any:
-        """Return the written file as a VIDEO."""
+    def finish(self, encoding: Encoding) -> Written:
+        """Return the written file as ComfyUI wants it. A browser plays only H.264, so others get a viewing copy."""
         if not self._is_saved:
-            return videos.temporary_video(self._path)
-        if self._path.suffix == ".mp4":
-            return InputImpl.VideoFromFile(str(self._path))
-        return videos.SavedVideo(self._path, encoding)
-
-    def notices(self) -> list[Notice]:
-        return [note(f"Saved as {folders.shown(self._path)}")] if self._is_saved else []
-
-    def files(self) -> dict[str, Any]:
-        """List the saved files in the form that the API's history has."""
-        if not self._is_saved:
-            return {}
+            return Written(videos.temporary_video(self._path), [], {})
         pictures = PictureSequence.of(self._path) if FORMATS[self._format].is_sequence else None
-        paths = map(pictures.path, pictures.present()) if pictures else [self._path]
-        return {"videos": [folders.as_result(path) for path in paths]}
+        paths = [pictures.path(number) for number in pictures.present()] if pictures else [self._path]
+        saved_files.remember(paths)
+        saved = [folders.as_result(path) for path in paths]
+        notices = [note(f"Saved as {folders.shown(self._path)}")]
+        video = InputImpl.VideoFromFile(str(self._path))
+        playable = saved[0]
+        if self._format != "h264":
+            copy = videos.viewing_copy(self._path, encoding, self._metadata)
+            playable = {"filename": copy.name, "subfolder": copy.parent.name, "type": "temp"}
+            notices.append(note("The player shows an H.264 copy."))
+            if self._path.suffix != ".mp4":
+                video = videos.SavedVideo(self._path, encoding, InputImpl.VideoFromFile(str(copy)))
+            if not pictures:  # its media type makes ComfyUI list it among the assets
+                saved = [saved[0] | {"format": f"video/{encoding.form.container}"}]
+        return Written(video, notices, {"images": [playable], "animated": [True], "videos": saved})
 
 
 def _new_path(prefix: str, format: str, height: int, width: int) -> Path:
@@ -85,9 +94,10 @@ def _new_path(prefix: str, format: str, height: int, width: int) -> Path:
     )
 
 
-def _video_is_unused(prompt: dict[str, Any] | None) -> bool:
+def video_is_unused() -> bool:
     """Say whether nothing is connected to the running node's VIDEO output."""
     running = get_executing_context()
-    if not (running and prompt and running.node_id in prompt):  # as when another node has expanded into this one
-        return False
-    return not any([running.node_id, 0] in entry["inputs"].values() for entry in prompt.values())
+    prompt = running_job.prompt()
+    if not (running and prompt.get(running.node_id, {}).get("class_type") == "TiledDecodeToVideo"):
+        return False  # another node has expanded into this one, or calls it
+    return not any([running.node_id, 0] in entry.get("inputs", {}).values() for entry in prompt.values())

@@ -15,6 +15,7 @@ import folder_paths
 import torch
 from comfy_api.latest import Input, InputImpl
 
+from ...media.atomic import replacing
 from ...media.colour import Colour
 from ...media.facts import ClipFacts
 from ...media.footage import Footage, Selection, footage_of
@@ -75,21 +76,21 @@ class _Saved:
     Our nodes read the file itself. Stock nodes, which would fail on it, get an H.264 copy.
     """
 
-    def __init__(self, path: Path, encoding: Encoding) -> None:
+    def __init__(self, path: Path, encoding: Encoding, copy: Any) -> None:
         self.path = path
         self.encoding = encoding
+        self.copy = copy
 
-    @functools.cached_property
-    def copy(self) -> Any:
-        """A VIDEO of the H.264 copy, which is made when the first stock node asks for it."""
-        path = temporary_path()
-        encoding = self.encoding._replace(format="h264", quality="high")
-        with _scratch_file() as silent, VideoReader(self.path, on_frame=check_cancel) as reader:
-            write_pictures(silent, reader.pictures(), encoding)
-            video = temporary_video(path)
-            seconds = reader.shape[0] / encoding.rate
-            join(path, [silent], encoding, read_sound(self.path, Fraction(0), seconds))
-        return video
+
+def viewing_copy(source: Path, encoding: Encoding, metadata: dict[str, str]) -> Path:
+    """Write an H.264 copy of a saved result. Like ComfyUI's own previews, it stays until the server starts again."""
+    path = Path(folder_paths.get_temp_directory(), "viewing_copies", f"{uuid.uuid4().hex}.mp4")
+    encoding = encoding._replace(format="h264", quality="high")
+    with _scratch_file() as silent, VideoReader(source, on_frame=check_cancel) as reader, replacing(path) as partial:
+        write_pictures(silent, reader.pictures(), encoding)
+        sound = read_sound(source, Fraction(0), reader.shape[0] / encoding.rate)
+        join(partial, [silent], encoding, sound, metadata)
+    return path
 
 
 def _forwarded_to_the_copy(name: str) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support.comfyui import MISSING, installations
+from support.editor import CHROMIUM, editor
 from support.files import save, save_gguf
 from support.models import FAMILIES, METADATA, released_config, small_vae
 from support.server import running
@@ -74,3 +75,11 @@ def server(request, tmp_path_factory):
     (base / "models").symlink_to(request.getfixturevalue("models"))
     with running(request.param, base) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def page(server):
+    if CHROMIUM is None:
+        pytest.skip("no Chromium on the PATH")
+    with editor(server) as opened:
+        yield opened

@@ -12,7 +12,7 @@ from support import ROOT
 from support.comfyui import NEWER
 from support.ffmpeg import make_hlg_prores, needs_ffmpeg, pictures_in, probe, seen, track_of
 from support.models import distance
-from support.server import Failed, node, prompt_for
+from support.server import Failed, Rejected, node, prompt_for
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
 
@@ -110,7 +110,7 @@ def test_a_trimmed_video_and_one_of_images(server, client):
     assert rate == 12 and distance(found["samples"], expected["samples"]) < 1e-3
 
 
-def test_padding_is_cut_off_after_a_sampler_but_not_after_scaling(server):
+def test_padding_is_cut_off_after_a_sampler_and_after_scaling(server):
     encoded = node("TiledSpatialEncode", pixels=server.given(PICTURES[:6]), vae=VAE, latent_values="normalised", **PAD)
     sampled = node("ProbeSampled", latent=encoded)
     scaled = node("LatentUpscaleBy", samples=encoded, upscale_method="nearest-exact", scale_by=2)
@@ -119,7 +119,7 @@ def test_padding_is_cut_off_after_a_sampler_but_not_after_scaling(server):
     ]
     compare = node("CompareVideoVAEDecode", samples=sampled, vae=VAE, latent_values="normalised")
     frames, larger, panels = server.values(*decodes, compare)
-    assert frames.shape == (6, 70, 102, 3) and larger.shape == (6, 144, 208, 3) and panels.shape[2] == 3 * 102
+    assert frames.shape == (6, 70, 102, 3) and larger.shape == (6, 140, 204, 3) and panels.shape[2] == 3 * 102
     assert psnr_db(2 * (frames - PICTURES[:6])) > 24
 
 
@@ -149,8 +149,10 @@ def test_a_name_never_leaves_comfyuis_folders(server, name):
         node("SaveVideoLatent", samples=samples, filename_prefix=name),
         node("TiledDecodeToVideo", samples=samples, vae=VAE, format="png", filename_prefix=name),
     ):
-        with pytest.raises(Failed, match="no name inside the output folder"):
+        with pytest.raises(Rejected, match="no name inside the output folder"):
             server.run(prompt_for(saver))
+    with pytest.raises(Failed, match="no name inside the output folder"):
+        server.run(prompt_for(node("SaveVideoLatent", samples=samples, filename_prefix=server.given(name))))
     assert not any(server.base.glob("outside*"))
     tvv.write_latent(server.base / "secret.latent", torch.zeros(1, 16, 1, 2, 2))
     with pytest.raises(Failed, match="is not among"):

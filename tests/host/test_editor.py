@@ -10,8 +10,6 @@ import pytest
 from support import ROOT, examples
 from support.comfyui import NEWER
 from support.editor import (
-    CHROMIUM,
-    editor,
     error_shown,
     faults_in_layout,
     open_and_export,
@@ -33,14 +31,6 @@ VAE = {"class_type": "TiledVideoVAELoader", "inputs": {"vae_name": DEMO_VAE.name
 @pytest.fixture(scope="module", autouse=True)
 def placeholders(server):
     examples.add_placeholders(server.base)
-
-
-@pytest.fixture(scope="module")
-def page(server):
-    if CHROMIUM is None:
-        pytest.skip("no Chromium on the PATH")
-    with editor(server) as opened:
-        yield opened
 
 
 def test_the_demo_from_the_template_browser(server, page):
@@ -185,7 +175,9 @@ def test_an_error_opens_with_its_cause_and_the_quoted_budget_can_be_typed(server
     open_prompt(page, round_trip(frames=13, memory_gib=0.0001))
     run_in_editor(page)
     shown = error_shown(page, "smallest that works")
-    assert "No plan for this decode fits in memory_gib = 0.0001. The smallest that works is" in shown
+    assert (
+        "Your latent is saved. No plan for this decode fits in memory_gib = 0.0001. The smallest that works is" in shown
+    )
     set_widget(page, 5, "memory_gib", float(re.search(r"works is ([\d.]+)", shown)[1]))
     assert run_in_editor(page)[-1]["type"] == "execution_success"
 
@@ -284,4 +276,29 @@ def test_compare_moves_its_bar_through_the_stock_decode_too(server, page):
         if event["type"] == "progress" and event["node"] == "5"
     ]
     assert shares == sorted(shares) and any(0.5 < share < 1 for share in shares) and shares[-1] == 1
-    assert text_on(page, 5, "Ours").startswith("The stock tiles change the picture")
+    assert text_on(page, 5, "Ours").count("The stock tiles change the picture") == 1
+
+
+def test_a_cached_node_shows_its_report_in_a_workflow_that_is_opened_again(server, page):
+    newer(server)
+    texts = []
+    for _ in range(2):
+        open_prompt(page, round_trip(frames=14, encoder="VAEEncode"))
+        assert text_on(page, 4) == ""
+        run_in_editor(page)
+        texts.append([text_on(page, 4, "Exact"), text_on(page, 5, "Exact")])
+    assert texts[0] == texts[1] and "Dropped the last 1" in texts[0][0]
+
+
+def test_a_saved_video_plays_on_its_node_under_a_name_with_todays_date(server, page):
+    prompt = round_trip(frames=9, width=64, format="prores", filename_prefix="video/%date:yyyy%/clip")
+    prompt["5"]["class_type"] = "TiledDecodeToVideo"
+    del prompt["6"]
+    open_prompt(page, prompt)
+    run_in_editor(page)
+    text = text_on(page, 5, "Saved as")
+    assert f"output/video/{time.strftime('%Y')}/clip_00001_.mov" in text
+    page.wait_for_function("[...document.querySelectorAll('video')].some(video => video.videoWidth == 64)")
+    with page.expect_download() as download:
+        page.locator(".tiled_video_vae_plan a").dispatch_event("click")
+    assert download.value.suggested_filename == "clip_00001_.mov"

@@ -203,7 +203,7 @@ def test_compare_gives_both_sides_the_same_noise(server, name):
         decode = node("TiledTemporalDecode", samples=samples, vae=vae)
         compare = node("CompareVideoVAEDecode", samples=samples, vae=vae)
         picture, report, exact = server.values(compare, compare[1], decode)
-        assert report.startswith("The stock tiles change nothing") and picture[:, :64, 128:].max() < 0.05
+        assert "Nothing was tiled" in report and picture[:, :64, 128:].max() < 0.05
         assert name == "ltx0.9.1" or distance(picture[:, :64, :64], exact) < 1e-4
         again = server.values(node("TiledTemporalDecode", samples=samples, vae=vae, tile_frames=1))[0]
         assert distance(again, exact) < 1e-3

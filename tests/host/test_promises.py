@@ -19,7 +19,7 @@ RELEASED = {
         "IMAGE STRING",
     ),
     "TiledDecodeToVideo": (
-        f"samples vae audio=None frame_rate=24 quality=high {TILING} temporal_overlap=-1 {PART} "
+        f"samples vae audio=None frame_rate=0 quality=high {TILING} temporal_overlap=-1 {PART} "
         f"last_frames=1 earlier_video=None repeated_frames=0 {RAW} format=h264 filename_prefix=video/ComfyUI "
         "first_number=1",
         "VIDEO IMAGE STRING",
@@ -37,12 +37,14 @@ RELEASED = {
     ),
     "SaveVideoLatent": ("samples filename_prefix", ""),
     "LoadVideoLatent": ("latent key=", "LATENT FLOAT"),
+    "TileEveryVideoVAE": (f"{TILING} host_gib=0 kernels=auto when_not_tiled=warn", ""),
 }
 CHOICES = {
     "precision": "auto bfloat16 float16 float32",
     "device": "auto gpu cpu",
     "latent_scaling": "auto raw normalised",
     "kernels": "auto plain",
+    "when_not_tiled": "warn stop",
     "extra_frames": "trim pad error",
     "quality": "best high medium low",
     "extra_pixels": "crop pad",

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support.editor import CHROMIUM, editor, open_prompt, run_in_editor, text_on
+from support.editor import open_prompt, run_in_editor, text_on
 from support.files import record_frames
 from support.server import Failed, node, prompt_for, running
 from tiled_video_vae.demo import DEMO_VAE
@@ -45,9 +45,7 @@ def test_a_killed_decode_behind_an_encode_resumes_in_another_process(server, lef
     assert "Resumed" in outputs[left_behind.decode.key]["text"][0]
 
 
-def test_a_rescued_latent_is_one_file_that_opens_in_the_editor_of_another_process(server, left_behind):
-    if CHROMIUM is None:
-        pytest.skip("no Chromium on the PATH")
+def test_a_rescued_latent_is_one_file_that_opens_in_the_editor_of_another_process(server, page, left_behind):
     (rescued,) = left_behind.latents
     prompt = {
         "2": {"class_type": "TiledVideoVAELoader", "inputs": {"vae_name": DEMO_VAE.name}},
@@ -55,8 +53,8 @@ def test_a_rescued_latent_is_one_file_that_opens_in_the_editor_of_another_proces
         "5": {"class_type": "TiledTemporalDecode", "inputs": {"samples": ["4", 0], "vae": ["2", 0]}},
         "6": {"class_type": "PreviewAny", "inputs": {"source": ["5", 1]}},
     }
-    with editor(server) as page:
-        open_prompt(page, prompt)
-        assert run_in_editor(page)[-1]["type"] == "execution_success"
-        assert page.evaluate("app.graph.getNodeById(4).widgets[0].value") == f"output/latents/{rescued.name}"
-        assert text_on(page, 4, "[1, 16, 2, 4, 4]")
+    page.evaluate("app.refreshComboInNodes()")  # as pressing R does
+    open_prompt(page, prompt)
+    assert run_in_editor(page)[-1]["type"] == "execution_success"
+    assert page.evaluate("app.graph.getNodeById(4).widgets[0].value") == f"output/latents/{rescued.name}"
+    assert text_on(page, 4, "[1, 16, 2, 4, 4]")

@@ -38,11 +38,21 @@ def editor(server, width=1600, height=1000, browser=None):
         stack.callback(page.close)
         page.route(lambda url: not url.startswith((server.url, "blob:", "data:")), lambda route: route.abort())
         page.goto(server.url)
-        page.wait_for_function(
-            "window.app?.graph && window.app.extensionManager?.workflow?.activeWorkflow", timeout=120_000
-        )
-        page.evaluate(_LISTEN)
+        _wait_for_the_editor(page)
         yield page
+
+
+def _wait_for_the_editor(page):
+    page.wait_for_function(
+        "window.app?.graph && window.app.extensionManager?.workflow?.activeWorkflow", timeout=120_000
+    )
+    page.evaluate(_LISTEN)
+
+
+def reload(page):
+    page.once("dialog", lambda dialog: dialog.accept())  # about unsaved workflows
+    page.reload()
+    _wait_for_the_editor(page)
 
 
 def set_style(page, modern):
@@ -108,7 +118,9 @@ def run_in_editor(page):
 
 def text_on(page, key, expected=""):
     """What a node shows of its result, once that holds `expected`."""
-    read = f"app.graph.getNodeById({key}).widgets?.find(each => each.name == 'tiled_video_vae_plan')?.element.innerText"
+    read = (
+        f"app.graph.getNodeById('{key}').widgets?.find(each => each.name == 'tiled_video_vae_plan')?.element.innerText"
+    )
     page.wait_for_timeout(200)
     page.wait_for_function(f"text => ({read} ?? '').includes(text)", arg=expected)
     return page.evaluate(f"{read} ?? ''").strip()

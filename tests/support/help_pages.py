@@ -6,9 +6,11 @@ _REMARKS = "\n## Good to know\n"
 
 
 def our_nodes(server):
-    return {
+    """Those that users see."""
+    ours = {
         key: info for key, info in server.request("/object_info").items() if "TiledVideoVAE" in info["python_module"]
     }
+    return {key: info for key, info in ours.items() if info["category"] != "_internal"}
 
 
 def path_of(key):

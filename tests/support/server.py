@@ -40,8 +40,8 @@ class Server:
         except urllib.error.HTTPError as error:
             raise Rejected(error.read().decode()) from None
 
-    def queue(self, prompt):
-        answer = self.request("/prompt", {"prompt": prompt})
+    def queue(self, prompt, **posted):
+        answer = self.request("/prompt", {"prompt": prompt, **posted})
         if answer["node_errors"]:
             raise Rejected(json.dumps(answer["node_errors"]))
         return answer["prompt_id"]
@@ -78,7 +78,7 @@ class Server:
         self.run(prompt_for(node("ProbeCheck", name=name, args=json.dumps(args))))
 
     def files(self, outputs):
-        saved = [file for output in outputs.values() for file in output.get("images") or output.get("videos", [])]
+        saved = [file for output in outputs.values() for file in output.get("videos") or output.get("images", [])]
         return [self.base / file["type"] / file["subfolder"] / file["filename"] for file in saved]
 
 

@@ -115,6 +115,32 @@ def with_ample_host_memory(request: Request, machine: Machine, memory: Memory) -
     return within(request, machine, _with_host_memory(math.inf, request, machine, memory))
 
 
+def host_budget_that_works(request: Request, machine: Machine, memory: Memory) -> float | None:
+    """Return a small host budget, in bytes, in which the request can be planned. None means that no such budget helps.
+
+    It is not the very smallest, in which stretches of a frame or two would repeat nearly all the work.
+    """
+    ample = with_ample_host_memory(request, machine, memory)
+    if ample is None:
+        return None
+    enough_bytes = (
+        ample.host_bytes + request.output.sink_bytes + (0 if machine.separate_memory else ample.working_bytes)
+    )
+
+    def fits(host_bytes: float) -> bool:
+        limited = _with_host_memory(host_bytes, request, machine, memory)
+        plan_part = functools.partial(within, machine=machine, memory=limited)
+        return bool(stretches.shortest_fit(request, machine, plan_part) or plan_part(request))
+
+    fixed_bytes = request.result_host_bytes + request.output.sink_bytes
+    spare_bytes = max(request.host_budget_bytes - fixed_bytes, (enough_bytes - fixed_bytes) / 64)
+    while fixed_bytes + 2 * spare_bytes < enough_bytes:
+        if fits(fixed_bytes + spare_bytes):
+            return fixed_bytes + 2 * spare_bytes
+        spare_bytes *= 2
+    return enough_bytes
+
+
 def _within_host_memory(request: Request, machine: Machine, memory: Memory, host_limit_bytes: float) -> Plan | None:
     """Plan the whole clip at once if the host memory allows, and else in stretches, or with swapping."""
     whole = within(request, machine, memory)

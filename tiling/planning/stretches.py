@@ -27,15 +27,20 @@ def stretches(box: Box, frames: int) -> Iterator[Box]:
     return ((slice(lo, min(lo + frames, time.stop)), rows, columns) for lo in range(time.start, time.stop, frames))
 
 
+def shortest_fit(request: Request, machine: Machine, plan_stretch: PlanStretch) -> Plan | None:
+    """Plan in stretches of one frame. If those do not fit, no longer ones do."""
+    if request.overlap is not None or extent(request.box[0]) < 2:
+        return None
+    return _plan_with_length(1, request, machine, plan_stretch)
+
+
 def best_plan(request: Request, machine: Machine, plan_stretch: PlanStretch) -> Plan | None:
     """Search for the best length of stretch. Longer ones repeat less work, but leave less room.
 
     Returns the plan of the costliest stretch, with the FLOPs, tiles and seconds of them all.
     """
     frames = extent(request.box[0])
-    if request.overlap is not None or frames < 2:
-        return None
-    shortest = _plan_with_length(1, request, machine, plan_stretch)
+    shortest = shortest_fit(request, machine, plan_stretch)
     if shortest is None:
         return None
     found = [shortest]

@@ -96,6 +96,11 @@ class Layout(ABC):
         return False
 
     @property
+    def stock_takes_ragged_sides(self) -> bool:
+        """Whether ComfyUI's network can encode sides that are no multiple of the space ratio."""
+        return True
+
+    @property
     def stock_takes_unit_range(self) -> bool:
         """Whether the pixels of ComfyUI's network for this family are in [0, 1], not in [-1, 1]."""
         return False

@@ -138,6 +138,10 @@ class LTXLayout(Layout):
     def family(self) -> str:
         return "LTX-2.3 or 2.5" if self.name.startswith(("LTX-2.3", "LTX-2.5")) else self.name
 
+    @property
+    def stock_takes_ragged_sides(self) -> bool:
+        return False
+
     def takes_latents_of(self, family: str) -> bool:
         """Say whether `family` is this LTX version, or LTX with no version.
 

@@ -1,6 +1,8 @@
 """Nodes for the tests alone: they carry values into and out of a running ComfyUI, and run checks inside it."""
 
+import asyncio
 import importlib
+import inspect
 import json
 import sys
 from pathlib import Path
@@ -12,6 +14,8 @@ import comfy.utils
 import folder_paths
 import nodes
 import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.taesd.taesd import TAESD
 
 TESTS = Path(__file__).resolve().parents[2]
 
@@ -21,11 +25,11 @@ class Anything(str):
         return False
 
 
-def probe(**inputs):
+def probe(output="*", **inputs):
     def decorate(function):
         members = {
             "INPUT_TYPES": classmethod(lambda _: {"required": {name: (kind,) for name, kind in inputs.items()}}),
-            "RETURN_TYPES": (Anything("*"),),
+            "RETURN_TYPES": (Anything("*") if output == "*" else output,),
             "FUNCTION": "run",
             "OUTPUT_NODE": function.__name__ in ("ProbeSave", "ProbeCheck"),
             "run": lambda _, **values: (function(**values),),
@@ -49,6 +53,52 @@ def stock(name):
 @probe(name="STRING")
 def ProbeCheckpointVAE(name):
     return stock(name)
+
+
+@probe(output="VAE", kind="STRING")
+def ProbeOtherVAE(kind):
+    """A VAE that the pack cannot run: for images, for video but unknown, or in another pack's class."""
+    if kind == "taesd":
+        return comfy.sd.VAE(sd=TAESD().state_dict())
+    vae = stock("wan2.1-2x.safetensors") if kind == "2x" else comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)})
+    if kind != "image":
+        vae.latent_dim = 3
+    if kind in ("another pack's", "2x"):
+        vae.__class__ = type("CustomVAE", (comfy.sd.VAE,), {"extra": None})
+    return vae
+
+
+@probe()
+def ProbeUpsampler():
+    """The stock LTX latent upsampler, narrow and with random weights."""
+    from comfy.ldm.lightricks.latent_upsampler import LatentUpsampler
+
+    needs_operations = "operations" in inspect.signature(LatentUpsampler).parameters  # and a patcher: newer versions
+    options = {"operations": torch.nn} if needs_operations else {}
+    model = LatentUpsampler(in_channels=128, mid_channels=32, num_blocks_per_stage=1, dims=3, **options)
+    return ModelPatcher(model, torch.device("cpu"), torch.device("cpu")) if needs_operations else model
+
+
+@probe(vae="VAE")
+def ProbeClassName(vae):
+    return type(vae).__name__
+
+
+class ProbeSlowAsync:
+    """Like a node that waits for a service."""
+
+    RETURN_TYPES, FUNCTION = (Anything("*"),), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"value": (Anything("*"),)}}
+
+    async def run(self, value):
+        await asyncio.sleep(0.3)
+        return (value,)
+
+
+NODE_CLASS_MAPPINGS["ProbeSlowAsync"] = ProbeSlowAsync
 
 
 @probe(name="STRING")
@@ -77,6 +127,6 @@ def ProbeCheck(name, args):
     if "tiled_video_vae" not in sys.modules:
         sys.path.append(str(TESTS))
         importlib.import_module("support")
-    from . import checks, memory_checks, use_checks
+    from . import checks, memory_checks, switch_checks, use_checks
 
-    (vars(checks) | vars(memory_checks) | vars(use_checks))[name](*json.loads(args))
+    (vars(checks) | vars(memory_checks) | vars(use_checks) | vars(switch_checks))[name](*json.loads(args))

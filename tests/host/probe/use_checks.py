@@ -437,7 +437,8 @@ def other_families_run_their_own_code():
     for vae in comfy.sd.VAE(sd=image_vae), comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)}):
         x = torch.rand(3, 32, 32, 3, generator=generator)
         passed = VideoVAETiling.execute(vae, memory_gib=1)
-        assert passed.args[0] is vae and "Not tiled" in passed.ui["text"][0]
+        assert passed.args[0].first_stage_model is vae.first_stage_model and "Not tiled" in passed.ui["text"][0]
+        assert torch.equal(passed.args[0].encode(x), vae.encode(x))
         z, text = TiledSpatialEncode.execute(x, vae).args
         assert torch.equal(z["samples"], vae.encode(x)) and "Not tiled" in text
         for node in TiledTemporalDecode, TimestepConditionedDecode:

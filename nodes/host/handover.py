@@ -1,0 +1,71 @@
+"""Running a VAE's own code in place of the engine, and reporting on that."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import InputError
+from ...media.facts import ClipFacts
+from ...tiling.device.shortage import shortage_in
+from ...vae.decoding import wrong_channels
+from ...vae.families.registry import likely_format
+from .obstacle import Obstacle
+from .report import HANDED_OVER, Call
+
+
+def hand_over(vae: Any, verb: str, obstacle: Obstacle, values: Tensor, run: Callable[[], Any]) -> tuple[Any, Call]:
+    """Call `run`, which has the VAE's own code encode or decode these values. Returns its result and the figures."""
+    if getattr(vae, "must_be_tiled", False):
+        raise obstacle.as_error()
+    started = time.perf_counter()
+    try:
+        result = run()
+    except RuntimeError as error:
+        if verb == "decode" and not shortage_in(error):
+            _check_that_it_takes(vae, values, error)
+        raise
+    in_ram = torch.device(getattr(vae, "device", "cpu")).type == "cpu"
+    seconds = time.perf_counter() - started
+    return result, Call(verb, HANDED_OVER, obstacle.reason, _estimated_bytes(vae, verb, values), in_ram, seconds)
+
+
+def refuse_a_clip_for_an_image_vae(vae: Any, latent: Tensor) -> None:
+    """Newer versions of ComfyUI would decode the first frame alone, and to a wrong picture."""
+    if getattr(vae, "latent_dim", None) == 2 and latent.ndim == 5 and latent.shape[2] > 1:
+        raise _video_latent_error(latent)
+
+
+def _check_that_it_takes(vae: Any, latent: Tensor, failure: RuntimeError) -> None:
+    """After a failure, raise an error that names the right VAE if the latent is plainly another's."""
+    if getattr(vae, "first_stage_model", None) is None or latent.ndim not in (4, 5):
+        return
+    if getattr(vae, "latent_dim", 3) != 3 and latent.ndim == 5:
+        raise _video_latent_error(latent) from failure
+    channels = getattr(vae, "latent_channels", latent.shape[1])
+    if channels != latent.shape[1]:
+        raise wrong_channels(
+            type(vae.first_stage_model).__name__, channels, list(latent.shape), ClipFacts()
+        ) from failure
+
+
+def _video_latent_error(latent: Tensor) -> InputError:
+    found = likely_format(latent.shape[1], ClipFacts())
+    return InputError(
+        f"This is a video latent of {latent.shape[1]} channels, but the VAE is for images or audio.",
+        found.right_vae if found else "Use the VAE of the model that made it.",
+    )
+
+
+def _estimated_bytes(vae: Any, verb: str, values: Tensor) -> int | None:
+    """Return the memory that ComfyUI expects the call to take, or None if the VAE has no estimate for this shape."""
+    shape = values.shape
+    if verb == "encode" and values.ndim == 4:  # an IMAGE, which ComfyUI turns channels first
+        clip = values.movedim(3, 0)[None] if getattr(vae, "latent_dim", 2) == 3 else values.movedim(3, 1)
+        shape = clip.shape
+    with suppress(AttributeError, LookupError, TypeError):
+        return int(vars(vae)[f"memory_used_{verb}"](shape, vae.vae_dtype))
+    return None

@@ -1,0 +1,114 @@
+"""What the nodes say, and that it is true."""
+
+import re
+
+import pytest
+import torch
+
+from support.comfyui import NEWER
+from support.server import Failed, node
+from tiled_video_vae import load
+from tiled_video_vae.demo import DEMO_VAE
+from tiled_video_vae.demo.shapes import moving_shapes
+
+VAE = node("TiledVideoVAELoader", vae_name=DEMO_VAE.name)
+
+
+def ours(name):
+    return node("TiledVideoVAELoader", vae_name=f"{name}.safetensors")
+
+
+def noise(server, *shape):
+    return server.given({"samples": torch.randn(shape, generator=torch.Generator().manual_seed(0))})
+
+
+def on_the_node(text):
+    """Without what is folded away."""
+    return text.partition("\n\n")[0]
+
+
+def verdict(server, **inputs):
+    return server.values(node("CompareVideoVAEDecode", **inputs)[1])[0]
+
+
+@pytest.mark.parametrize("include_plain", [False, True])
+def test_compare_judges_against_the_rounding_of_this_run(server, include_plain):
+    """The grid is within what bfloat16 may do to some VAEs, but far above what it does to this one."""
+    if server.version < NEWER:
+        pytest.skip("this ComfyUI cannot build the demo VAE")
+    still = server.given({"samples": load(DEMO_VAE, "cpu").encode(moving_shapes(1, 128, 160, seed=0)[None])})
+    vae = node("TiledVideoVAELoader", vae_name=DEMO_VAE.name, precision="bfloat16")
+    text = verdict(server, samples=still, vae=vae, stock_tile_size=96, stock_overlap=32, include_plain=include_plain)
+    rounding, tiled = map(
+        float, re.search(r"alone gives ([\d.]+)/255.*?difference ([\d.]+)/255", text, re.DOTALL).groups()
+    )
+    assert "The stock tiles change the picture" in text and 0 < rounding < tiled / 2
+
+
+def test_compare_says_when_nothing_was_tiled_and_runs_with_no_output_connected(server):
+    compare = node("CompareVideoVAEDecode", samples=noise(server, 1, 16, 2, 4, 4), vae=VAE)
+    output = server.run(compare.nodes)[compare.key]
+    assert "Nothing was tiled" in on_the_node(output["text"][0]) and len(output["images"]) == 1
+
+
+def test_compare_says_what_to_change_where_stock_cannot_take_its_tiles(server):
+    with pytest.raises(Failed, match="stock tiled decoder cannot run.*Raise stock_tile_size"):
+        verdict(
+            server, samples=noise(server, 1, 128, 1, 2, 3), vae=ours("ltx0.9.5"), stock_tile_size=64, stock_overlap=0
+        )
+
+
+def test_compare_does_not_blame_tiling_for_the_diffusion_decoders_noise(server):
+    inputs = {"samples": noise(server, 1, 128, 1, 2, 17), "vae": ours("ltx2.5-diffusion")}
+    assert "Only the noise differs" in verdict(server, **inputs, stock_tile_size=512, stock_overlap=128)
+
+
+@pytest.mark.parametrize("decoder", ["VAEDecode", "TiledTemporalDecode", "TiledDecodeToVideo"])
+@pytest.mark.parametrize("frames", [1, 3])
+def test_a_wan_latent_in_an_image_vae_names_the_right_vae_and_is_saved(server, decoder, frames):
+    vae = node("VideoVAETiling", vae=node("ProbeOtherVAE", kind="taesd"))
+    with pytest.raises(Failed, match=r"(?s)^Your latent is saved\. .*wan_2\.1_vae.*saved as output/latents/"):
+        server.values(node(decoder, samples=noise(server, 1, 16, frames, 4, 4), vae=vae))
+
+
+def test_padding_is_cut_off_after_the_ltx_latent_upsampler_or_else_the_crop_is_named(server):
+    if server.version < NEWER:
+        pytest.skip("this ComfyUI has no LTX latent upsampler")
+    vae = ours("ltx2.3")
+    encoded = node("TiledSpatialEncode", pixels=server.given(torch.rand(1, 72, 128, 3)), vae=vae, extra_pixels="pad")
+    doubled = node("LTXVLatentUpsampler", samples=encoded, upscale_model=node("ProbeUpsampler"), vae=vae)
+    stretched = node("LatentUpscale", samples=encoded, upscale_method="bilinear", width=64, height=72, crop="disabled")
+    decodes = [node("TiledTemporalDecode", samples=each, vae=vae) for each in (doubled, stretched)]
+    frames, text, warned = server.values(decodes[0], decodes[0][1], decodes[1][1])
+    assert frames.shape == (1, 144, 256, 3) and "Warning" not in text
+    assert "set crop_width to 256 and crop_height to 216" in on_the_node(warned)
+
+
+def test_what_changes_the_result_is_told_on_the_node_and_not_folded_away(server):
+    shared = {"samples": noise(server, 1, 16, 3, 4, 4), "vae": VAE}
+    first = node("TiledDecodeToVideo", **shared)
+    texts = server.values(
+        node("TimestepConditionedDecode", **shared, seed=3)[1],
+        node("TiledTemporalDecode", **shared, first_frame=2)[1],
+        node("TiledDecodeToVideo", **shared, earlier_video=first, repeated_frames=1)[2],
+        node("TiledDecodeToVideo", **shared, crop_width=31)[2],
+    )
+    wanted = "seed were ignored", "Frames 2 to 8 of 9", "8 new frames to the earlier video's 9: 17 frames", "4:4:4"
+    assert [words in on_the_node(text) for words, text in zip(wanted, texts, strict=True)] == [True] * 4
+
+
+@pytest.mark.parametrize(
+    "part",
+    [{"first_frame": 9}, {"first_frame": -10}, {"frame_count": 10}, {"crop_x": 32}, {"crop_height": 33}],
+    ids=str,
+)
+def test_an_error_about_a_part_names_its_input(server, part):
+    with pytest.raises(Failed, match=f"{next(iter(part))} (is|=) {next(iter(part.values()))}"):
+        server.values(node("TiledTemporalDecode", samples=noise(server, 1, 16, 3, 4, 4), vae=VAE, **part))
+
+
+def test_another_packs_loader_with_a_2x_head_gets_a_remedy(server):
+    if server.version < NEWER:
+        pytest.skip("this ComfyUI cannot build that model")
+    decode = node("TiledTemporalDecode", samples=noise(server, 1, 16, 1, 2, 2), vae=node("ProbeOtherVAE", kind="2x"))
+    assert re.search("Warning: .* 12 channels.*Load Tiled Video VAE", server.values(decode[1])[0])
