@@ -2,68 +2,78 @@
 
 INPUTS = {
     # The VAE
-    "vae": "A Wan, LTX or tiny video VAE, from any loader. Any other runs its own code, untiled.",
-    "vae_name": "A safetensors, GGUF or .pth file in models/vae or models/vae_approx.",
-    "vae_file": "A safetensors, GGUF or .pth file, or a diffusers folder.",
-    "precision": "The number format that the VAE runs in. Left to itself, it is bfloat16 on a GPU that has it. "
-    "float16 can overflow in the LTX VAEs.",
-    "device": "Where the tiles run. Left to itself, it is the GPU if there is one; in ComfyUI, --cpu-vae counts too.",
-    "kernels": "auto: the fastest code that this device can run. plain: only what torch runs by itself, with no Triton "
-    "and no Winograd. Try plain after a crash or a wrong picture.",
-    "latent_scaling": "For tiny Wan VAEs only, and about the VAE, not the latent: taew files take normalised latents, "
-    "lighttae files raw ones. Change it if the colours come out washed or burnt.",
-    "when_not_tiled": "What happens to a video VAE that cannot be tiled. warn: it runs its own code, with no memory "
-    "limit, and the summary says why. stop: the run ends with an error.",
+    "vae": "Connect a Wan, LTX or tiny video VAE, from any loader. Any other VAE runs its own code, untiled.",
+    "vae_name": "Choose a safetensors, GGUF or .pth file from models/vae or models/vae_approx.",
+    "vae_file": "Give a safetensors, GGUF or .pth file, or a diffusers folder.",
+    "precision": "This is the number format that the VAE runs in. The automatic choice is bfloat16 on a GPU that has "
+    "it. The LTX VAEs can overflow in float16.",
+    "device": "This is where the VAE runs. The automatic choice is the GPU if there is one, unless ComfyUI was told to "
+    "run VAEs on the CPU.",
+    "kernels": "With auto, the fastest code for this device runs. With plain, only torch's own code runs, without "
+    "Triton or Winograd. Try plain after a crash or a wrong picture.",
+    "latent_scaling": "This matters only for tiny Wan VAEs: taew files take normalised latents, and lighttae files "
+    "take raw ones. Change it if the colours come out washed or burnt.",
+    "when_not_tiled": "This decides what happens to a video VAE that cannot be tiled. With warn, it runs its own code "
+    "with no memory limit, and the summary says why. With stop, the run ends with an error.",
     # Memory
-    "memory_gib": "The most GPU memory (RAM on a CPU) to use, in GiB, beside the loaded weights and the result. It "
-    "changes the speed, not the picture. 0: what is free.",
-    "tile_frames": "Tile length in latent frames (4 frames each for Wan, 8 for LTX). 0: automatic.",
-    "tile_size": "Tile height and width in pixels. It changes speed and memory, not the picture. 0: automatic.",
-    "host_gib": "The most RAM to use, in GiB, the result included. To stay within it, a long clip is worked on in "
-    "stretches, which repeats some work. 0: what is free.",
-    "temporal_overlap": "-1: the exact result. From 0 up: stable-diffusion.cpp's approximate tiles for LTX, with this "
-    "many latent frames of look-ahead. It must be smaller than tile_frames, if that is set.",
+    "memory_gib": "This limits the GPU memory (RAM on a CPU) that is used beside the loaded weights and the result, in "
+    "GiB. It changes the speed, not the picture. At 0, the free memory is used.",
+    "tile_frames": "This sets a tile's length in latent frames, each of which is 4 frames for Wan and 8 for LTX. At 0, "
+    "it is chosen for you.",
+    "tile_size": "This sets a tile's height and width in pixels. It changes speed and memory, not the picture. At 0, "
+    "it is chosen for you.",
+    "host_gib": "This limits the RAM that is used, the result included, in GiB. To stay within it, a long clip is done "
+    "in stretches, which repeats some work. At 0, the free RAM is used.",
+    "temporal_overlap": "Leave it at -1 for the exact result. From 0 up, LTX uses stable-diffusion.cpp's approximate "
+    "tiles, which look ahead by this many latent frames. It must be smaller than tile_frames, if that is set.",
     # Encoding
-    "pixels": "The frames of one clip.",
-    "video": "The clip. A file is read a few frames at a time, and a trim is respected.",
-    "source_first_frame": "The first frame of the source to encode, from 0. Negative: counted from the end.",
-    "source_frame_count": "The most frames to encode, counted at the new rate. 0: all up to the end.",
-    "width": "Scale to this width, in pixels. With a height too, what does not fit is cropped. 0: keep the shape.",
-    "height": "Scale to this height, in pixels. With a width too, what does not fit is cropped. 0: keep the shape.",
-    "source_frame_rate": "Drop or repeat frames to reach this many per second. Numbered pictures are taken to have "
-    "this rate. 0: the source's.",
-    "extra_frames": "Frames past 4n + 1 (Wan) or 8n + 1 (LTX). trim: drop them, and say so. pad: repeat the last "
-    "frame; this pack's decodes give the original count back. error: stop.",
-    "extra_pixels": "Sides that are no multiple of 8 (Wan 2.1), 16 (Wan 2.2) or 32 (LTX). crop: cut around the centre, "
-    "and say so. pad: repeat the edge; this pack's decodes give the original size back.",
-    "colour_matrix": "Of the source, if its tag is wrong or missing. Left to itself, it is the tag, else a guess that "
-    "is told.",
-    "colour_range": "Of the source, if its tag is wrong or missing. Left to itself, it is the tag, else limited.",
-    "latent_values": "What the latent holds. raw: the values of ComfyUI's LATENT. normalised: what the diffusion model "
-    "sees, as in WanVideoWrapper's, diffusers' and trainers' latents. For LTX the two are the same.",
+    "pixels": "Connect the frames of one clip.",
+    "video": "Connect the clip. A file is read a few frames at a time, and a trim is respected.",
+    "source_first_frame": "Encoding starts at this frame of the source. The first is 0, and a negative number counts "
+    "from the end.",
+    "source_frame_count": "At most this many frames are encoded, counted at the new rate. At 0, there is no limit.",
+    "width": "The clip is scaled to this width in pixels. With a height too, what does not fit is cropped. At 0, the "
+    "clip keeps its shape.",
+    "height": "The clip is scaled to this height in pixels. With a width too, what does not fit is cropped. At 0, the "
+    "clip keeps its shape.",
+    "source_frame_rate": "Frames are dropped or repeated to reach this many per second. Numbered pictures are taken to "
+    "have this rate. At 0, the source's rate is kept.",
+    "extra_frames": "Wan takes 4n + 1 frames, and LTX takes 8n + 1. With trim, the rest are dropped, with a warning. "
+    "With pad, the last frame is repeated, and this pack's decodes give the original count back. With error, the run "
+    "stops.",
+    "extra_pixels": "Sides must be multiples of 8 (Wan 2.1), 16 (Wan 2.2) or 32 (LTX). With crop, the picture is cut "
+    "around its centre, with a warning. With pad, the edge is repeated, and this pack's decodes give the original size "
+    "back.",
+    "colour_matrix": "Set the source's colour matrix here if its tag is wrong or missing. Otherwise the tag is used, "
+    "or you are told what was guessed.",
+    "colour_range": "Set the source's colour range here if its tag is wrong or missing. Otherwise the tag is used, and "
+    "a video without one is taken as limited.",
+    "latent_values": "ComfyUI's own latents are raw. Those of WanVideoWrapper, diffusers and trainers are normalised, "
+    "as the diffusion model sees them. For LTX the two are the same.",
     # Decoding
-    "samples": "A video latent. Of an audio and video latent, the video is decoded.",
-    "key": "Which tensor is the latent, in a file that holds several.",
-    "decode_timestep": "For LTX-Video 0.9.1 to 0.9.8, from 0 to 1: how noisy the decoder is told that the latent is.",
-    "decode_noise_scale": "For LTX-Video 0.9.1 to 0.9.8, from 0 to 1: the share of noise mixed into the latent.",
-    "seed": "Of the decoder's noise, in 64 bits. The same seed gives the same noise, at any tiling and on any device.",
-    "first_frame": "The first frame to decode, from 0. Negative: counted from the end.",
-    "frame_count": "How many frames to decode. 0: all up to the end.",
-    "crop_x": "The left edge of the part to decode, in pixels.",
-    "crop_y": "The top edge of the part to decode, in pixels.",
-    "crop_width": "The width of the part to decode, in pixels. 0: up to the right edge.",
-    "crop_height": "The height of the part to decode, in pixels. 0: down to the bottom edge.",
+    "samples": "Connect a video latent. If it holds audio too, only the video is decoded.",
+    "key": "If the file holds several tensors, name the one that is the latent.",
+    "decode_timestep": "This tells the decoder of LTX-Video 0.9.1 to 0.9.8 how noisy the latent is, from 0 to 1.",
+    "decode_noise_scale": "This share of noise, from 0 to 1, is mixed into the latent for LTX-Video 0.9.1 to 0.9.8.",
+    "seed": "This seeds the decoder's noise. The same seed gives the same noise, at any tiling and on any device.",
+    "first_frame": "Decoding starts at this frame. The first is 0, and a negative number counts from the end.",
+    "frame_count": "This many frames are decoded. At 0, all are, up to the end.",
+    "crop_x": "The decoded part starts this many pixels from the left edge.",
+    "crop_y": "The decoded part starts this many pixels from the top edge.",
+    "crop_width": "The decoded part is this many pixels wide. At 0, it reaches the right edge.",
+    "crop_height": "The decoded part is this many pixels high. At 0, it reaches the bottom edge.",
     # Writing
-    "audio": "Starts with the latent's first frame, and is cut to match.",
-    "frame_rate": "Frames per second. 0: the latent's own, else 16 for Wan 2.1 and Wan 2.2 14B, and 24 for the rest.",
-    "quality": "For H.264 and H.265, the rate factor: best 10, high 17, medium 23, low 28. For ProRes: 4444, 422 HQ, "
-    "422 and 422 LT. The other formats are lossless.",
-    "format": "h264: 8 bits, plays everywhere. h265: 10 bits. prores: 10 bits, for editing. ffv1: 16 bits, lossless. "
-    "png: numbered 16-bit pictures. exr: numbered pictures of floats, unclamped. The last four keep alpha.",
-    "first_number": "The number of a sequence's first picture.",
-    "filename_prefix": "The folder and name under output/. A counter is added.",
-    "last_frames": "How many frames the last_frame output gives.",
-    "earlier_video": "A video of the same size and rate, which the new frames follow. If this node made it in the same "
-    "format, it is copied, not encoded again.",
-    "repeated_frames": "How many of the first new frames repeat the earlier video's last, and are dropped.",
+    "audio": "This sound starts with the latent's first frame, and is cut to the length of the video.",
+    "frame_rate": "The video has this many frames per second. At 0, the latent's own rate is used. If it has none, the "
+    "rate is 16 for Wan 2.1 and Wan 2.2 14B, and 24 for the rest.",
+    "quality": "From best to low, H.264 and H.265 use the rate factors 10, 17, 23 and 28, and ProRes uses 4444, "
+    "422 HQ, 422 and 422 LT. The other formats are lossless.",
+    "format": "Choose h264 to play everywhere, h265 for 10 bits, prores for editing, or ffv1 for lossless 16 bits. For "
+    "numbered pictures, png has 16 bits and exr has unclamped floats. The last four keep alpha.",
+    "first_number": "The first of the numbered pictures gets this number.",
+    "filename_prefix": "The file is saved under output/ with this folder and name, followed by a counter.",
+    "last_frames": "The last_frame output gives this many frames.",
+    "earlier_video": "The new frames follow this video, which must have the same size and rate. If this node made it "
+    "in the same format, it is copied, not encoded again.",
+    "repeated_frames": "This many of the first new frames repeat the end of the earlier video, and are dropped.",
 }

@@ -15,7 +15,7 @@ class CompareVideoVAEDecode(io.ComfyNode):
     def define_schema(cls) -> io.Schema:
         def stock_input(name: str, default: int, least: int, step: int, unit: str) -> Any:
             """Make an input that is passed on to the stock VAE Decode (Tiled)."""
-            tooltip = f"{name} of the stock VAE Decode (Tiled), in {unit}."
+            tooltip = f"The stock VAE Decode (Tiled) gets this as its {name}, in {unit}."
             return io.Int.Input(
                 f"stock_{name}", default=default, min=least, max=4096, step=step, optional=True, tooltip=tooltip
             )
@@ -41,8 +41,14 @@ class CompareVideoVAEDecode(io.ComfyNode):
                 *inputs.optional(*inputs.TILING, "host_gib", "latent_values"),
             ],
             outputs=[
-                io.Image.Output("comparison", display_name="comparison", tooltip="Ours, stock, and their difference."),
-                io.String.Output("report", display_name="report", tooltip="The verdict, and the error of each frame."),
+                io.Image.Output(
+                    "comparison",
+                    display_name="comparison",
+                    tooltip="This shows the exact picture, the stock one, and their difference.",
+                ),
+                io.String.Output(
+                    "report", display_name="report", tooltip="This text gives the verdict, and the error of each frame."
+                ),
             ],
             is_output_node=True,
         )

@@ -29,7 +29,7 @@ class TiledTemporalDecode(inputs.ChecksOverlap):
             category=inputs.CATEGORY,
             description="Decodes a video latent in tiles of time, height and width, with the untiled result.",
             inputs=[*inputs.required("samples", "vae"), *inputs.optional(*_SHARED_INPUTS)],
-            outputs=[io.Image.Output(tooltip="The frames."), inputs.plan_output()],
+            outputs=[io.Image.Output(tooltip="These are the decoded frames."), inputs.plan_output()],
         )
 
     @classmethod
@@ -45,13 +45,13 @@ class TimestepConditionedDecode(inputs.ChecksOverlap):
             display_name="Timestep Conditioned Decode",
             search_aliases=["vae decode noise", "tiled vae seed", "ltx"],
             category=inputs.CATEGORY,
-            description="The exact tiled decode, with the timestep and seeded noise of LTX-Video 0.9.1 to 0.9.8, or "
+            description="Decodes exactly in tiles, with the timestep and seeded noise of LTX-Video 0.9.1 to 0.9.8, or "
             "the seed of LTX-2.5's diffusion decoder.",
             inputs=[
                 *inputs.required("samples", "vae"),
                 *inputs.optional("decode_timestep", "decode_noise_scale", "seed", *_SHARED_INPUTS),
             ],
-            outputs=[io.Image.Output(tooltip="The frames."), inputs.plan_output()],
+            outputs=[io.Image.Output(tooltip="These are the decoded frames."), inputs.plan_output()],
         )
 
     @classmethod

@@ -15,13 +15,17 @@ class VideoVAEDemoClip(io.ComfyNode):
             node_id="VideoVAEDemoClip",
             display_name="Video VAE Demo Clip",
             category=inputs.CATEGORY,
-            description="Generated moving shapes, of the kind that the demo VAE was trained on.",
+            description="Draws moving shapes, of the kind that the demo VAE was trained on.",
             inputs=[
-                io.Int.Input("frames", default=33, min=1, max=241, step=4, tooltip="Length in frames."),
-                io.Int.Input("width", default=256, min=8, max=512, step=8, tooltip="Width in pixels."),
-                io.Int.Input("height", default=192, min=8, max=512, step=8, tooltip="Height in pixels."),
+                io.Int.Input("frames", default=33, min=1, max=241, step=4, tooltip="The clip has this many frames."),
+                io.Int.Input(
+                    "width", default=256, min=8, max=512, step=8, tooltip="The clip is this many pixels wide."
+                ),
+                io.Int.Input(
+                    "height", default=192, min=8, max=512, step=8, tooltip="The clip is this many pixels high."
+                ),
             ],
-            outputs=[io.Image.Output(tooltip="The frames.")],
+            outputs=[io.Image.Output(tooltip="These are the frames of the clip.")],
         )
 
     @classmethod

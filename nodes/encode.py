@@ -26,7 +26,7 @@ class TiledSpatialEncode(io.ComfyNode):
                 *inputs.required("pixels", "vae"),
                 *inputs.optional(*inputs.TILING, "extra_frames", "host_gib", "extra_pixels", "latent_values"),
             ],
-            outputs=[io.Latent.Output(tooltip="The video latent."), inputs.plan_output()],
+            outputs=[io.Latent.Output(tooltip="This is the video latent."), inputs.plan_output()],
         )
 
     @classmethod
@@ -53,9 +53,9 @@ class TiledEncodeVideo(io.ComfyNode):
                 *inputs.optional(*inputs.TILING, "host_gib", "colour_matrix", "colour_range"),
             ],
             outputs=[
-                io.Latent.Output(tooltip="The video latent."),
-                io.Audio.Output(tooltip="The sound of the encoded frames, if the video has any."),
-                io.Float.Output("rate", display_name="frame_rate", tooltip="Of the encoded frames."),
+                io.Latent.Output(tooltip="This is the video latent."),
+                io.Audio.Output(tooltip="This is the sound of the encoded frames, if the video has any."),
+                io.Float.Output("rate", display_name="frame_rate", tooltip="The encoded frames have this rate."),
                 inputs.plan_output(),
             ],
         )

@@ -9,6 +9,7 @@ from ..errors import InputError
 from ..media.colour import MATRICES, RANGES
 from ..media.facts import LATENT_VALUES
 from ..media.formats import FORMATS, QUALITIES
+from ..notices import Audience
 from ..tiling.settings import Tiling
 from ..vae.encoding import EXTRA_FRAMES, EXTRA_PIXELS
 from ..vae.network import Conditioning
@@ -133,7 +134,7 @@ def plan_output() -> Any:
     return io.String.Output(
         "plan",
         display_name="plan",
-        tooltip="Warnings, whether the result is exact, memory and time, and then the tiles.",
+        tooltip="This text gives any warnings, whether the result is exact, the memory and time, and the tiles.",
     )
 
 
@@ -157,5 +158,5 @@ class ChecksOverlap(io.ComfyNode):
         try:
             Tiling.from_inputs(tile_frames=tile_frames or 0, temporal_overlap=temporal_overlap)
         except InputError as error:
-            return str(error)
+            return error.text(Audience.EDITOR)
         return True

@@ -25,7 +25,7 @@ class SaveVideoLatent(io.ComfyNode):
             category=inputs.CATEGORY,
             description="Saves a latent with its clip's length, size, frame rate and colour tags, and any audio part.",
             inputs=[
-                io.Latent.Input("samples", tooltip="A video latent, or an audio and video one."),
+                io.Latent.Input("samples", tooltip="Connect a video latent, which may hold audio too."),
                 inputs.one("filename_prefix", optional=False, default="latents/ComfyUI"),
             ],
             is_output_node=True,
@@ -60,14 +60,18 @@ class LoadVideoLatent(io.ComfyNode):
                 io.Combo.Input(
                     "latent",
                     options=list(folders.latent_files()),
-                    tooltip="A .latent file under output/ or input/, or a safetensors, .pt or .pth file under input/. "
-                    "Rescued ones come first. Press R to see new files.",
+                    tooltip="Choose a .latent file under output/ or input/, or a safetensors, .pt or .pth file under "
+                    "input/. Rescued ones come first. Press R to see new files.",
                 ),
                 inputs.one("key"),
             ],
             outputs=[
-                io.Latent.Output(tooltip="The latent, with its clip's facts and any audio part."),
-                io.Float.Output("frame_rate", display_name="frame_rate", tooltip="The clip's own, else the family's."),
+                io.Latent.Output(tooltip="This is the latent, with what was saved about its clip, and any audio part."),
+                io.Float.Output(
+                    "frame_rate",
+                    display_name="frame_rate",
+                    tooltip="This is the saved rate, or else the model's usual one.",
+                ),
             ],
         )
 

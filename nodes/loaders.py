@@ -50,7 +50,7 @@ class TiledVideoVAELoader(io.ComfyNode):
                 io.Combo.Input("vae_name", options=list(_vae_files()), tooltip=INPUTS["vae_name"]),
                 *inputs.optional("precision", "device", "latent_scaling", "kernels"),
             ],
-            outputs=[io.Vae.Output(tooltip="A VAE that stock nodes accept.")],
+            outputs=[io.Vae.Output(tooltip="Connect this VAE to any node, stock ones included.")],
         )
 
     @classmethod
@@ -84,7 +84,7 @@ class VideoVAETiling(io.ComfyNode):
                 *inputs.required("vae"),
                 *inputs.optional(*inputs.TILING, "latent_scaling", "kernels", "host_gib"),
             ],
-            outputs=[io.Vae.Output(tooltip="The same VAE, bounded. The original is left as it was.")],
+            outputs=[io.Vae.Output(tooltip="This is the same VAE, with exact tiling. The original is left as it was.")],
         )
 
     @classmethod

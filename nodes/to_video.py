@@ -30,11 +30,13 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
                 *inputs.optional("latent_values", "format", "filename_prefix", "first_number"),
             ],
             outputs=[
-                io.Video.Output(tooltip="For ProRes, FFV1 and pictures, stock nodes get an H.264 copy of it."),
+                io.Video.Output(
+                    tooltip="This is the video. Stock nodes get an H.264 copy of ProRes, FFV1 and pictures."
+                ),
                 io.Image.Output(
                     "last_frame",
                     display_name="last_frame",
-                    tooltip="The last frames, uncompressed, to extend the clip.",
+                    tooltip="These are the last frames, uncompressed. Use them to extend the clip.",
                 ),
                 inputs.plan_output(),
             ],

@@ -3,7 +3,6 @@
 python scripts/refresh_examples.py [NAME ...]      It finds ComfyUI and Chromium as the tests do.
 """
 
-import collections
 import functools
 import json
 import sys
@@ -20,7 +19,8 @@ from support.server import running
 
 NOTES = examples.FOLDER / "notes"
 DOWNLOADS = {url.rsplit("/", 1)[1]: url for url in (NOTES / "downloads.txt").read_text().split()}
-WIDTH, GAP, TITLE = 400, 50, 30
+WIDTH, GAP, TITLE = 400, 40, 30
+VIEW_WIDTH, VIEW_HEIGHT = 1150, 680  # what a template is fitted into, in a window of 1600 x 950
 RESULT_HEIGHT, PREVIEW_HEIGHT = 80, 270  # for what our nodes, and a decode, show after a run
 DECODERS = {
     "TiledTemporalDecode",
@@ -30,6 +30,7 @@ DECODERS = {
     "VAEDecode",
 }
 LEAST_HEIGHTS = {
+    "TileEveryVideoVAE": 220,
     "SaveVideo": 440,
     "PreviewImage": 440,
     "LoadImage": 380,
@@ -72,26 +73,55 @@ def note_of(name, prompt):
 
 
 def lay_out(workflow, prompt, modern_heights):
-    """In columns, with each node to the right of all its inputs, and with room for both node styles."""
+    """Place the nodes in columns, each after all its inputs, so that the editor opens them as large as it can.
+
+    They get room for both node styles.
+    """
 
     @functools.cache
-    def column(key):
+    def depth(key):
         sources = [value[0] for value in prompt.get(key, {"inputs": {}})["inputs"].values() if isinstance(value, list)]
-        return 1 + max(map(column, sources), default=-1)
+        return 1 + max(map(depth, sources), default=-1)
 
-    bottoms = collections.defaultdict(int)
-    for node in sorted(workflow["nodes"], key=lambda node: node["id"]):
+    def place_in_the_order(node):
+        is_first = node["type"] in ("MarkdownNote", "TileEveryVideoVAE")
+        return depth(str(node["id"])), not is_first, node["id"]
+
+    nodes = sorted(workflow["nodes"], key=place_in_the_order)
+    for node in nodes:
         key = str(node["id"])
-        height = max(node["size"][1], modern_heights[key] - TITLE, LEAST_HEIGHTS.get(node["type"], 0))
-        if node["type"] == "MarkdownNote":
-            lines = (line.split("](")[0] for line in node["widgets_values"][0].splitlines())
-            height = 50 + sum(22 * (1 + len(line) // 48) if line else 12 for line in lines)
-        height += RESULT_HEIGHT * ("color" in node) + PREVIEW_HEIGHT * (node["type"] in DECODERS)
-        node["pos"], node["size"] = [column(key) * (WIDTH + GAP), bottoms[column(key)]], [WIDTH, height]
-        bottoms[column(key)] += height + TITLE + GAP
+        node["size"] = [WIDTH, height_of(node, modern_heights[key])]
         if key in prompt and (models := models_of(prompt[key])):
             node["properties"]["models"] = models
-    workflow["extra"] = {"ds": {"scale": 0.6, "offset": [160, 220]}}
+    best_height = max(range(600, 3000, 20), key=lambda height: fill_columns(nodes, height))
+    zoom = fill_columns(nodes, best_height)
+    workflow["extra"] = {"ds": {"scale": round(max(zoom, 0.6), 2), "offset": [160, 220]}}
+
+
+def height_of(node, modern_height):
+    height = max(node["size"][1], modern_height - TITLE, LEAST_HEIGHTS.get(node["type"], 0))
+    if node["type"] == "MarkdownNote":
+        lines = (line.split("](")[0] for line in node["widgets_values"][0].splitlines())
+        height = 50 + sum(22 * (1 + len(line) // 48) if line else 12 for line in lines)
+    if "color" in node:
+        height += RESULT_HEIGHT
+    if node["type"] in DECODERS:
+        height += PREVIEW_HEIGHT
+    return height
+
+
+def fill_columns(nodes, column_height):
+    """Set the nodes' positions, and return the zoom at which the editor would open them."""
+    x = y = bottom = 0
+    for node in nodes:
+        height = node["size"][1] + TITLE
+        if y and y + height > column_height:
+            x += WIDTH + GAP
+            y = 0
+        node["pos"] = [x, y]
+        bottom = max(bottom, y + height)
+        y += height + GAP
+    return min(VIEW_WIDTH / (x + WIDTH), VIEW_HEIGHT / bottom)
 
 
 def refresh(page, name):

@@ -47,7 +47,10 @@ async def run(prompt: dict, server: str, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for output in (await (await http.get(f"/history/{job}")).json())[job]["outputs"].values():
             print("", *output.get("text", []), sep="\n")
-            for file in [*output.get("images", []), *output.get("videos", []), *output.get("latents", [])]:
+            shown = output.get("videos") or output.get(
+                "images", []
+            )  # beside a video, "images" is what the editor plays
+            for file in [*shown, *output.get("latents", [])]:
                 path = folder / Path(file["filename"]).name
                 path.write_bytes(await (await http.get("/view", params=file, raise_for_status=True)).read())
                 print(f"Saved {path}")

@@ -4,6 +4,7 @@ import numbers
 from dataclasses import astuple, dataclass
 
 from ..errors import InputError
+from ..notices import Wording
 
 
 def overlap_tile_frames(overlap: int) -> int:
@@ -35,9 +36,12 @@ class Tiling:
         frames = self.tile_frames
         overlap = self.temporal_overlap
         if frames and overlap is not None and overlap >= frames:
+            remedy = f"for the exact result, or to at most {frames - 1}, or raise tile_frames to {overlap + 1}."
             raise InputError(
-                f"temporal_overlap ({overlap}) must be smaller than tile_frames ({frames}). Set it to -1 (None in "
-                f"Python) for the exact result, or to at most {frames - 1}, or raise tile_frames to {overlap + 1}."
+                f"temporal_overlap ({overlap}) must be smaller than tile_frames ({frames}).",
+                Wording(
+                    f"Set it to None {remedy}", command_line=f"Set it to -1 {remedy}", editor=f"Set it to -1 {remedy}"
+                ),
             )
 
     @staticmethod

@@ -5,11 +5,15 @@ import { app } from "../../scripts/app.js";
 const WIDGET = "tiled_video_vae_plan";
 const SWITCH = "TileEveryVideoVAE";
 // Dark on amber reads the same on every theme and on every colour of node.
-const WARNING_STYLE = "color: #1c1300; background: #ffd27a; border-radius: 3px; padding: 1px 4px; margin-bottom: 2px";
+const WARNING_TEXT = "#1c1300";
+const WARNING_BACKGROUND = "#ffd27a";
+const WARNING_STYLE = `color: ${WARNING_TEXT}; background: ${WARNING_BACKGROUND}; padding: 1px 4px; margin-bottom: 2px`;
+const BADGE_LETTERS = 60; // a badge is one line
 const MARGIN_PX = 24; // the host's, around a widget
 
 const owners = new Map(); // a run's id: its workflow
 const results = new WeakMap(); // a workflow: by execution id, the node's type and its report
+const badges = new WeakMap(); // a subgraph's node: its badge
 let queueing = Promise.resolve(); // a run's first events can overtake the answer that gives its id
 
 const activeWorkflow = () => app.extensionManager.workflow.activeWorkflow;
@@ -66,15 +70,24 @@ function downloadLink({ filename, subfolder, type }) {
   return link;
 }
 
-// A subgraph's node shows the summary of a switch inside it, or else the warnings of all the nodes inside it.
-function reportOfSubgraph(node, id, found) {
-  const inside = [...nodesIn(node.subgraph, `${id}:`)].filter(([innerId, inner]) => reportOf(inner, innerId, found));
-  const summing = inside.find(([, inner]) => inner.type === SWITCH);
-  if (summing) return found.get(summing[0]).report;
-  const warnings = inside.flatMap(([innerId, inner]) =>
-    found.get(innerId).report.warnings.map((text) => `${inner.title}: ${text}`),
-  );
-  return warnings.length ? { warnings } : undefined;
+// A subgraph's node takes no widget but those of its inputs, so it gets a badge with the first warning from inside it.
+function showWarningsInside(node, id, found) {
+  const warnings = [...nodesIn(node.subgraph, `${id}:`)].flatMap(([innerId, inner]) => {
+    const title = inner.type === SWITCH ? "" : `${inner.title}: `; // a switch's warnings name their nodes
+    return (reportOf(inner, innerId, found)?.warnings ?? []).map((text) => title + text);
+  });
+  const count = warnings.length === 1 ? "Warning" : `${warnings.length} warnings`;
+  let text = warnings.length ? `${count} inside. ${warnings[0]}` : undefined;
+  if (text?.length > BADGE_LETTERS) text = `${text.slice(0, BADGE_LETTERS)}…`;
+  if (badges.get(node)?.text === text) return;
+
+  const oldValue = node.badges;
+  node.badges = oldValue.filter((each) => each !== badges.get(node));
+  badges.set(node, text && new LGraphBadge({ text, fgColor: WARNING_TEXT, bgColor: WARNING_BACKGROUND }));
+  if (text) node.badges.push(badges.get(node));
+  // Nodes 2.0 draws the badges again on this event, and the canvas when it is dirty.
+  node.graph.trigger("node:property:changed", { nodeId: node.id, property: "badges", oldValue, newValue: node.badges });
+  node.setDirtyCanvas(true, true);
 }
 
 function reportOf(node, id, found) {
@@ -92,8 +105,10 @@ function* nodesIn(graph, prefix = "") {
 function refresh() {
   if (!activeWorkflow()) return;
   const found = resultsOf(activeWorkflow());
-  for (const [id, node] of nodesIn(app.graph))
-    show(node, node.subgraph ? reportOfSubgraph(node, id, found) : reportOf(node, id, found));
+  for (const [id, node] of nodesIn(app.graph)) {
+    if (node.subgraph) showWarningsInside(node, id, found);
+    else show(node, reportOf(node, id, found));
+  }
 }
 
 // `change` gets the results of the run's workflow, and the types of its nodes.

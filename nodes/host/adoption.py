@@ -24,6 +24,9 @@ from .obstacle import NOT_A_VIDEO_VAE, Obstacle
 from .report import Report
 
 _USE_A_PLAIN_LOADER = "If it is a Wan or LTX VAE, load its file with Load Tiled Video VAE to have it tiled."
+_MAY_BE_TAEHV = Obstacle(
+    "ComfyUI takes it for HunyuanVideo's tiny VAE", "If it is Wan's taew2_1, load it with Load Tiled Video VAE."
+)
 
 
 def from_file(
@@ -137,6 +140,12 @@ def behind_the_switch(vae: Any, tiling: Tiling, kernels: str, must_be_tiled: boo
     """Return a `BoundedVAE` with these settings under any that it had. All but video VAEs are returned untouched."""
     check_choice("kernels", kernels, KERNELS)
     if not _is_for_video(vae):
+        return vae
+    # Video VAE Tiling takes such a VAE for Wan's, because the user chose it. The switch reaches every VAE unasked.
+    if not isinstance(vae, BoundedVAE) and stock_network.may_be_another_models(getattr(vae, "first_stage_model", None)):
+        if must_be_tiled:
+            raise _MAY_BE_TAEHV.as_error()
+        reports.tell(_MAY_BE_TAEHV.warning)
         return vae
     obstacles = [routed(vae, verb, None)[1] for verb in ("decode", "encode")]
     if must_be_tiled and obstacles[0] and obstacles[1]:  # now, and not after an hour of sampling

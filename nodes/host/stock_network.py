@@ -91,6 +91,12 @@ def layout_of(model: nn.Module) -> Layout:
     return layout.as_stock_loads_it(takes_raw_latents)
 
 
+def may_be_another_models(model: Any) -> bool:
+    """Say whether the stock loader took this network for HunyuanVideo's taehv, which has the tensors of taew2_1."""
+    latent_format = getattr(model, "latent_format", None)
+    return getattr(latent_format, "__name__", "") == "HunyuanVideo"
+
+
 def obstacle(model: Any, patcher: Any, verb: str) -> Obstacle | None:
     """Return why the engine would not give this network's result, or None if it would."""
     if not isinstance(model, nn.Module):

@@ -34,11 +34,17 @@ def placeholders(server):
 
 
 def test_the_demo_from_the_template_browser(server, page):
+    page.set_viewport_size({"width": 1600, "height": 950})
     page.evaluate("app.extensionManager.command.execute('Comfy.BrowseTemplates')")
     page.get_by_role("dialog").get_by_text(PACK_NAME).first.click()
     page.get_by_test_id("template-workflow-1_demo").click()
     page.wait_for_function("app.graph.nodes.some(node => node.type == 'VideoVAEDemoClip')")
     page.get_by_role("dialog").wait_for(state="hidden")
+    page.wait_for_timeout(500)
+    zoom = page.evaluate("app.canvas.ds.scale")
+    page.screenshot(path="/tmp/s/c.png")
+    page.set_viewport_size({"width": 1600, "height": 1000})
+    assert zoom > 8 / 14, "by default, the editor draws its text of 14 pixels only where it comes to 8"
     before = page.evaluate("app.graph.serialize().nodes.map(node => node.widgets_values)")
     events = run_in_editor(page)
     assert events[-1]["type"] == "execution_success"
@@ -302,3 +308,7 @@ def test_a_saved_video_plays_on_its_node_under_a_name_with_todays_date(server, p
     with page.expect_download() as download:
         page.locator(".tiled_video_vae_plan a").dispatch_event("click")
     assert download.value.suggested_filename == "clip_00001_.mov"
+    page.get_by_role("button", name=re.compile("^Assets")).first.click()
+    page.get_by_text(re.compile("^clip_00001_")).first.wait_for()
+    page.screenshot(path="/tmp/s/d.png")
+    page.get_by_role("button", name=re.compile("^Assets")).first.click()

@@ -9,9 +9,10 @@ import pytest
 from support import ROOT, examples
 from support.comfyui import NEWER
 from support.examples import EXAMPLES, SMALL_VAES, api_twin, number, runs_on, vae_part
-from support.files import read_video, write_video
+from support.ffmpeg import ffmpeg, needs_ffmpeg, probe
+from support.files import read_video, set_display_matrix, write_video
 from support.models import distance
-from support.server import Failed, Link, node
+from support.server import Failed, node
 from tiled_video_vae.demo.shapes import moving_shapes
 
 
@@ -39,19 +40,44 @@ def test_the_preview_shows_the_last_frames(server):
 
 def test_the_round_trip_of_a_video_file_is_within_one_step_of_the_stock_nodes(server):
     name = "wan2.1.safetensors" if server.version >= NEWER else "wan2.1-wide.safetensors"
-    prompt = api_twin("6_video_round_trip")
-    keys = {entry["class_type"]: key for key, entry in prompt.items()}
-    del prompt[keys["SaveVideo"]]
-    prompt[keys["TiledVideoVAELoader"]]["inputs"]["vae_name"] = name
-    prompt[keys["TiledSpatialEncode"]]["inputs"] |= {"tile_size": 64, "tile_frames": 2, "extra_frames": "trim"}
-    prompt[keys["TiledTemporalDecode"]]["inputs"] |= {"tile_size": 64, "tile_frames": 2}
+    clip = "clip.mp4"
     if "wide" in name:
-        write_video(server.base / "input" / "small.mp4", [moving_shapes(14, 16, 80, seed=8).movedim(0, 3)], 16)
-        prompt[keys["LoadVideo"]]["inputs"]["file"] = "small.mp4"
+        clip = "small.mp4"
+        write_video(server.base / "input" / clip, [moving_shapes(14, 16, 80, seed=8).movedim(0, 3)], 16)
+    pixels = node("GetVideoComponents", video=node("LoadVideo", file=clip))
+    small_tiles = {"vae": node("TiledVideoVAELoader", vae_name=name), "tile_size": 64, "tile_frames": 2}
+    ours = node("TiledTemporalDecode", samples=node("TiledSpatialEncode", pixels=pixels, **small_tiles), **small_tiles)
     vae = node("VAELoader", vae_name=name)
-    encoded = node("VAEEncode", pixels=Link(keys["GetVideoComponents"], prompt), vae=vae)
-    ours, stock = server.values(Link(keys["TiledTemporalDecode"], prompt), node("VAEDecode", samples=encoded, vae=vae))
+    ours, stock = server.values(ours, node("VAEDecode", samples=node("VAEEncode", pixels=pixels, vae=vae), vae=vae))
     assert len(ours) == 13 and stock.std() > 0.05 and distance(ours, stock) < 1 / 255
+
+
+# FFmpeg's arguments for a clip of 97 x 65 with a second of sound, and what must come back: width, height, pixel shape.
+AWKWARD_CLIPS = {
+    "odd_sides": ("-pix_fmt yuv444p", (97, 65, "1:1")),
+    "wide_pixels": ("-vf scale=96:64,setsar=4/3", (96, 64, "4:3")),
+    "variable_rate": ("-vf scale=96:64,setsar=1,select='not(eq(mod(n,4),1))' -fps_mode vfr", (96, 64, "1:1")),
+    "portrait": ("-vf scale=96:64,setsar=1", (64, 96, "1:1")),
+}
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("kind", AWKWARD_CLIPS)
+def test_the_round_trip_keeps_the_shape_and_the_sound_of_an_awkward_clip(server, kind):
+    options, expected = AWKWARD_CLIPS[kind]
+    path = server.base / "input" / f"{kind}.mp4"
+    ffmpeg(f"-f lavfi -i testsrc=97x65:12:1 -f lavfi -i sine=d=1 {options} {path}")
+    if kind == "portrait":
+        set_display_matrix(path, 0, 1, -1, 0)
+    prompt = vae_part(server, "6_video_round_trip")
+    (loader,) = (entry for entry in prompt.values() if entry["class_type"] == "LoadVideo")
+    loader["inputs"]["file"] = path.name
+    (video,) = server.files(server.run(prompt))
+    streams = probe(video)
+    picture, sound = streams["video"][0], streams["audio"][0]
+    assert (picture["width"], picture["height"], picture.get("sample_aspect_ratio", "1:1")) == expected
+    assert float(picture["duration"]) == pytest.approx(1, abs=0.09)  # one frame
+    assert float(sound["duration"]) == pytest.approx(1, abs=0.09)
 
 
 @pytest.mark.parametrize("name", ["1_demo", "7_compare_with_stock"])

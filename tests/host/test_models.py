@@ -32,7 +32,6 @@ def test_exact_against_the_hosts_model(server, family):
         ("little_host_memory_is_no_reason_to_refuse", ["wan2.1"]),
         ("a_true_shortage_is_one_that_comfyui_knows", ["wan2.1"]),
         ("features_of_newer_hosts", ["wan2.1"]),
-        ("the_diffusion_decoder_is_adopted", ["ltx2.5-diffusion"]),
         ("what_is_no_vae", []),
         ("a_video_file_goes_with_the_last_thing_that_refers_to_it", ["wan2.1"]),
         ("cancel", ["wan2.1"]),
@@ -40,6 +39,20 @@ def test_exact_against_the_hosts_model(server, family):
 )
 def test_the_vae_object(server, check, files):
     server.check(check, *(f"{name}.safetensors" for name in files))
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "the_stock_diffusion_decoder_is_adopted_and_matched",
+        "ltx_25_encodes_sides_that_are_no_multiple_of_32",
+        "select_vae_device_moves_only_its_own_branch",
+    ],
+)
+def test_what_comfyui_0_32_brought(server, check):
+    if server.version < (0, 32):
+        pytest.skip("this ComfyUI has no LTX-2.5 diffusion decoder and no Select VAE Device")
+    server.check(check)
 
 
 def test_a_nested_audio_and_video_latent(server):

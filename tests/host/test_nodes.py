@@ -192,7 +192,7 @@ def test_an_overlap_takes_its_tiles_from_the_vae_and_conflicts_with_none_where_i
 
     assert all(re.search("Warning: Not exact.*16 latent frames", plan("ltx2", frames), re.DOTALL) for frames in (16, 0))
     assert "temporal_overlap is ignored" in plan("wan2.1", 4)
-    with pytest.raises(Failed, match="Set it to -1 .* or to at most 3, or raise tile_frames to 9"):
+    with pytest.raises(Failed, match="Set it to -1 for the exact result, or to at most 3, or raise tile_frames to 9"):
         plan("ltx2", 4)
 
 

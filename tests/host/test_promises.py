@@ -1,5 +1,7 @@
 """What saved workflows rely on. Only additions, optional and at the end, may ever be made to these lists."""
 
+import re
+
 from support.help_pages import our_nodes, page_for, path_of
 
 TILING = "memory_gib=0 tile_frames=0 tile_size=0"
@@ -67,3 +69,12 @@ def test_node_ids_inputs_and_outputs(server):
 
 def test_older_hosts_would_load_every_node(server):
     server.check("no_output_has_an_inputs_id")
+
+
+def test_every_tooltip_is_whole_sentences_in_the_editors_words(server):
+    for key, info in our_nodes(server).items():
+        inputs = info["input"]["required"] | info["input"].get("optional", {})
+        for tooltip in [*(options["tooltip"] for _, options in inputs.values()), *info["output_tooltips"]]:
+            assert re.fullmatch(r"[A-Z].*\.", tooltip), (key, tooltip)
+            assert not re.search(r"^(Of|For|The \w+\.$)|--[a-z]|Python|\b0: ", tooltip), (key, tooltip)
+        assert "\n|" not in path_of(key).read_text(), "the editor cuts a table off"

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from support.comfyui import NEWER
-from support.models import distance
+from support.files import save
+from support.models import distance, small_vae
 from support.server import Failed, Rejected, node, prompt_for
 
 SETTING = "/settings/TiledVideoVAE.TileEveryRun"
@@ -102,6 +103,15 @@ def test_a_video_vae_that_cannot_be_tiled_warns_or_stops_the_run(server, kind):
         assert re.match(r"Warning: Odd VAE .*another pack's CustomVAE.*Load Tiled Video VAE", summary)
     with pytest.raises(Failed, match="cannot be tiled.*set when_not_tiled to warn"):
         job.run(switch(when_not_tiled="stop"))
+
+
+def test_a_tiny_vae_that_may_be_hunyuan_videos_gives_stocks_picture(server):
+    tensors = small_vae("taew2_1", torch.float16, divisor=1, shallow=False).weights.plain_tensors()
+    save(server.base / "models" / "vae" / "taehv-like.safetensors", tensors)
+    job = Job(server, node("VAELoader", vae_name="taehv-like.safetensors"), frames=4)
+    stock = job.run()
+    assert torch.equal(job.run(switch()), stock)
+    assert "takes it for HunyuanVideo's tiny VAE" in job.summary()[0]
 
 
 def test_a_job_that_comfyui_would_refuse_is_refused_in_the_same_words(server):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support.comfyui import NEWER
-from support.editor import open_and_export, open_prompt, reload, run_in_editor, text_on
+from support.editor import open_and_export, open_prompt, reload, run_in_editor, set_style, text_on
 from support.models import distance
 
 ADD_THE_SWITCH = """() => {
@@ -25,18 +25,25 @@ EXPORT_TEMPLATES = """async () => {
     const names = index.flatMap(group => group.templates).map(each => each.name);
     const prompts = {};
     app.canvas.stopRendering();
-    for (const name of names) {
-        const text = await (await fetch(`/templates/${name}.json`)).text();
+    const texts = await Promise.all(names.map(async name => (await fetch(`/templates/${name}.json`)).text()));
+    for (const [number, name] of names.entries()) {
+        const text = texts[number];
         if (!/"[^"]*(wan|ltx)[^"]*\\.safetensors"/i.test(text) || !text.includes('"VAE"')) continue;
         app.graph.clear();
         app.graph.configure(JSON.parse(text));
         app.graph.add(LiteGraph.createNode("TileEveryVideoVAE"));
         prompts[name] = (await app.graphToPrompt()).output;
+        for (const entry of Object.values(prompts[name])) entry.class_type ??= "FromAPackThatIsNotInstalled";
     }
     app.graph.clear();
     app.canvas.startRendering();
     return prompts;
 }"""
+
+
+def badges_on(page, key):
+    page.wait_for_timeout(200)
+    return page.evaluate("id => app.graph.getNodeById(id).badges.map(each => (each.text ?? each().text))", key)
 
 
 @pytest.fixture(autouse=True)
@@ -69,18 +76,24 @@ def test_nested_subgraphs_run_exactly_after_one_node_is_added_and_again_after_a_
     summary = r"Warning: VAE Encode \(#\d+:\d+:\d+\): Dropped.*\nVAE Encode .*: encode, exact, .*"
     summary += r"\nVAE Decode .*: decode, exact, .*"
     assert re.fullmatch(summary, text_on(page, switch, "decode, exact"))
-    assert text_on(page, outer, "Dropped").startswith("Warning: VAE Encode: Dropped the last 1")
+    assert badges_on(page, outer)[-1].startswith("Warning inside. VAE Encode: Dropped the last 1")
+    page.screenshot(path="/tmp/s/a.png")
+    set_style(page, modern=True)
+    page.locator(f'.lg-node[data-node-id="{outer}"]').get_by_text("Warning inside. VAE Encode").wait_for()
+    page.screenshot(path="/tmp/s/b.png")
+    set_style(page, modern=False)
 
     exported = page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize()))")
     assert "Dropped" not in json.dumps(exported)
     reload(page)
     prompt, _ = open_and_export(page, exported)
     assert torch.equal(result(), tiled)
-    assert re.fullmatch(summary, text_on(page, switch, "earlier run")) and text_on(page, outer, "Dropped")
+    assert re.fullmatch(summary, text_on(page, switch, "earlier run")) and "Dropped" in badges_on(page, outer)[-1]
     assert "decode, exact" in server.run(prompt)[str(switch)]["text"][0]
 
     page.evaluate("id => { app.graph.getNodeById(id).mode = 4 }", switch)  # bypassed
     assert torch.equal(result(), stock)
+    assert not any("Warning" in text for text in badges_on(page, outer))
 
 
 def test_every_official_wan_and_ltx_template_gets_every_vae_tiled_and_nothing_else_changed(server, page):

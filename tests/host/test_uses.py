@@ -17,7 +17,7 @@ from support.comfyui import NEWER
         ("a_patch_on_another_branch_does_not_reach_ours", "ltx-quiet"),
         ("a_patched_class_and_a_subclass_run_their_own_code", "ltx-quiet"),
         ("uncropped_pixels_and_gradients_go_to_stock", "wan2.1"),
-        ("a_second_wrapper_has_its_own_device_and_dtype", "wan2.1"),
+        ("a_second_wrapper_has_its_own_dtype", "wan2.1"),
         ("the_networks_decode_obeys_the_budget_and_cancel", "wan2.1"),
         ("changes_to_our_loaders_vae_are_never_lost_in_silence", "ltx-quiet"),
         ("a_handed_over_decode_keeps_its_timestep_and_seed", "ltx-slim"),

@@ -19,10 +19,11 @@ def path_of(key):
 
 def page_for(key, info):
     inputs = info["input"]["required"] | info["input"].get("optional", {})
-    lines = [f"# {info['display_name']}", "", info["description"], "", "| Input | Meaning |", "|---|---|"]
-    lines += [f"| `{name}` | {options['tooltip']} |" for name, (_, options) in inputs.items()]
-    outputs = zip(info["output_name"], info["output_tooltips"], strict=True)
-    lines += ["", "| Output | Meaning |", "|---|---|"] * bool(info["output"])
-    lines += [f"| `{name}` | {tooltip} |" for name, tooltip in outputs]
+    # The editor's panel is narrow, and cuts off a table. It wraps a list.
+    lines = [f"# {info['display_name']}", "", info["description"], "", "## Inputs", ""]
+    lines += [f"- **{name}**: {options['tooltip']}" for name, (_, options) in inputs.items()]
+    if info["output"]:
+        outputs = zip(info["output_name"], info["output_tooltips"], strict=True)
+        lines += ["", "## Outputs", "", *(f"- **{name}**: {tooltip}" for name, tooltip in outputs)]
     earlier = path_of(key).read_text() if path_of(key).exists() else ""
     return "\n".join(lines) + "\n" + "".join(earlier.partition(_REMARKS)[1:])

@@ -105,9 +105,11 @@ class Plan:
             return f"Layer {first}: attention, frame by frame"
         frames, height, width = segment.tile
         size = f"{frames} latent frames x {height * self.cell_pixels} x {width * self.cell_pixels} px"
-        order = "".join("THW"[axis] for axis in segment.order)
-        parked = f", {order[: segment.parked_axes]} parked" if segment.parked_axes else ""
-        return f"Layers {first}-{last}: {size}, order {order}{parked}"
+        axes = [("time", "height", "width")[axis] for axis in segment.order]
+        text = f"Layers {first}-{last}: tiles of {size}, along {', then '.join(reversed(axes))}"
+        if segment.parked_axes:
+            text += f"; the edges in {' and '.join(axes[: segment.parked_axes])} wait in RAM"
+        return text
 
     def _kernel_text(self) -> str:
         """Describe how many layers use each kernel, and whether their speeds were measured."""

@@ -127,6 +127,7 @@ def ProbeCheck(name, args):
     if "tiled_video_vae" not in sys.modules:
         sys.path.append(str(TESTS))
         importlib.import_module("support")
-    from . import checks, memory_checks, switch_checks, use_checks
+    from . import checks, memory_checks, recent_checks, switch_checks, use_checks
 
-    (vars(checks) | vars(memory_checks) | vars(use_checks) | vars(switch_checks))[name](*json.loads(args))
+    modules = checks, memory_checks, recent_checks, switch_checks, use_checks
+    next(getattr(module, name) for module in modules if hasattr(module, name))(*json.loads(args))

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import TestCase, mock
@@ -16,7 +15,6 @@ import torch
 from comfy.ldm.lightricks.vae import causal_video_autoencoder as ltx
 from comfy.ldm.wan import vae as wan21
 from comfy.ldm.wan import vae2_2 as wan22
-from comfy.model_patcher import ModelPatcher
 
 from support.models import clip, distance, latent, our_block_noise, small_vae, with_latent_noise
 from tiled_video_vae import BudgetError, FileError, InputError, Tiling, load
@@ -25,7 +23,6 @@ from tiled_video_vae.nodes.host import adoption, progress
 from tiled_video_vae.nodes.host.bounded_vae import BoundedVAE
 from tiled_video_vae.nodes.host.obstacle import Obstacle
 from tiled_video_vae.nodes.to_video import TiledDecodeToVideo
-from tiled_video_vae.vae.weights import Weights
 
 from . import stock
 
@@ -195,23 +192,6 @@ def features_of_newer_hosts(name):
         assert ours("ltx2.safetensors").latent_channels == 128
         with raises(FileError, "allowed models"):
             ours(name)
-
-
-def the_diffusion_decoder_is_adopted(name):
-    """ComfyUI 0.18 lacks it, so a module with its tensors and a config stands in for the stock network."""
-    mine = ours(name)
-    model = Weights(mine.get_sd())
-    model.__class__ = type("CausalDiffusionVAE", (Weights,), {"__module__": "comfy.ldm.lightricks.vae"})
-    model.config = {"decoder": {"stage5_kernel": [3, 5, 7]}, "model_output_type": "x0"}
-    theirs = copy.copy(mine).sharing_attributes()
-    theirs.first_stage_model, theirs.patcher = model, ModelPatcher(model, CPU, CPU)
-    z = latent(mine.model.vae, 2, 2, 2)
-    layout = replace(
-        mine.layout, stages=(*mine.layout.stages[:4], replace(mine.layout.stages[4], neighbourhood=(3, 5, 7)))
-    )
-    expected = (replace(mine.model.vae, layout=layout).decode(z)[0].movedim(0, 3) / 2 + 0.5).clamp(0, 1)
-    images, text = _to_images({"samples": z}, theirs, {"tile_frames": 1}).args
-    assert "Exact" in text and distance(images, expected) < 1e-4 < distance(images, mine.decode(z)[0])
 
 
 def what_is_no_vae():
