@@ -8,8 +8,12 @@ import argparse
 import functools
 import math
 import statistics
+import sys
+from pathlib import Path
 
 import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # an isolated or portable Python leaves this folder out
 
 import common
 from common import GIB

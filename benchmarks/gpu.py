@@ -10,11 +10,15 @@ import argparse
 import functools
 import importlib.util
 import math
+import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # an isolated or portable Python leaves this folder out
 
 import common
 import contestants

@@ -6,13 +6,17 @@ python benchmarks/length.py      It uses the demo VAE, on the command line and i
 import contextlib
 import io
 import multiprocessing
+import os
 import re
 import sys
 import tempfile
 from fractions import Fraction
 from pathlib import Path
 
+import psutil
 import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # an isolated or portable Python leaves this folder out
 
 import common
 from support.comfyui import installations
@@ -29,9 +33,11 @@ FRAMES, HEIGHT, WIDTH = (162, 1620), 190, 254
 MOST_GROWTH = 1.15
 
 
-def peak_bytes(process="self"):
-    """Linux's count."""
-    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process}/status").read_text())[1])
+def peak_bytes(pid):
+    """Return the most memory that a process has held, as Windows or Linux counts it."""
+    if sys.platform == "win32":
+        return psutil.Process(pid).memory_info().peak_wset
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 def write_clip(path, frames):
@@ -51,7 +57,7 @@ def by_commands(video):
     with contextlib.redirect_stdout(io.StringIO()):
         assert not cli.main(["encode", video, *shared, "--extra-frames", "pad", "--extra-pixels", "pad", "-o", latent])
         assert not cli.main(["decode", latent, *shared, "--audio", video, "-o", f"{video}.mov"])
-    return peak_bytes()
+    return peak_bytes(os.getpid())
 
 
 def on_the_command_line(video):

@@ -3,11 +3,15 @@
 python benchmarks/memory.py      With ComfyUI's Python, its plain decoder is counted too. Fails if a limit is missed.
 """
 
+import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # an isolated or portable Python leaves this folder out
 
 import common
 from common import GIB

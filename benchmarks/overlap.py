@@ -3,7 +3,12 @@
 python benchmarks/overlap.py
 """
 
+import sys
+from pathlib import Path
+
 import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # an isolated or portable Python leaves this folder out
 
 import common
 from common import GIB

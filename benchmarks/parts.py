@@ -16,6 +16,8 @@ from pathlib import Path
 import psutil
 import torch
 
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # an isolated or portable Python leaves this folder out
+
 import common
 from common import GIB, MIB
 from tiled_video_vae import Tiling
@@ -124,7 +126,7 @@ def encoder():
 def decode_seconds(folder, ranks=None, kill_after_seconds=None):
     """Of the whole command, with one thread for each process."""
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"] * bool(ranks)
-    command = [sys.executable, *launcher, "-m", "tiled_video_vae", "decode", "z.latent", "--vae", str(DEMO_VAE)]
+    command = [sys.executable, *launcher, str(common.ROOT), "decode", "z.latent", "--vae", str(DEMO_VAE)]
     environment, started = os.environ | {"OMP_NUM_THREADS": "1"}, time.perf_counter()
     try:
         options = {"capture_output": True, "check": True, "timeout": kill_after_seconds}
@@ -137,7 +139,6 @@ def decode_seconds(folder, ranks=None, kill_after_seconds=None):
 def prepare(folder, frames, height, width):
     latent = torch.randn(1, 16, frames // 4 + 1, height // 8, width // 8, generator=torch.Generator().manual_seed(0))
     write_slabs(Path(folder, "z.latent"), latent.shape, [latent / 4])
-    Path(folder, "tiled_video_vae").symlink_to(common.ROOT)
     return f"{frames} x {height} x {width}"
 
 

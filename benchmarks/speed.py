@@ -13,12 +13,15 @@ import math
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # an isolated or portable Python leaves this folder out
 
 import common
 import contestants

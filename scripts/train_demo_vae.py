@@ -6,12 +6,17 @@ python scripts/train_demo_vae.py --minutes 30
 import argparse
 import itertools
 import re
+import sys
 import time
+from pathlib import Path
 
 import torch
 from diffusers import AutoencoderKLWan
 from safetensors.torch import save_file
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+import support  # noqa: F401
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
 from tiled_video_vae.vae.files.naming import vae_names
