@@ -15,6 +15,10 @@ from ..media.atomic import replacing
 _PIECE_BYTES = 2**25
 _LONGEST_WAIT = datetime.timedelta(days=7)  # a share may take hours
 RANK_LOST = "Another rank has failed or was stopped. See its message, and run the same command again to resume."
+_CANNOT_JOIN = (
+    "The ranks cannot reach each other. Check their address and port, and that this torch has a working gloo, "
+    "which some builds for Windows lack. Or run without a launcher."
+)
 
 
 class Ranks:
@@ -87,7 +91,7 @@ def joined_ranks(device: torch.device) -> Iterator[Ranks]:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    with _explaining_a_lost_rank():
+    with _explaining_a_lost_rank(_CANNOT_JOIN):
         if distributed.is_initialized():  # by the caller's own program
             ranks = Ranks(group=distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT))
         else:
@@ -103,9 +107,9 @@ def joined_ranks(device: torch.device) -> Iterator[Ranks]:
 
 
 @contextmanager
-def _explaining_a_lost_rank() -> Iterator[None]:
-    """Turn an error of torch.distributed in the block into one which says that another rank has failed."""
+def _explaining_a_lost_rank(message: str = RANK_LOST) -> Iterator[None]:
+    """Turn an error of torch.distributed in the block into one with this message, and torch's own after it."""
     try:
         yield
     except RuntimeError as error:
-        raise TiledVAEError(f"{RANK_LOST} ({str(error).splitlines()[0][:200]})") from error
+        raise TiledVAEError(f"{message} ({str(error).splitlines()[0][:200]})") from error
