@@ -76,7 +76,7 @@ def test_short_tiles_do_not_fall_to_torchs_convolution_that_copies_all_patches()
 
 
 @pytest.mark.parametrize(
-    "case", json.loads((CONFIGS / "budgets-1.0.0.json").read_text()), ids=lambda case: str([*case.values()])
+    "case", json.loads((CONFIGS / "budgets-1.0.0.json").read_text("utf-8")), ids=lambda case: str([*case.values()])
 )
 def test_the_smallest_budgets_of_release_1_0_0_still_work(case):
     dry = random_vae(RELEASED[case["family"]].narrowed(case["divisor"]), "meta", getattr(torch, case["dtype"]))

@@ -166,7 +166,7 @@ def test_normalised_values_are_the_diffusion_models(family, config):
     vae, x = small_vae(family), torch.rand(1, 3, 9, 64, 64, dtype=torch.float64)
     raw = expected = vae.encode(x)
     if config:
-        published = json.loads((CONFIGS / f"{config}.diffusers.json").read_text())
+        published = json.loads((CONFIGS / f"{config}.diffusers.json").read_text("utf-8"))
         mean, deviation = (raw.new_tensor(published[key]).view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
         expected = (raw - mean) / deviation
     assert distance(vae.encode(x, latent_values="normalised"), expected) < 1e-9
@@ -257,7 +257,7 @@ def test_a_folder(data, monkeypatch):
     result = data("encode in --vae DEMO", status=1)
     made = {path.as_posix() for path in Path("in.latents").rglob("*.*")}
     assert made == {f"in.latents/{name}.latent" for name in ("a/001", "b/001.mov", "b/001.mkv", "c/c")}
-    assert [each["source"] for each in result["files"] if each["status"] == "failed"] == ["in/a/000.mp4"]
+    assert [Path(each["source"]) for each in result["files"] if each["status"] == "failed"] == [Path("in/a/000.mp4")]
     assert "Dropped the last 1" in str(result["warnings"]) and "001.txt" in result["notes"][0]
 
     def counts(flags=""):

@@ -39,7 +39,7 @@ from tiled_video_vae.vae.source import Sink
 from tiled_video_vae.vae.synthetic import random_vae
 
 FAMILY, CPU = "ltx2.5-diffusion", torch.device("cpu")
-RELEASED_CONFIG = json.loads((CONFIGS / "ltx-2.5-diffusion.metadata.json").read_text())["vae"]
+RELEASED_CONFIG = json.loads((CONFIGS / "ltx-2.5-diffusion.metadata.json").read_text("utf-8"))["vae"]
 WIDE_HEAD = SMALL | {"decoder_head_dim": 64, "decoder_stage_channels": (512, 256, 128, 128, 64)}
 
 

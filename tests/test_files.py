@@ -14,6 +14,7 @@ from support import CONFIGS
 from support.files import save, save_gguf
 from support.models import FAMILIES, METADATA, clip, distance, latent, released_config, small_vae
 from support.references import REFERENCES, from_tensors, reference
+from support.system import NOT_UNICODE, needs_any_name
 from tiled_video_vae.vae.files import checkpoint
 
 
@@ -237,7 +238,7 @@ def test_a_pickle_never_runs_code(tmp_path):
         (released_config("ltx2"), "does not match its config: the number of decoder blocks"),
         ({"decoder_blocks": 7}, "cannot be understood"),
         ({"decoder_blocks": [["res_x"]]}, "cannot be understood"),
-        (json.loads((CONFIGS / "ltx-2.5-diffusion.metadata.json").read_text())["vae"], "diffusion decoder"),
+        (json.loads((CONFIGS / "ltx-2.5-diffusion.metadata.json").read_text("utf-8"))["vae"], "diffusion decoder"),
     ],
 )
 def test_a_config_is_checked(tmp_path, change, message):
@@ -271,10 +272,11 @@ def test_an_absurd_config_gets_one_clear_line(tmp_path, key, value):
 
 
 @pytest.mark.parametrize("write", [save, save_gguf, lambda path, tensors: torch.save(tensors, path)])
+@needs_any_name
 def test_a_path_that_is_not_utf_8_opens_or_is_named_as_the_cause(tmp_path, write):
     write(tmp_path / "vae", tensors_of("taew2_1"))
     try:
-        assert load((tmp_path / "vae").rename(tmp_path / os.fsdecode(b"caf\xe9"))).latent_channels == 16
+        assert load((tmp_path / "vae").rename(tmp_path / NOT_UNICODE)).latent_channels == 16
     except tvv.FileError as error:
         assert "not UTF-8" in str(error)
 

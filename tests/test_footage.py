@@ -11,6 +11,7 @@ from PIL import Image
 
 from support.files import COLOURS, flat_frames, save_frames, save_yuv, set_display_matrix
 from support.models import distance
+from support.system import NOT_UNICODE, needs_any_name, needs_colons
 from tiled_video_vae import FileError
 from tiled_video_vae.media.colour import Colour
 from tiled_video_vae.media.video_reader import VideoReader
@@ -152,7 +153,14 @@ def test_alpha_is_read(tmp_path, name, codec, form):
     assert distance(read(save_frames(tmp_path / name, rgba, codec, form))[0], rgba) < 4 / 255
 
 
-@pytest.mark.parametrize("name", ["concat:é %d.mkv", os.fsdecode(b"caf\xe9.mkv")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "é %d.mkv",
+        pytest.param("concat:é %d.mkv", marks=needs_colons),
+        pytest.param(f"{NOT_UNICODE}.mkv", marks=needs_any_name),
+    ],
+)
 def test_frames_are_read_in_any_order_under_any_name(tmp_path, name):
     path = save_yuv(tmp_path / "clip.mkv", flat_frames(), rate=Fraction(30000, 1001)).rename(tmp_path / name)
     with VideoReader(path, 1000) as reader:
@@ -196,7 +204,7 @@ def test_animated_pictures_are_read_or_named(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("clip.mp4", None, "cannot be read .No such file"),
+        ("clip.mp4", None, "cannot be read .(No such file|File not found|The system cannot find)"),
         ("clip.mp4", b"", "is empty"),
         ("clip.mp4", b"not a video" * 50, "is text"),
         ("notes.txt", b"A line of prose.\n" * 200, "is text"),

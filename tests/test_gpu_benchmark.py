@@ -17,6 +17,7 @@ sys.argv[1:] = "--device {device} --divisor 16 --size 9 16 24 --budgets 0.000001
 runpy.run_path("gpu.py", run_name="__main__")
 """
 FULL_AT_WHOLE_SIZE = """
+sys.path.insert(0, ".")
 import common, torch
 common.import_comfyui(torch.device("{device}"))
 from comfy.ldm.wan.vae import WanVAE

@@ -41,7 +41,9 @@ FILES = {module_name(file): file for file in shipped("*.py") if module_name(file
 
 def statements(file):
     """All its imports, also those inside functions and those for type checking."""
-    return [each for each in ast.walk(ast.parse(file.read_text())) if isinstance(each, ast.Import | ast.ImportFrom)]
+    return [
+        each for each in ast.walk(ast.parse(file.read_text("utf-8"))) if isinstance(each, ast.Import | ast.ImportFrom)
+    ]
 
 
 def own_imports(file):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from support.files import COLOURS, disk_full_after, flat_frames, read_video, record_frames, write_video
 from support.models import distance
+from support.system import needs_size_limit
 from tiled_video_vae import ClipFacts, FileError, InputError
 from tiled_video_vae.conversions.frames import HeldFrames
 from tiled_video_vae.conversions.latents import read_latent
@@ -93,18 +94,23 @@ def test_bad_sound_is_refused_before_any_frame_is_made(tmp_path, bad):
         lambda path, slabs: write_slabs(path, (8, 128, 1280, 3), slabs),
     ],
 )
-def test_a_full_disk_or_a_cancel_leaves_the_earlier_file_and_no_other(tmp_path, write):
-    def slabs(cancel):
+@pytest.mark.parametrize(
+    "cancel", [pytest.param(False, marks=needs_size_limit, id="full"), pytest.param(True, id="cancel")]
+)
+def test_a_full_disk_or_a_cancel_leaves_the_earlier_file_and_no_other(tmp_path, write, cancel):
+    def slabs():
         yield from torch.rand(10, 8, 128, 128, 3, generator=torch.Generator().manual_seed(0))
         if cancel:
             raise KeyboardInterrupt
 
     path = tmp_path / "result"
     path.write_bytes(b"earlier")
-    with pytest.raises(FileError, match="cannot be written.*disk space"), disk_full_after(20_000):
-        write(path, slabs(cancel=False))
-    with pytest.raises(KeyboardInterrupt):
-        write(path, slabs(cancel=True))
+    if cancel:
+        with pytest.raises(KeyboardInterrupt):
+            write(path, slabs())
+    else:
+        with pytest.raises(FileError, match="cannot be written.*disk space"), disk_full_after(20_000):
+            write(path, slabs())
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"earlier"
 
 

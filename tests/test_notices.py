@@ -34,7 +34,7 @@ def test_outside_the_commands_a_flag_stands_only_in_the_command_lines_wording():
     for file in shipped("*.py"):
         if file.relative_to(ROOT).parts[0] in ("commands", "cli.py"):
             continue
-        tree = ast.parse(file.read_text())
+        tree = ast.parse(file.read_text("utf-8"))
         allowed = {each.value for each in ast.walk(tree) if isinstance(each, ast.Expr)}  # docstrings
         allowed |= {
             each.value

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,13 +16,23 @@ import torch
 
 from support import ROOT
 from support.files import read_video, save_yuv
+from support.system import (
+    NOT_UNICODE,
+    ON_WINDOWS,
+    needs_any_name,
+    needs_fifos,
+    needs_signals,
+    needs_symlinks,
+    only_on_windows,
+)
+from tiled_video_vae import FileError
 from tiled_video_vae.conversions.latents import read_latent
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.media.atomic import replacing
 from tiled_video_vae.media.latent_file import write_slabs
 
-COMMAND = [sys.executable, "-c", "import sys, support, tiled_video_vae.cli as cli; sys.exit(cli.main())"]
 LINES = {"encode": "encode clip.mkv --vae DEMO", "decode": "decode z.latent --vae DEMO"}
+SUFFIXES = {"encode": ".latent", "decode": ".mp4"}
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +64,7 @@ def is_whole(command, path):
         ("demo --frames 1", DEMO_VAE, "other.safetensors"),
     ],
 )
-@pytest.mark.parametrize("linked", [False, True])
+@pytest.mark.parametrize("linked", [False, pytest.param(True, marks=needs_symlinks)])
 def test_a_file_of_another_kind_is_not_replaced(run, line, source, name, linked):
     save_yuv(Path("video.mp4"), torch.ones(1, 16, 16, 3), codec="h264")
     shutil.copy(source, name)
@@ -64,33 +75,56 @@ def test_a_file_of_another_kind_is_not_replaced(run, line, source, name, linked)
     assert "would be lost" in run(f"{line} -o {name}", status=1) and contents() == before
 
 
-@pytest.mark.parametrize(("command", "suffix"), [("encode", ".latent"), ("decode", ".mp4")])
-def test_links_pipes_and_protected_files(run, command, suffix):
-    line, (link, real, pipe) = LINES[command], (Path(name + suffix) for name in ("link", "elsewhere/real", "pipe"))
-    link.symlink_to(real)
-    run(f"{line} -o {link}")
+@pytest.mark.parametrize("linked", [False, pytest.param(True, marks=needs_symlinks)])
+@pytest.mark.parametrize("command", LINES)
+def test_a_file_keeps_its_links_and_its_mode_and_a_protected_one_is_refused(run, command, linked):
+    real = Path("elsewhere", "real" + SUFFIXES[command])
+    output = real
+    if linked:
+        output = Path("link" + SUFFIXES[command])
+        output.symlink_to(real)
+    line = f"{LINES[command]} -o {output}"
+    run(line)
     real.chmod(0o640)
-    run(f"{line} -o {link}")
-    assert link.is_symlink() and is_whole(command, real) and real.stat().st_mode & 0o777 == 0o640
+    mode = real.stat().st_mode
+    run(line)
+    assert output.is_symlink() == linked and is_whole(command, real) and real.stat().st_mode == mode
 
     real.chmod(0o444)
     before = contents()
-    assert "write-protected" in run(f"{line} -o {link}", status=1) and contents() == before
+    assert "write-protected" in run(line, status=1) and contents() == before
 
+
+@needs_fifos
+@pytest.mark.parametrize("command", LINES)
+def test_a_pipe_is_written_through(run, command):
+    file, pipe = (Path(name + SUFFIXES[command]) for name in ("file", "pipe"))
+    run(f"{LINES[command]} -o {file}")
     os.mkfifo(pipe)
     with ThreadPoolExecutor() as pool:
         received = pool.submit(pipe.read_bytes)
-        run(f"{line} -o {pipe}")
-    assert pipe.is_fifo() and received.result() == real.read_bytes()
+        run(f"{LINES[command]} -o {pipe}")
+    assert pipe.is_fifo() and received.result() == file.read_bytes()
 
 
-@pytest.mark.parametrize("name", ["x" * 300, "new/deeper/" + "x" * 300, "z.latent/inside", "loop", "loop/inside"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("x" * 300, id="long"),
+        pytest.param("new/deeper/" + "x" * 300, id="new/deeper/long"),
+        "z.latent/inside",
+        pytest.param("loop", marks=needs_symlinks),
+        pytest.param("loop/inside", marks=needs_symlinks),
+    ],
+)
 @pytest.mark.parametrize("command", LINES)
 def test_an_impossible_name_gets_one_line_and_leaves_no_folder(run, command, name):
-    Path("loop").symlink_to("loop")
-    Path("loop.mp4").symlink_to("loop.mp4")
+    if "loop" in name:
+        Path("loop").symlink_to("loop")
+        Path("loop.mp4").symlink_to("loop.mp4")
     before = contents()
-    assert "cannot be written" in run(f"{LINES[command]} -o {name}.mp4", status=1).splitlines()[-1]
+    message = run(f"{LINES[command]} -o {name}.mp4", status=1).splitlines()[-1]
+    assert "cannot be written" in message and ("shorter name" in message) == (len(name) >= 300)
     assert contents() == before
 
 
@@ -109,21 +143,20 @@ def test_a_folder_that_cannot_be_entered(run, monkeypatch):
         assert "Permission denied" in run(line, status=1)
 
 
-def test_any_name_on_any_console(run, monkeypatch):
+@pytest.mark.parametrize("name", ["動画", pytest.param(NOT_UNICODE, marks=needs_any_name)])
+def test_any_name_on_any_console(run, monkeypatch, name):
     console = io.TextIOWrapper(io.BytesIO(), "cp1252")
     monkeypatch.setattr(sys, "stdout", console)
-    for name in "動画", os.fsdecode(b"caf\xe9"):
-        run(f"encode clip.mkv --vae DEMO -o {name}/{name}.latent")
-        run(f"decode {name}/{name}.latent --vae DEMO -o {name}/{name}.mp4")
-        assert is_whole("decode", Path(f"{name}/{name}.mp4").rename("plain.mp4"))
+    run(f"encode clip.mkv --vae DEMO -o {name}/{name}.latent")
+    run(f"decode {name}/{name}.latent --vae DEMO -o {name}/{name}.mp4")
+    assert is_whole("decode", Path(f"{name}/{name}.mp4").rename("plain.mp4"))
     console.flush()
-    assert console.buffer.getvalue().count(b"Wrote") == 4
+    assert console.buffer.getvalue().count(b"Wrote") == 2
 
 
 def start(*arguments, **options):
-    command = [*COMMAND, "decode", *arguments, "--vae", DEMO_VAE, "--tile-frames", "1", "--device", "cpu"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, **options)
+    command = [sys.executable, ROOT, "decode", *arguments, "--vae", DEMO_VAE, "--tile-frames", "1", "--device", "cpu"]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, **options)
 
 
 def wait_until_writing(process, folder):
@@ -132,6 +165,7 @@ def wait_until_writing(process, folder):
         time.sleep(0.02)
 
 
+@needs_signals
 def test_signals(run):
     """They come before any part is closed."""
     write_slabs(Path("long.latent"), (1, 16, 1000, 16, 16), [torch.zeros(1, 16, 1000, 16, 16)])
@@ -167,6 +201,54 @@ def test_a_running_write_is_not_swept_away():
     assert Path("first").read_bytes() == b"1"
 
 
+def test_a_finished_file_is_not_swept_away_just_before_it_is_renamed(monkeypatch):
+    rename = Path.replace
+
+    def after_another_write(partial, target):
+        if target.name == "first":
+            with replacing(Path("second")):
+                pass
+        return rename(partial, target)
+
+    monkeypatch.setattr(Path, "replace", after_another_write)
+    with replacing(Path("first")) as first:
+        first.write_bytes(b"1")
+    assert Path("first").read_bytes() == b"1" and not list(Path().glob(".*"))
+
+
+def test_what_a_killed_write_has_left_is_swept_away():
+    with replacing(Path("first")):
+        left = list(Path().glob(".*"))
+    for files in left, *([file] for file in left):
+        for file in files:
+            file.touch()
+        with replacing(Path("second")):
+            pass
+        assert files and not list(Path().glob(".*"))
+
+
+def test_the_longest_name_that_fits_is_written():
+    name = "x" * (259 - len(str(Path.cwd() / "_")) if ON_WINDOWS else 255)
+    with replacing(Path(name)) as partial:
+        partial.write_bytes(b"1")
+    assert Path(name).read_bytes() == b"1"
+
+
+@only_on_windows
+def test_a_file_that_is_held_open_is_waited_for_and_then_named_as_the_cause():
+    path = Path("held")
+    path.write_bytes(b"earlier")
+    with path.open("rb") as held:
+        with pytest.raises(FileError, match="Close any program"), replacing(path):
+            pass
+        assert held.read() == b"earlier" and not list(Path().glob(".*"))
+        with replacing(path) as partial:
+            partial.write_bytes(b"later")
+            threading.Timer(0.2, held.close).start()
+    assert path.read_bytes() == b"later"
+
+
+@needs_signals
 def test_a_decode_outlives_its_latent_and_nohup_and_writes_to_the_standard_output():
     save_latent("long.latent", 60)
     scratch = Path("scratch").absolute()

@@ -3,12 +3,11 @@
 import inspect
 import re
 import subprocess
-import sys
 
 import pytest
 
 import tiled_video_vae as tvv
-from support import ROOT, examples, shipped
+from support import ROOT, examples, python_command, shipped
 from tiled_video_vae.cli import parser
 
 DECODE = "z, tiling=None, *, timestep=None, noise_scale=None, seed=0, frames=None, progress=None, on_plan=None"
@@ -77,18 +76,19 @@ def test_nothing_shipped_trips_the_registrys_scan():
     files = shipped("*.py") + shipped("*.js")
     assert len(files) > 50
     for file in files:
-        code = re.sub(r'""".*?"""|# .*?\n', "", file.read_text(), flags=re.DOTALL)
+        code = re.sub(r'""".*?"""|# .*?\n', "", file.read_text("utf-8"), flags=re.DOTALL)
         assert not re.search(flagged, code), file
 
 
 def test_the_wheel_lists_every_package():
-    listed = set(re.findall(r'^    "(tiled_video_vae[\w.]*)",$', (ROOT / "pyproject.toml").read_text(), re.MULTILINE))
+    listed = set(
+        re.findall(r'^    "(tiled_video_vae[\w.]*)",$', (ROOT / "pyproject.toml").read_text("utf-8"), re.MULTILINE)
+    )
     assert listed == {".".join(["tiled_video_vae", *f.parent.relative_to(ROOT).parts]) for f in shipped("__init__.py")}
 
 
 def test_importing_the_package_loads_nothing_heavy():
-    script = "import support, sys, tiled_video_vae; assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests", check=True)
+    subprocess.run(python_command("import sys, tiled_video_vae; assert 'torch' not in sys.modules"), check=True)
 
 
 def test_each_example_has_a_note_a_thumbnail_and_a_twin():

@@ -15,12 +15,13 @@ import pytest
 import torch
 
 import tiled_video_vae as tvv
-from support import ROOT
+from support import ROOT, python_command
 from support.files import beeps, disk_full_after, read_video, record_frames, save, save_frames
 from support.models import distance, small_vae
+from support.system import needs_gloo, needs_lost_ranks_noticed, needs_size_limit
 from tiled_video_vae import FileError, InputError
 from tiled_video_vae.conversions.parts import shares_of
-from tiled_video_vae.conversions.ranks import joined_ranks
+from tiled_video_vae.conversions.ranks import is_first_rank, joined_ranks
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
 from tiled_video_vae.media.joining import EarlierVideo
@@ -29,6 +30,7 @@ from tiled_video_vae.media.sound import Sound
 
 FRAMES = 257
 DECODE = "decode z.latent --vae DEMO --tile-frames 1 --device cpu --kernels plain"
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}  # other systems have other names for it
 
 
 @pytest.fixture(scope="module")
@@ -38,19 +40,15 @@ def z():
 
 @pytest.fixture
 def start(run, z):
-    """Starts `python -m ...` in the scratch folder, which holds z.latent."""
+    """Starts `python ...` in the scratch folder, which holds z.latent."""
     write_slabs(Path("z.latent"), z.shape, [z])
-    Path("path").mkdir()
-    Path("path", "tiled_video_vae").symlink_to(ROOT)
     started = []
 
     def process(line, **environment):
-        words = [str(DEMO_VAE) if word == "DEMO" else word for word in line.split()]
-        environment = (
-            os.environ | {"PYTHONPATH": "path", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | environment
-        )
+        words = [{"DEMO": DEMO_VAE, "PACK": ROOT}.get(word, word) for word in line.split()]
+        environment = os.environ | {"OMP_NUM_THREADS": "1"} | LOOPBACK | environment
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        started.append(subprocess.Popen([sys.executable, "-m", *words], env=environment, **options))
+        started.append(subprocess.Popen([sys.executable, *words], env=environment, **options))
         return started[-1]
 
     yield process
@@ -85,10 +83,10 @@ def assert_plays_as(path, reference):
 
 def test_a_decode_that_is_killed_again_and_again_carries_on(run, start):
     run(f"{DECODE} -o unbroken.mp4")
-    for part, number in (1, signal.SIGKILL), (6, signal.SIGTERM), (11, signal.SIGKILL):
-        process = start(f"tiled_video_vae {DECODE} -o out.mp4")
+    for part, stop in (1, subprocess.Popen.kill), (6, subprocess.Popen.terminate), (11, subprocess.Popen.kill):
+        process = start(f"PACK {DECODE} -o out.mp4")
         wait_for_part(part, process)
-        process.send_signal(number)
+        stop(process)
         assert ("Resumed" in process.communicate()[0]) == (part > 1) and not Path("out.mp4").exists()
     next(Path().glob(".*.parts/*/000003.part")).write_bytes(b"\0" * 99)  # as after a power cut
     there = len(closed_parts()) - 1
@@ -126,13 +124,15 @@ def shapes(frames, seed=0, height=32):
     return moving_shapes(frames, height, 48, seed).movedim(0, 3) / 2 + 0.5
 
 
-def test_after_a_crash_or_a_full_disk_only_the_rest_is_made_and_the_file_is_the_same(tmp_path):
+@pytest.mark.parametrize("disk_fills", [False, pytest.param(True, marks=needs_size_limit)])
+def test_after_a_crash_or_a_full_disk_only_the_rest_is_made_and_the_file_is_the_same(tmp_path, disk_fills):
     frames, sound, made = shapes(160), beep(9, at=5), []
     whole = record_frames(tmp_path / "whole.mp4", frames, sound=sound)
     with pytest.raises(ZeroDivisionError):
         record_frames(tmp_path / "out.mp4", frames, sound=sound, on_frame=lambda number: 1 / (120 - number))
-    with pytest.raises(FileError, match="disk space"), disk_full_after(whole.stat().st_size // 2):
-        record_frames(tmp_path / "out.mp4", frames, sound=sound, on_frame=made.append)
+    if disk_fills:
+        with pytest.raises(FileError, match="disk space"), disk_full_after(whole.stat().st_size // 2):
+            record_frames(tmp_path / "out.mp4", frames, sound=sound, on_frame=made.append)
     out = record_frames(tmp_path / "out.mp4", frames, sound=sound, on_frame=made.append)
     assert made == [*range(112, 160)] and out.read_bytes() == whole.read_bytes()
     assert beeps(out) == pytest.approx([5], abs=0.003) and {*tmp_path.iterdir()} == {whole, out}
@@ -193,33 +193,36 @@ def free_port():
         return free.getsockname()[1]
 
 
+@needs_lost_ranks_noticed
 def test_two_ranks_share_a_decode_and_resume_after_one_dies(run, start):
     run(f"{DECODE} -o unbroken.mp4")
     ranks = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
-    first, second = (start(f"tiled_video_vae {DECODE} -o out.mp4", **ranks, RANK=n, LOCAL_RANK=n) for n in "01")
+    first, second = (start(f"PACK {DECODE} -o out.mp4", **ranks, RANK=n, LOCAL_RANK=n) for n in "01")
     wait_for_part(10, second)
     second.kill()
     text = first.communicate(timeout=120)[0]
     assert first.returncode == 1 and "error: Another rank has failed" in text and "Traceback" not in text
     assert 15 not in closed_parts() and not Path("out.mp4").exists()
 
-    launcher = f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
-    again = start(f"{launcher} -m tiled_video_vae {DECODE} -o out.mp4")
+    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    again = start(f"{launcher} PACK {DECODE} -o out.mp4")
     text = again.communicate(timeout=120)[0]
     assert again.returncode == 0 and text.count("Wrote") == 1 and re.search(r"Resumed: 1\d of 16", text), text
     assert_plays_as("out.mp4", "unbroken.mp4")
 
 
+@needs_gloo
 def test_two_ranks_share_a_folder(start):
     Path("in").mkdir()
     for number in range(3):
         record_frames(Path(f"in/{number}.mp4"), torch.zeros(5, 16, 16, 3))
     Path("in/3.mp4").write_text("no video")
     ranks = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
-    ranks = [start("tiled_video_vae encode in --vae DEMO --device cpu", **ranks, RANK=n, LOCAL_RANK=n) for n in "01"]
+    ranks = [start("PACK encode in --vae DEMO --device cpu", **ranks, RANK=n, LOCAL_RANK=n) for n in "01"]
     first, second = (rank.communicate(timeout=120)[0] for rank in ranks)
-    assert [re.findall(r"Wrote in.latents/(\d)", text) for text in (first, second)] == [["0", "2"], ["1"]]
-    assert "3 encoded, 0 already done, 1 failed" in first and "error: in/3.mp4" in first and ranks[0].returncode == 1
+    assert [re.findall(r"Wrote in.latents[/\\](\d)", text) for text in (first, second)] == [["0", "2"], ["1"]]
+    assert "3 encoded, 0 already done, 1 failed" in first and f"error: {Path('in/3.mp4')}" in first
+    assert ranks[0].returncode == 1
 
 
 FAILING_RANK = """
@@ -237,17 +240,19 @@ except Exception as error:
 """
 
 
+@needs_lost_ranks_noticed
 def test_a_rank_that_raises_ends_the_job_on_every_rank(start):
-    Path("path", "failing_rank.py").write_text(FAILING_RANK)
+    Path("failing_rank.py").write_text(python_command(FAILING_RANK)[-1])
     ranks = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
-    ranks = [start("failing_rank", **ranks, RANK=n, LOCAL_RANK=n) for n in "01"]
+    ranks = [start("failing_rank.py", **ranks, RANK=n, LOCAL_RANK=n) for n in "01"]
     first, second = (rank.communicate(timeout=60)[0] for rank in ranks)
     assert "Another rank has failed" in first and "ZeroDivisionError" in second
     assert [rank.returncode for rank in ranks] == [0, 0]
 
 
+@needs_gloo
 def test_ranks_on_gpus_use_gloo(monkeypatch):
-    for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}.items():
+    for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **LOOPBACK}.items():
         monkeypatch.setenv(name, str(value))
     for name, value in {"WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0"}.items():
         monkeypatch.setenv(name, value)
@@ -256,3 +261,13 @@ def test_ranks_on_gpus_use_gloo(monkeypatch):
     with joined_ranks(torch.device("cuda")):
         assert torch.distributed.get_backend() == "gloo"
     assert not torch.distributed.is_initialized()
+
+
+def test_a_torch_without_gloo_is_not_taken_for_a_failed_rank(monkeypatch):
+    def as_torch_2_9_on_windows(*_, **__):
+        raise RuntimeError("makeDeviceForHostname(): unsupported gloo device")
+
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setattr(torch.distributed, "init_process_group", as_torch_2_9_on_windows)
+    with pytest.raises(tvv.TiledVAEError, match="cannot reach each other.*unsupported gloo device"):
+        is_first_rank()

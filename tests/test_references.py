@@ -129,6 +129,6 @@ def test_the_released_layouts_are_recognised_from_shapes_alone(family):
 
 @pytest.mark.parametrize(("family", "config"), [("wan2.1", "wan-2.1"), ("wan2.2", "wan-2.2")])
 def test_wan_statistics_are_the_published_ones(family, config):
-    published = json.loads((CONFIGS / f"{config}.diffusers.json").read_text())
+    published = json.loads((CONFIGS / f"{config}.diffusers.json").read_text("utf-8"))
     assert list(RELEASED[family].latent_format.means) == published["latents_mean"]
     assert list(RELEASED[family].latent_format.deviations) == published["latents_std"]

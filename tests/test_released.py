@@ -16,7 +16,7 @@ from tiled_video_vae.conversions import folders
 from tiled_video_vae.demo import DEMO_VAE
 
 FOLDER = ROOT / "tests" / "released" / "1.1.0"
-INTERFACE = json.loads((FOLDER / "python" / "interface.json").read_text())
+INTERFACE = json.loads((FOLDER / "python" / "interface.json").read_text("utf-8"))
 
 
 def test_names_and_fields():

@@ -3,14 +3,13 @@
 import json
 import random
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
 
-from support import ROOT
+from support import python_command
 from support.models import job_for, small_vae
 from support.plans import first_call_peak
 from tiled_video_vae import Tiling
@@ -180,8 +179,7 @@ print(json.dumps([str(plans[0]), hashlib.sha256(z.numpy().tobytes()).hexdigest()
 
 
 def test_processes_that_start_together_and_one_that_starts_later_give_the_same_bits(capsys):
-    command = [sys.executable, "-c", ENCODE]
-    together = [subprocess.Popen(command, cwd=ROOT / "tests", stdout=subprocess.PIPE) for _ in range(2)]
+    together = [subprocess.Popen(python_command(ENCODE), stdout=subprocess.PIPE) for _ in range(2)]
     first, second = (json.loads(each.communicate()[0]) for each in together)
     exec(ENCODE)
     assert "measured speeds" in first[0] and first == second == json.loads(capsys.readouterr().out)

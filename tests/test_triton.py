@@ -2,15 +2,14 @@
 
 import os
 import subprocess
-import sys
 
 import pytest
 import torch
 
-from support import ROOT
+from support import python_command
 from tiled_video_vae.tiling.kernels import triton_support
 
-triton = pytest.importorskip("triton")
+triton = pytest.importorskip("triton", reason="no Triton, which has official builds for Linux only")
 PROGRAMS = "tiled_video_vae.tiling.kernels.triton_programs"
 
 WHOLE_NETWORKS = """
@@ -37,7 +36,7 @@ for family, kind, size in jobs:
 
 def test_whole_networks_under_the_interpreter():
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
-    subprocess.run([sys.executable, "-c", WHOLE_NETWORKS], cwd=ROOT / "tests", env=environment, check=True)
+    subprocess.run(python_command(WHOLE_NETWORKS), env=environment, check=True)
 
 
 @pytest.mark.parametrize("name", ["norm_program", "add_program"])

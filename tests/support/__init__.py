@@ -13,9 +13,17 @@ sys.modules["tiled_video_vae"] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules["tiled_video_vae"])
 
 
+def python_command(script, python=sys.executable):
+    """Return the command that runs a script in a new Python, where `support` and the checkout can be imported.
+
+    The script sets its own path, because Windows' portable Python ignores PYTHONPATH and the current folder.
+    """
+    return [python, "-c", f"import sys\nsys.path.insert(0, {str(ROOT / 'tests')!r})\nimport support\n{script}"]
+
+
 def shipped(pattern):
     """The files of this pattern that users get."""
-    ignored = {line.strip("/\n") for line in (ROOT / ".comfyignore").read_text().splitlines()} | {"build"}
+    ignored = {line.strip("/\n") for line in (ROOT / ".comfyignore").read_text("utf-8").splitlines()} | {"build"}
     tops = [
         path
         for path in ROOT.iterdir()

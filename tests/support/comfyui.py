@@ -14,7 +14,7 @@ MISSING = "no ComfyUI found: set COMFYUI_PATH, put the pack in its custom_nodes,
 def installations():
     """COMFYUI_PATH (which may list several), else the one around the pack, else ~/comfy/ComfyUI."""
     if listed := os.environ.get("COMFYUI_PATH"):
-        return [Path(path) for path in listed.split(os.pathsep)]
+        return [Path(path).absolute() for path in listed.split(os.pathsep)]
     for candidates in [ROOT.parent.parent], [Path.home() / "comfy" / "ComfyUI"]:
         if found := [path for path in candidates if (path / "comfy" / "sd.py").exists()]:
             return found
@@ -22,10 +22,12 @@ def installations():
 
 
 def python_of(folder):
-    """COMFYUI_PYTHON, else the environment inside that ComfyUI, else this one."""
-    inside = (folder / name / tail for name in (".venv", "venv") for tail in ("bin/python", "Scripts/python.exe"))
-    return os.environ.get("COMFYUI_PYTHON") or str(next((path for path in inside if path.exists()), sys.executable))
+    """COMFYUI_PYTHON, else the environment inside that ComfyUI, else the portable Python beside it, else this one."""
+    own = [folder / name / tail for name in (".venv", "venv") for tail in ("bin/python", "Scripts/python.exe")]
+    own.append(folder.parent / "python_embeded" / "python.exe")  # as ComfyUI spells it
+    return os.environ.get("COMFYUI_PYTHON") or str(next((path for path in own if path.exists()), sys.executable))
 
 
 def version_of(folder):
-    return tuple(map(int, re.search(r'"(\d+)\.(\d+)\.(\d+)', (folder / "comfyui_version.py").read_text()).groups()))
+    text = (folder / "comfyui_version.py").read_text("utf-8")
+    return tuple(map(int, re.search(r'"(\d+)\.(\d+)\.(\d+)', text).groups()))

@@ -1,7 +1,6 @@
 """Writing weight files and videos in the forms that people have."""
 
 import json
-import resource
 import signal
 from contextlib import contextmanager
 from fractions import Fraction
@@ -64,6 +63,9 @@ def read_video(path):
 
 @contextmanager
 def disk_full_after(size_bytes):
+    """Let no file grow past this size. A test that uses this takes the mark `needs_size_limit`."""
+    import resource
+
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, limits[1]))
     try:

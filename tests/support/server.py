@@ -4,12 +4,15 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import time
 import urllib.error
 import urllib.request
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
+import psutil
 import torch
 
 from support import ROOT
@@ -102,30 +105,63 @@ def prompt_for(*links):
     return {key: value for link in links for key, value in link.nodes.items()}
 
 
+def link_folder(link, target):
+    """Make `link` lead to a folder. On Windows it is a junction, which takes no privilege as a symbolic link does."""
+    if sys.platform == "win32":
+        import _winapi
+
+        _winapi.CreateJunction(str(target.resolve()), str(link))
+    else:
+        link.symlink_to(target)
+
+
+def _interpreter_of(process):
+    """Return the process that runs the Python code. On Windows, an environment's python.exe only starts another."""
+    started = psutil.Process(process.pid)
+    if sys.platform == "win32":
+        for child in started.children():
+            if child.cmdline()[1:] == started.cmdline()[1:]:
+                return child
+    return started
+
+
+def _stop(process):
+    """Kill a Python, and wait until it has let go of its port and its files."""
+    with suppress(psutil.NoSuchProcess):
+        interpreter = _interpreter_of(process)
+        if interpreter.pid != process.pid:
+            interpreter.kill()
+            interpreter.wait()
+    process.kill()
+    process.wait()
+
+
 @contextmanager
 def running(folder, base, probe=True, torch_home=None):
     """Measured speeds are kept under `torch_home`, and by default in `base`."""
     for name in "custom_nodes", "input", "models":
         (base / name).mkdir(exist_ok=True)
-    (base / "custom_nodes" / PACK_NAME).symlink_to(ROOT)
+    link_folder(base / "custom_nodes" / PACK_NAME, ROOT)
     if probe:
-        (base / "custom_nodes" / "probe").symlink_to(ROOT / "tests" / "host" / "probe")
+        link_folder(base / "custom_nodes" / "probe", ROOT / "tests" / "host" / "probe")
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     server, log = Server(folder, base, port), base / "server.log"
-    command = [server.python, "main.py", "--cpu", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
+    command = [server.python, "main.py"]
+    if Path(server.python).parent.name == "python_embeded":
+        command.insert(1, "-s")  # as its own launcher does, to keep out the packages of the user's other Pythons
+    command += ["--cpu", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
     command += ["--base-directory", str(base), "--database-url", "sqlite:///:memory:"]
     environment = os.environ | {"TORCH_HOME": str(torch_home or base / "torch")}
     with log.open("w") as output:
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
-    server.pid = process.pid
     try:
         deadline = time.monotonic() + 240
-        while "To see the GUI" not in log.read_text():
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+        while "To see the GUI" not in log.read_text(errors="replace"):
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text(errors="replace")
             time.sleep(0.2)
+        server.pid = _interpreter_of(process).pid
         yield server
     finally:
-        process.kill()
-        process.wait()
+        _stop(process)
