@@ -64,8 +64,8 @@ INPUTS = {
     "crop_height": "The decoded part is this many pixels high. At 0, it reaches the bottom edge.",
     # Writing
     "audio": "This sound starts with the latent's first frame, and is cut to the length of the video.",
-    "frame_rate": "The video has this many frames per second. At 0, the latent's own rate is used. If it has none, the "
-    "rate is 16 for Wan 2.1 and Wan 2.2 14B, and 24 for the rest.",
+    "frame_rate": "The video has this many frames per second. At 0, the rate of the earlier video or of the latent is "
+    "used. If there is none, the rate is 16 for Wan 2.1 and Wan 2.2 14B, and 24 for the rest.",
     "quality": "From best to low, H.264 and H.265 use the rate factors 10, 17, 23 and 28, and ProRes uses 4444, "
     "422 HQ, 422 and 422 LT. The other formats are lossless.",
     "format": "Choose h264 to play everywhere, h265 for 10 bits, prores for editing, or ffv1 for lossless 16 bits. For "
@@ -73,7 +73,9 @@ INPUTS = {
     "first_number": "The first of the numbered pictures gets this number.",
     "filename_prefix": "The file is saved under output/ with this folder and name, followed by a counter.",
     "last_frames": "The last_frame output gives this many frames.",
-    "earlier_video": "The new frames follow this video, which must have the same size and rate. If this node made it "
-    "in the same format, it is copied, not encoded again.",
+    "earlier_video": "The new frames follow this video, which must have the same size. They get its rate, colour tags "
+    "and form of sound. If this node made it in the same format, it is copied, not encoded again.",
+    "audio_starts_with": "With an earlier video, the audio can start with the new frames, or with the earlier video, "
+    "whose own sound it then replaces. With auto, it spans both only if it is as long as both together.",
     "repeated_frames": "This many of the first new frames repeat the end of the earlier video, and are dropped.",
 }

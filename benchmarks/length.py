@@ -23,7 +23,7 @@ from support.comfyui import installations
 from support.server import node, prompt_for, running
 from tiled_video_vae import cli
 from tiled_video_vae.conversions.frames import HeldFrames
-from tiled_video_vae.conversions.parts import record
+from tiled_video_vae.conversions.recording import Recording
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes
 from tiled_video_vae.media.formats import Encoding
@@ -49,7 +49,7 @@ def write_clip(path, frames):
 
     looped = Looped(pictures[:1].expand(frames, -1, -1, -1))
     sound = Sound(torch.randn(2, frames * 2000) / 10, 48000)
-    record(path, looped, Encoding(Fraction(24)), path.with_suffix(".parts"), sound)
+    Recording(path, looped, Encoding(Fraction(24)), path.parent, sound).run()
 
 
 def by_commands(video):

@@ -9,6 +9,8 @@ from ..conversions.decoding import decode_file
 from ..conversions.latents import UNMARKED_SCALE
 from ..conversions.ranks import RANK_LOST, joined_ranks, local_rank
 from ..media.formats import FORMATS, NAMES, QUALITIES
+from ..notices import Audience, Notice, warning_texts
+from ..tiling.planning.plan import Plan
 from . import data, options
 
 # These flags go to `decode_file` as keywords of the same names.
@@ -112,10 +114,18 @@ def _decode(args: Namespace, output: Path) -> data.Data | None:
         resumed = True
         options.print_now(text)
 
+    printed: list[Notice] = []
+
+    def on_plan(plan: Plan) -> None:
+        printed.extend(plan.notices)
+        options.print_plan(plan)
+
     with joined_ranks(vae.device) as ranks, options.progress_bar("Decoding") as progress:
-        settings |= {"progress": progress, "on_plan": options.print_plan, "on_resume": on_resume}
+        settings |= {"progress": progress, "on_plan": on_plan, "on_resume": on_resume}
         result = decode_file(vae, args.latent, output, tiling, across_ranks=True, **settings)
     if ranks.rank != 0:
         return None
+    for text in warning_texts([each for each in result.plan.notices if each not in printed], Audience.COMMAND_LINE):
+        print(text)
     print(f"Wrote {output}: {result.facts.frames} frames at {float(result.facts.frame_rate or 0):g} per second")
     return data.of_result(result) | {"resumed": resumed}

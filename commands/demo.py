@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..conversions.output import check_video_replaceable
+from ..conversions.output import guarded
 from ..demo import DEMO_VAE
 from ..demo.shapes import moving_shapes, psnr_db
 from ..errors import BudgetError, InputError
@@ -38,8 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> data.Data:
     output = args.output or Path("demo.mp4")
-    with options.writing_to(args, output, args.video):
-        check_video_replaceable(output, FORMATS["h264"])
+    with options.writing_to(args, output, args.video), guarded(output, FORMATS["h264"]):
         return _demonstrate(args, output)
 
 

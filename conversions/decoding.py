@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..errors import InputError, warn_the_caller
 from ..media.formats import format_of
-from ..notices import warning
+from ..notices import Notice, warning
 from ..pixel_range import to_unit_range_
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
@@ -24,8 +24,8 @@ from ..vae.video_vae import VideoVAE
 from .frames import Callbacks, DecodedFrames
 from .latents import read_latent
 from .output import check_not_an_input, is_pipe
-from .parts import parts_folder_in
 from .ranks import Ranks, joined_ranks
+from .recording import Listeners
 from .result import FileResult
 from .to_video import VideoConversion, VideoOutput
 
@@ -64,7 +64,7 @@ def decode_file(
     check_not_an_input(output, Path(latent), audio)
     video_output = VideoOutput(
         path=output,
-        parts_folder=_parts_folder_for(output),
+        parts_parent=Path(tempfile.gettempdir()) if is_pipe(output) else output.resolve().parent,
         format=(format or "h264") if is_pipe(output) else format_of(output, format),
         quality=quality,
         frame_rate=frame_rate,
@@ -89,12 +89,20 @@ def decode_file(
         decoded = DecodedFrames(source, _Decoder(vae, tiling), callbacks)
         conversion = VideoConversion(decoded, video_output)
         warn_the_caller(source.notices)
-        conversion.run(ranks, on_resume if is_first_rank else None)
+        discarded: list[Notice] = []
+        listeners = Listeners(on_notice=discarded.append)
+        if on_resume and is_first_rank:
+            listeners = listeners._replace(on_resume=on_resume)
+        try:
+            conversion.run(listeners, ranks)
+        finally:
+            warn_the_caller(discarded)
 
     _, _, height, width, _ = source.output_shape
     rate = conversion.encoding.rate
     facts = replace(stored.facts, frames=conversion.frame_count, width=width, height=height, frame_rate=rate)
-    return FileResult(output, facts, tuple(stored.samples.shape), decoded.job.plan)
+    plan = decoded.job.plan
+    return FileResult(output, facts, tuple(stored.samples.shape), plan.with_notices(*plan.notices, *discarded))
 
 
 @dataclass(frozen=True)
@@ -111,10 +119,3 @@ class _Decoder:
     def to_images(self, pixels: Tensor, clamped: bool) -> Tensor:
         """Convert the pixels in place, without clamping: a format that holds only [0, 1] clamps as it is written."""
         return to_unit_range_(pixels).flatten(0, 1)
-
-
-def _parts_folder_for(output: Path) -> Path:
-    """Return the folder for an output's parts. It is beside the output or, for a pipe, in the temporary folder."""
-    if is_pipe(output):
-        return parts_folder_in(Path(tempfile.gettempdir()), str(output))
-    return parts_folder_in(output.resolve().parent, output.resolve().name)

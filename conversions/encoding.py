@@ -17,7 +17,7 @@ from ..vae.encoding import Pixels
 from ..vae.job import OnPlan
 from ..vae.source import Sink, check_size
 from ..vae.video_vae import VideoVAE
-from .output import check_latent_replaceable, check_not_an_input
+from .output import check_not_an_input, guarded
 from .result import FileResult
 
 
@@ -56,11 +56,12 @@ def encode_file(
         source.with_file_facts(footage.facts, footage.notices)
         warn_the_caller(source.notices)
         job = vae.job(source, Sink(stream=True), tiling)
-        check_latent_replaceable(output)
         batch, *size, channels = source.output_shape
         shape = batch, channels, *size
         slabs = (slab.movedim(4, 1) for slab in job.stream(progress, on_plan))
-        write_slabs(output, shape, slabs, {**metadata, **source.facts.as_metadata(), "source": path_digest(video)})
+        stored = {**metadata, **source.facts.as_metadata(), "source": path_digest(video)}
+        with guarded(output, None):
+            write_slabs(output, shape, slabs, stored)
     return FileResult(output, source.facts, shape, job.plan)
 
 

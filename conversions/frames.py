@@ -2,7 +2,6 @@
 
 import collections
 import hashlib
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from contextlib import closing
@@ -59,9 +58,9 @@ class Frames(ABC):
     def last(self) -> Tensor:
         """Return the last frames [F, H, W, C], once all have been written."""
 
-    def key(self) -> str:
-        """Return a text that is equal wherever the frames are. By default it is never equal to another."""
-        return uuid.uuid4().hex
+    def key(self) -> str | None:
+        """Return a text that is equal wherever the frames are, or None if they cannot be recognised again."""
+        return None
 
     def work(self, run: Run) -> float:
         """Estimate what reading a run takes, for sharing runs among ranks."""
@@ -148,10 +147,10 @@ class DecodedFrames(Frames):
         self._source.notices += notices
         self.job = self._decoder.job(self._source.part(0, slice(0, frames)), self._sink)
 
-    def key(self) -> str:
+    def key(self) -> str | None:
         """Digest all that decides the picture. Tiles and devices only change its rounding, so they are left out."""
         if not self._decoder.is_repeatable:
-            return super().key()
+            return None
         source = self._source
         plan = self.job.plan
         approximation = None if plan.overlap is None else (plan.overlap, plan.request.tile_frames)

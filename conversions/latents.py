@@ -15,6 +15,7 @@ from ..media.facts import ClipFacts
 from ..media.latent_file import AUDIO, REMEDY, TENSOR, damaged, read_header, read_tensors, write_slabs
 from ..notices import Notice, Wording, naming, warning
 from ..vae.families.registry import formats_with
+from .output import guarded
 
 UNMARKED_SCALE = 0.18215  # ComfyUI divides files without the marker by this
 _MAX_LISTED_TENSORS = 12  # in an error message
@@ -86,7 +87,8 @@ def write_latent(
     """Write a .latent file, in float32, that ComfyUI's Load Latent opens too."""
     if not (isinstance(samples, Tensor) and samples.ndim in (4, 5) and samples.numel()):
         raise InputError("The latent must be a tensor [batch, channels, frames, height, width] that is not empty.")
-    write_slabs(Path(path), samples.shape, [samples], (facts or ClipFacts()).as_metadata(), audio)
+    with guarded(Path(path), None):
+        write_slabs(Path(path), samples.shape, [samples], (facts or ClipFacts()).as_metadata(), audio)
 
 
 class SeveralLatentsError(FileError):

@@ -1,14 +1,15 @@
-"""What an output may replace. A slip of the hand must not cost a video or a model."""
+"""The guard that every output passes. A slip of the hand must not cost a video or a model."""
 
 import itertools
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import FileError, InputError
-from ..media import kinds
-from ..media.atomic import explaining_write_errors, mode_of, refuse_protected
+from ..media import kinds, locks
+from ..media.atomic import ensuring_folder, explaining_write_errors, mode_of, refuse_protected
 from ..media.formats import Format
 from ..media.latent_file import TENSOR, read_header
 from ..media.sequences import PictureSequence
@@ -40,40 +41,63 @@ def is_pipe(path: Path) -> bool:
     return not stat.S_ISREG(mode) or is_same_file(path, _STDOUT_DESCRIPTOR)
 
 
-def check_latent_replaceable(path: Path) -> None:
-    """Raise if writing a latent to `path` would destroy a file of another kind."""
+@contextmanager
+def guarded(path: Path, form: Format | None, numbers: range = range(0)) -> Iterator[None]:
+    """Keep other writers from an output during the block, or raise if it must not or cannot be written.
+
+    `form` is a video's format, or None for a latent. `numbers` are those of the pictures, if it is a sequence.
+    """
+    with explaining_write_errors(path):
+        if is_pipe(path):
+            yield
+            return
+        target = Path(os.path.realpath(path))
+        with ensuring_folder(target.parent):
+            locks.delete_abandoned_locks(target.parent)
+            with locks.locked(target) as is_ours:
+                if not is_ours:
+                    raise FileError(
+                        f"The output {path} is in use by another run.", "Wait for that one, or choose another output."
+                    )
+                for file in _files_of(path, form, numbers):
+                    refuse_protected(file)  # this also finds a name that is too long
+                    _check_replaceable(file, form)
+                yield
+
+
+def _files_of(path: Path, form: Format | None, numbers: range) -> list[Path]:
+    """Return the files that an output would replace. Of numbered pictures, the last counts too, for its name."""
+    pictures = PictureSequence.of(path) if form and form.is_sequence else None
+    if pictures is None:
+        return [path]
+    return [pictures.path(number) for number in (*pictures.present(), numbers[-1]) if number in numbers]
+
+
+def check_pictures(path: Path, form: Format, numbers: range) -> list[Notice]:
+    """Raise if pictures cannot be numbered so. Return a warning if pictures of an earlier sequence will stay."""
+    if (pictures := PictureSequence.of(path)) is None:
+        raise InputError(
+            f"{form.label} pictures cannot go through a pipe. Name them, as in name_%04d{form.suffixes[0]}."
+        )
+    if not 0 <= numbers.start < 10**9:
+        raise InputError(f"first_number is {numbers.start}. Give 0 to 999,999,999.")
+    with explaining_write_errors(path):
+        stale = [pictures.path(number).name for number in pictures.present() if number not in numbers]
+    if not stale:
+        return []
+    return [warning(f"{len(stale)} earlier pictures of that name stay, from {stale[0]} to {stale[-1]}.")]
+
+
+def _check_replaceable(path: Path, form: Format | None) -> None:
+    """Raise if `path` is a file of another kind than a video of this format or, with None, than a latent."""
+    if form:
+        _check_kind(path, form.kind, form.suffixes)
+        return
     with suppress(FileError):
         if path.is_file() and TENSOR in read_header(path).shapes:
             return
     is_named_a_latent = path.resolve().suffix.lower() == ".latent"
     _check_kind(path, kinds.SAFETENSORS if is_named_a_latent else None, (".latent",))
-
-
-def check_video_replaceable(path: Path, form: Format, first_number: int = 1, frames: int = 0) -> list[Notice]:
-    """Raise if writing a video or numbered pictures to `path` would destroy a file of another kind.
-
-    Return a warning if pictures of an earlier sequence will stay.
-    """
-    if not form.is_sequence:
-        _check_kind(path, form.kind, form.suffixes)
-        return []
-    if (pictures := PictureSequence.of(path)) is None:
-        raise InputError(
-            f"{form.label} pictures cannot go through a pipe. Name them, as in name_%04d{form.suffixes[0]}."
-        )
-    if not 0 <= first_number < 10**9:
-        raise InputError(f"first_number is {first_number}. Give 0 to 999,999,999.")
-    written = range(first_number, first_number + frames)
-    with explaining_write_errors(path):
-        present = pictures.present()
-        replaced = [pictures.path(number) for number in present if number in written]
-        for picture in replaced:
-            refuse_protected(picture)
-            _check_kind(picture, form.kind, form.suffixes)
-    stale = [pictures.path(number).name for number in present if number not in written]
-    if not stale:
-        return []
-    return [warning(f"{len(stale)} earlier pictures of that name stay, from {stale[0]} to {stale[-1]}.")]
 
 
 def _check_kind(path: Path, wanted: str | None, suffixes: tuple[str, ...]) -> None:

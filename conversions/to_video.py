@@ -1,20 +1,21 @@
 """The one way from decoded frames to a video file, for the node, the command line and Python."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
+from ..media.clip import Clip
+from ..media.earlier_video import EarlierVideo
 from ..media.formats import Encoding
-from ..media.joining import EarlierVideo
 from ..media.rates import is_same_rate
 from ..media.sound import Sound
 from ..media.sound_file import SoundFile
 from ..notices import Notice, naming, note, warning
 from .frames import Frames
-from .output import check_video_replaceable
-from .parts import record
+from .output import check_pictures
 from .ranks import Ranks
+from .recording import Listeners, Recording
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,13 +23,16 @@ class VideoOutput:
     """Where and how the user wants a video to be written."""
 
     path: Path
-    parts_folder: Path  # where finished parts wait until they are joined
+    parts_parent: Path  # finished parts wait in a hidden folder under it, until they are joined
     format: str
     quality: str
-    frame_rate: float | Fraction  # 0 is the latent's own, else its family's
+    frame_rate: float | Fraction  # 0 is the earlier video's, else the latent's own, else its family's
     first_number: int = 1  # of numbered pictures
     audio: Sound | Path | None = None  # it starts with the whole clip's first frame
-    earlier: Path | None = None  # a video that the new frames follow
+    earlier: Clip | None = None  # a video that the new frames follow
+    audio_starts_with: str = "auto"  # one of AUDIO_STARTS, if there is an earlier video
+    may_lose_its_tags: bool = False  # a program that drops colour tags may encode it again
+    cancellations: tuple[type[BaseException], ...] = ()  # after these errors, finished parts are discarded
     metadata: Mapping[str, str] | None = None  # such as the workflow that made it
 
 
@@ -44,16 +48,33 @@ class VideoConversion:
 
         encoding = Encoding.checked(self._frame_rate(), output.quality, output.format)
         facts = frames.facts
-        self.encoding = encoding._replace(pixel_aspect=facts.pixel_aspect, tags=facts.tags, alpha=channels == 4)
-        self._notices += self.encoding.warnings(height, width)
-        self._sound = self._checked_sound()
+        encoding = encoding._replace(pixel_aspect=facts.pixel_aspect, tags=facts.tags, alpha=channels == 4)
+        if output.may_lose_its_tags and not facts.colour_matrix:
+            encoding = encoding.with_the_assumed_matrix(height, width)
         self._earlier = EarlierVideo(output.earlier, height, width, encoding.rate) if output.earlier else None
-        self._notices += check_video_replaceable(output.path, encoding.form, output.first_number, self.frame_count)
+        self.encoding = self._earlier.fitted(encoding, facts) if self._earlier else encoding
+        self._notices += self.encoding.warnings(height, width)
+        self._recording = Recording(
+            path=output.path,
+            frames=frames,
+            encoding=self.encoding,
+            parts_parent=output.parts_parent,
+            sound=self._sound_of_the_film(),
+            earlier=self._earlier,
+            first_number=output.first_number,
+            metadata=output.metadata,
+            cancellations=output.cancellations,
+        )
+        if encoding.form.is_sequence:
+            numbers = range(output.first_number, output.first_number + self._recording.frame_count)
+            self._notices += check_pictures(output.path, encoding.form, numbers)
         frames.prepare(self.encoding, self._notices)
 
     def _frame_rate(self) -> float | Fraction:
-        """Return the rate to write at: the user's, else the latent's own, else its family's."""
+        """Return the rate to write at: the user's, else the earlier video's, else the latent's, else its family's."""
         asked = self.output.frame_rate
+        if not asked and self.output.earlier:
+            asked = self.output.earlier.footage.facts.frame_rate or 0
         own = self.frames.facts.frame_rate
         if own and (not asked or is_same_rate(asked, own)):
             return own
@@ -63,15 +84,31 @@ class VideoConversion:
             self._notices.append(warning(assumed, naming("frame_rate", "{} overrides it.")))
             return usual
         if own:
+            remedy = "" if self.output.earlier else " Set frame_rate to 0 to keep its own."
             self._notices.append(
                 warning(
                     f"The latent's clip has {float(own):.5g} frames per second, but is written at {float(asked):.5g}, "
-                    "which changes its speed. Set frame_rate to 0 to keep its own."
+                    f"which changes its speed.{remedy}"
                 )
             )
         return asked
 
-    def _checked_sound(self) -> Sound | SoundFile | None:
+    def _sound_of_the_film(self) -> Sound | SoundFile | None:
+        """Return the sound of the whole file, which an earlier video is a part of."""
+        sound = self._sound_of_the_frames()
+        if self._earlier is None:
+            return sound
+        if sound is None:
+            return self._earlier.followed_by(None, self.encoding)
+        audio = self.output.audio
+        assert isinstance(sound, Sound) and isinstance(audio, Sound)
+        new_seconds = self.frame_count / self.encoding.rate
+        sound = sound.checked_for(new_seconds)
+        if self._earlier.spans_the_film(audio, new_seconds, self.output.audio_starts_with):
+            return self._earlier.replaced_by(audio)
+        return self._earlier.followed_by(sound, self.encoding)
+
+    def _sound_of_the_frames(self) -> Sound | SoundFile | None:
         """Return the sound that goes with the frames, which may be only a part of the clip."""
         audio = self.output.audio
         if audio is None:
@@ -94,30 +131,17 @@ class VideoConversion:
         self._notices += sound.notices
         return sound
 
-    def run(self, ranks: Ranks | None = None, on_resume: Callable[[str], None] | None = None) -> list[Notice]:
-        """Decode and write the video. Return the notices that arose while doing so."""
+    def run(self, listeners: Listeners, ranks: Ranks | None = None) -> list[Notice]:
+        """Decode and write the video. Return the notices on resuming and on joining."""
         notices = []
 
         def report_resuming(text: str) -> None:
             notices.append(note(text))
-            if on_resume:
-                on_resume(text)
+            listeners.on_resume(text)
 
-        output = self.output
-        record(
-            output.path,
-            self.frames,
-            self.encoding,
-            output.parts_folder,
-            self._sound,
-            self._earlier,
-            ranks,
-            report_resuming,
-            output.first_number,
-            output.metadata,
-        )
+        self._recording.run(ranks, listeners._replace(on_resume=report_resuming))
         if self._earlier:
-            total = self._earlier.frames + self.frame_count
+            total = self._recording.frame_count
             joined = (
                 f"Joined {self.frame_count} new frames to the earlier video's {self._earlier.frames}: {total} frames, "
                 f"{float(total / self.encoding.rate):.2f} s."

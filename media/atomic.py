@@ -42,7 +42,7 @@ def replacing(path: Path) -> Iterator[Path]:
                 shutil.copyfileobj(locked_file, pipe)
             return
         target = Path(os.path.realpath(path))
-        with _ensuring_folder(target.parent), _partial_file(target.parent, len(target.name)) as (partial, locked_file):
+        with ensuring_folder(target.parent), _partial_file(target.parent, len(target.name)) as (partial, locked_file):
             mode_of(target)  # a name that is too long shows only once its folder exists
             yield partial
             with suppress(OSError):  # there is no earlier file, or the disk has no modes
@@ -107,7 +107,7 @@ def _remedy_for(error: OSError) -> str:
 
 
 @contextmanager
-def _ensuring_folder(folder: Path) -> Iterator[None]:
+def ensuring_folder(folder: Path) -> Iterator[None]:
     """Create the folder and its missing parents, and remove them again if they are still empty after the block."""
     created = [each for each in (folder, *folder.parents) if not each.exists()]
     try:

@@ -77,7 +77,7 @@ class Footage:
             rate = checked_rate(selection.frame_rate) if selection.frame_rate else None
 
         self._seconds_at = _picture_times(seconds, rate)
-        self._source_numbers = self._trimmed(source_frames, trim, selection.first_frame)
+        self.source_numbers = self._trimmed(source_frames, trim, selection.first_frame)
         self._step_seconds, available_frames = self._retimed(rate, selection.frame_rate, is_uneven)
         if selection.frame_count > available_frames:
             self.notices.append(
@@ -87,10 +87,10 @@ class Footage:
         height, width = self._choose_size(source_height, source_width, selection)
         self.shape = frames, height, width, channels
 
-        first = self._source_numbers[0]
+        first = self.source_numbers[0]
         if is_uneven and not self._step_seconds and 1 < frames < source_frames:
             # The rate is the average over the frames that are taken, not over the whole source.
-            span_seconds = seconds[self._source_numbers[frames - 1]] - seconds[first]
+            span_seconds = seconds[self.source_numbers[frames - 1]] - seconds[first]
             if span_seconds:
                 rate = checked_rate((frames - 1) / span_seconds)
         self.facts = replace(
@@ -111,7 +111,7 @@ class Footage:
 
     def _retimed(self, rate: Fraction | None, asked: float | Fraction, is_uneven: bool) -> tuple[Fraction | None, int]:
         """Return the seconds from one frame to the next, or None to keep the source's, and the count of frames."""
-        numbers = self._source_numbers
+        numbers = self.source_numbers
         if not asked or not rate or (is_same_rate(asked, rate) and not is_uneven):
             return None, len(numbers)
         step_seconds = 1 / checked_rate(asked)
@@ -160,7 +160,7 @@ class Footage:
 
     def _source_number(self, frame: int) -> int:
         """Return the number of the source's picture that is nearest in time to a frame. Of two, it is the earlier."""
-        numbers = self._source_numbers
+        numbers = self.source_numbers
         if self._step_seconds is None:
             return numbers[frame]
         seconds = self._seconds_at(numbers[0]) + frame * self._step_seconds

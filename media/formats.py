@@ -12,7 +12,7 @@ from ..notices import Notice, warning
 from . import kinds
 from .rates import checked_rate
 from .sequences import PictureSequence
-from .tags import HDR_TRANSFERS, Tags
+from .tags import HDR_TRANSFERS, Tags, is_hd
 
 QUALITIES = {"best": 10, "high": 17, "medium": 23, "low": 28}  # the constant rate factor of x264 and x265
 _PRORES_PROFILES = {"best": "4444", "high": "hq", "medium": "standard", "low": "lt"}
@@ -108,6 +108,18 @@ class Encoding(NamedTuple):
     def written_tags(self) -> Tags:
         """The colour tags that the file gets. ProRes has no tag for the range, so its range is always limited."""
         return self.tags._replace(range="tv") if self.format == "prores" else self.tags
+
+    def with_the_assumed_matrix(self, height: int, width: int) -> "Encoding":
+        """Return the encoding with the colour matrix that players assume at this size, so that it needs no tag."""
+        if is_hd(height, width) or self.tags.matrix != "bt709":
+            return self
+        return self._replace(tags=self.tags._replace(matrix="smpte170m"))
+
+    def needs_its_tags(self, height: int, width: int) -> bool:
+        """Say whether a player would show other colours if the file lost its tags."""
+        assumed_matrices = ["bt709"] if is_hd(height, width) else ["smpte170m", "bt470bg"]
+        tags = self.tags
+        return tags.matrix not in assumed_matrices or tags.transfer in HDR_TRANSFERS
 
     def encoder_bytes(self, height: int, width: int) -> int:
         """Estimate the host memory that writing takes. In H.264 and H.265, most is look-ahead and reference frames."""

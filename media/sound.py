@@ -36,6 +36,25 @@ class Sound(NamedTuple):
         """Return the sound without its first so many seconds."""
         return Sound(self.waveform[:, round(seconds * self.sample_rate) :], self.sample_rate)
 
+    def fitted_to(self, other: "Sound") -> "Sound":
+        """Return the sound with the other's channels and sample rate."""
+        waveform = self.waveform.detach().to("cpu", torch.float32)
+        channels = len(other.waveform)
+        if (len(waveform), channels) == (1, 2):  # as a player does. FFmpeg would make it 3 dB quieter
+            waveform = waveform.expand(2, -1)
+        if (len(waveform), self.sample_rate) == (channels, other.sample_rate):
+            return Sound(waveform, self.sample_rate)
+        layout = LAYOUTS[len(waveform)]
+        pieces = (piece for piece in waveform.split(_PIECE_SAMPLES, dim=1) if piece.numel())
+        frames = (_audio_frame(piece, layout, self.sample_rate) for piece in pieces)
+        converted = _resampled(frames, LAYOUTS[channels], other.sample_rate)
+        values = [torch.from_numpy(np.array(frame.to_ndarray())) for frame in converted]
+        return Sound(torch.cat([torch.zeros(channels, 0), *values], dim=1), other.sample_rate)
+
+    @property
+    def seconds(self) -> Fraction:
+        return Fraction(self.waveform.shape[1], self.sample_rate)
+
     def checked_for(self, seconds: Fraction) -> "Sound":
         """Return the sound cut to a video of so many seconds, or raise if that part of it cannot be encoded."""
         if len(self.waveform) not in LAYOUTS or self.sample_rate < 1:
@@ -73,16 +92,14 @@ class EncodedTrack:
         codec = encoding.form.sound_codec or ""
         channels = av.AudioLayout(layout).nb_channels
         self.layout = LAYOUTS.get(channels, layout) if _is_only_a_count(layout) else layout
-        encoded_rate = 48000 if codec == "aac" and sample_rate not in _AAC_RATES else sample_rate
-        bit_rate = min(96_000, 4 * encoded_rate) * channels  # PCM ignores this
-        self.stream: Any = container.add_stream(codec, rate=encoded_rate, layout=self.layout, bit_rate=bit_rate)
+        rate = encoded_rate(sample_rate, encoding)
+        bit_rate = min(96_000, 4 * rate) * channels  # PCM ignores this
+        self.stream: Any = container.add_stream(codec, rate=rate, layout=self.layout, bit_rate=bit_rate)
 
     def advance(self, seconds: Fraction | float) -> None:
         """Encode and write pieces until the track reaches this time, or has no more."""
         while self.written_samples < seconds * self.sample_rate and (piece := next(self.pieces, None)) is not None:
-            values = piece.detach().to("cpu", torch.float32).nan_to_num().clamp(-_CLIPPED_AT, _CLIPPED_AT)
-            frame = av.AudioFrame.from_ndarray(values.contiguous().numpy(), format="fltp", layout=self.layout)
-            frame.sample_rate = self.sample_rate
+            frame = _audio_frame(piece, self.layout, self.sample_rate)
             frame.time_base = Fraction(1, self.sample_rate)
             frame.pts = self.written_samples
             self.container.mux(self.stream.encode(frame))
@@ -92,6 +109,18 @@ class EncodedTrack:
         """Write the rest of the sound, and flush the encoder."""
         self.advance(float("inf"))
         self.container.mux(self.stream.encode(None))
+
+
+def encoded_rate(sample_rate: int, encoding: Encoding) -> int:
+    """Return the rate at which a sound is written. AAC takes only certain ones."""
+    return 48000 if encoding.form.sound_codec == "aac" and sample_rate not in _AAC_RATES else sample_rate
+
+
+def _audio_frame(piece: Tensor, layout: str, sample_rate: int) -> av.AudioFrame:
+    values = piece.detach().to("cpu", torch.float32).nan_to_num().clamp(-_CLIPPED_AT, _CLIPPED_AT)
+    frame = av.AudioFrame.from_ndarray(values.contiguous().numpy(), format="fltp", layout=layout)
+    frame.sample_rate = sample_rate
+    return frame
 
 
 def readable_tracks(container: av.container.InputContainer) -> list[av.AudioStream]:
@@ -178,10 +207,10 @@ def layout_of(stream: av.AudioStream, usual: bool) -> str:
     return LAYOUTS.get(stream.channels, "7.1")
 
 
-def read_sound(path: Path, start: Fraction, seconds: Fraction, like: tuple[int, int] | None = None) -> Sound | None:
+def read_sound(path: Path, start: Fraction, seconds: Fraction) -> Sound | None:
     """Return `seconds` of the track that a player would play, padded with silence, or None if there is no track.
 
-    It begins `start` seconds into the video. `like` is a count of channels and a sample rate to convert it to.
+    It begins `start` seconds into the video.
     """
     if sequence_at(path):
         return None
@@ -191,12 +220,8 @@ def read_sound(path: Path, start: Fraction, seconds: Fraction, like: tuple[int, 
             return None
         stream = max(tracks, key=lambda stream: bool(stream.disposition & av.stream.Disposition.default))
         index = stream.index
-        if like:
-            channels, rate = like
-            layout = LAYOUTS[channels]
-        else:
-            rate = stream.rate
-            layout = layout_of(stream, usual=True)
+        rate = stream.rate
+        layout = layout_of(stream, usual=True)
     waveform = torch.zeros(av.AudioLayout(layout).nb_channels, round(seconds * rate))
     position = 0
     for piece in decoded(path, index, start, seconds, layout, rate):

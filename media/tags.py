@@ -42,3 +42,8 @@ class Tags(NamedTuple):
 def name_of(number: int, tags: dict[str, int]) -> str | None:
     """Return the name that one of the tables above has for a tag's number, or None."""
     return next((name for name, each in tags.items() if each == number), None)
+
+
+def is_hd(height: int, width: int) -> bool:
+    """Say whether players take a video of this size, if it has no tags, for BT.709 and not for BT.601."""
+    return max(width, height) >= 1280 or min(width, height) >= 720

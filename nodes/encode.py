@@ -10,7 +10,7 @@ from ..media.footage import Selection
 from . import inputs
 from .host import reports, versions
 from .host.encoding import encode
-from .host.videos import footage_in
+from .host.videos import as_audio, clip_in
 
 
 class TiledSpatialEncode(io.ComfyNode):
@@ -54,7 +54,7 @@ class TiledEncodeVideo(io.ComfyNode):
             ],
             outputs=[
                 io.Latent.Output(tooltip="This is the video latent."),
-                io.Audio.Output(tooltip="This is the sound of the encoded frames, if the video has any."),
+                io.Audio.Output(tooltip="This is the sound of the encoded frames, or silence if the video has none."),
                 io.Float.Output("rate", display_name="frame_rate", tooltip="The encoded frames have this rate."),
                 inputs.plan_output(),
             ],
@@ -69,9 +69,8 @@ class TiledEncodeVideo(io.ComfyNode):
             None if colour_matrix == "auto" else colour_matrix,
             None if colour_range == "auto" else colour_range,
         )
-        with reports.errors_for_the_editor(), footage_in(video, selection, colour) as (footage, read_sound):
-            encoded = encode(vae, footage, **settings)
-            seconds = (encoded.facts.frames or footage.shape[0]) / encoded.frame_rate
-            sound = read_sound(encoded.facts.start_seconds or 0, seconds)
-        audio = {"waveform": sound.waveform[None], "sample_rate": sound.sample_rate} if sound else None
+        with reports.errors_for_the_editor(), clip_in(video, selection, colour) as clip:
+            encoded = encode(vae, clip.footage, **settings)
+            seconds = (encoded.facts.frames or clip.footage.shape[0]) / encoded.frame_rate
+            audio = as_audio(clip.sound(seconds), seconds)
         return reports.with_text(encoded.report, encoded.latent, audio, float(encoded.frame_rate))

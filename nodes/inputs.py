@@ -7,6 +7,7 @@ from comfy_api.latest import io
 from ..descriptions import INPUTS
 from ..errors import InputError
 from ..media.colour import MATRICES, RANGES
+from ..media.earlier_video import AUDIO_STARTS
 from ..media.facts import LATENT_VALUES
 from ..media.formats import FORMATS, QUALITIES
 from ..notices import Audience
@@ -64,6 +65,7 @@ _SPECS: dict[str, _Spec] = {
     "colour_range": _choice(["auto", *RANGES]),
     "quality": _choice(QUALITIES, "high"),
     "format": _choice(FORMATS),
+    "audio_starts_with": _choice(AUDIO_STARTS),
     "memory_gib": _float(4096),
     "host_gib": _float(65536),
     "frame_rate": _float(1000, decimals=3),
@@ -105,6 +107,7 @@ _ADVANCED = {
     "last_frames",
     "repeated_frames",
     "first_number",
+    "audio_starts_with",
     *PART,
 }
 

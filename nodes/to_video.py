@@ -4,9 +4,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..conversions.recording import Listeners
 from ..conversions.to_video import VideoConversion
 from ..errors import InputError
 from ..media.formats import Encoding
+from ..notices import Notice
 from . import inputs
 from .host import reports, saved_files, versions
 from .host.decoding import decoding
@@ -27,7 +29,7 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
                 *inputs.required("samples", "vae"),
                 *inputs.optional("audio", "frame_rate", "quality", *inputs.TILING, "temporal_overlap", "host_gib"),
                 *inputs.optional(*inputs.PART, "last_frames", "earlier_video", "repeated_frames"),
-                *inputs.optional("latent_values", "format", "filename_prefix", "first_number"),
+                *inputs.optional("latent_values", "format", "filename_prefix", "first_number", "audio_starts_with"),
             ],
             outputs=[
                 io.Video.Output(
@@ -68,6 +70,7 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
         format: str = "h264",
         filename_prefix: str = "video/ComfyUI",
         first_number: int = 1,
+        audio_starts_with: str = "auto",
         **settings: Any,
     ) -> io.NodeOutput:
         if earlier_video is None:
@@ -78,12 +81,25 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
                 raise InputError("last_frames must be at least 1, and repeated_frames and first_number at least 0.")
             Encoding.checked(frame_rate or 24, quality, format)
 
+            discarded: list[Notice] = []
+
+            def on_notice(notice: Notice) -> None:
+                discarded.append(notice)
+                reports.show_warnings_on_running_node([notice])  # at once, because the run may not end well
+
             frames = decode.frames(last_frames)
             destination = Destination(filename_prefix, format, frames.shape, cls.hidden)
-            with destination.opened(quality, frame_rate, first_number, audio, earlier_video) as output:
+            with destination.opened(
+                audio,
+                earlier_video,
+                quality=quality,
+                frame_rate=frame_rate,
+                first_number=first_number,
+                audio_starts_with=audio_starts_with,
+            ) as output:
                 conversion = VideoConversion(frames, output)
-                notices = conversion.run()
+                notices = conversion.run(Listeners(on_notice=on_notice))
             written = destination.finish(conversion.encoding)
             last_images = decode.last_images()
-        report = decode.report().with_notices(notices + written.notices)
+        report = decode.report().with_notices(discarded + notices + written.notices)
         return reports.with_text(report, written.video, last_images, **written.files)

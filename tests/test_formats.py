@@ -8,14 +8,13 @@ import torch
 
 import tiled_video_vae as tvv
 from support.ffmpeg import BEEP, ffmpeg, make, make_hlg_prores, needs_ffmpeg, pictures_in, probe, seen, track_of
-from support.files import beeps
+from support.files import beeps, extend
 from support.models import distance
 from tiled_video_vae.conversions.frames import HeldFrames
-from tiled_video_vae.conversions.parts import record
+from tiled_video_vae.conversions.recording import Recording
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
 from tiled_video_vae.media.formats import Encoding
-from tiled_video_vae.media.joining import EarlierVideo
 from tiled_video_vae.media.tags import Tags
 from tiled_video_vae.media.timecode import advanced
 from tiled_video_vae.media.video_reader import VideoReader
@@ -35,9 +34,9 @@ OUTPUTS = {
 }
 
 
-def written(path, pictures, earlier=None, **settings):
+def written(path, pictures, **settings):
     encoding = Encoding(NTSC, alpha=pictures.shape[3] == 4, **settings)
-    record(path, HeldFrames(pictures), encoding, path.parent / "parts", earlier=earlier)
+    Recording(path, HeldFrames(pictures), encoding, path.parent).run()
     return path
 
 
@@ -58,7 +57,7 @@ def test_a_format_in_several_parts_is_read_back_to_its_precision(tmp_path, forma
         assert format == "exr" or reader.facts.tags[:2] == HLG_TAGS[:2]
     if "%" not in name:
         assert seen(path, "r_frame_rate color_primaries color_transfer") == "24000/1001 bt2020 arib-std-b67"
-    assert not any(tmp_path.glob(".*")) and not (tmp_path / "parts").exists()
+    assert not any(tmp_path.glob(".*"))
 
 
 @pytest.mark.parametrize("format", ["ffv1", "png", "exr", "prores"])
@@ -86,9 +85,10 @@ def test_tags_and_pixel_shape(tmp_path, format):
     ("first", "second"), [("prores", "prores"), ("h265", "h265"), ("h264", "ffv1"), ("png", "png")]
 )
 def test_an_earlier_video_in_any_format(tmp_path, first, second):
-    earlier = EarlierVideo(written(tmp_path / OUTPUTS[first][0], flat(9)[:5], format=first), 18, 66, NTSC)
-    path = written(tmp_path / f"both{OUTPUTS[second][0]}", flat(9)[5:], earlier, format=second)
-    assert distance(pictures_in(path), flat(9)) < 5 / 255 and bool(earlier.notices) == (first in ("h264", "png"))
+    earlier = written(tmp_path / OUTPUTS[first][0], flat(9)[:5], format=first)
+    path = tmp_path / f"both{OUTPUTS[second][0]}"
+    _, said = extend(earlier, path, flat(9)[5:], format=second, frame_rate=NTSC)
+    assert distance(pictures_in(path), flat(9)) < 5 / 255 and ("encoded again" in said) == (first == "h264")
 
 
 def shapes(frames, height, width):

@@ -14,7 +14,7 @@ from support.system import needs_size_limit
 from tiled_video_vae import ClipFacts, FileError, InputError
 from tiled_video_vae.conversions.frames import HeldFrames
 from tiled_video_vae.conversions.latents import read_latent
-from tiled_video_vae.conversions.parts import record
+from tiled_video_vae.conversions.recording import Recording
 from tiled_video_vae.demo.shapes import moving_shapes
 from tiled_video_vae.media.formats import Encoding
 from tiled_video_vae.media.latent_file import write_slabs
@@ -82,9 +82,8 @@ def test_bad_sound_is_refused_before_any_frame_is_made(tmp_path, bad):
     frames = HeldFrames(torch.zeros(9, 16, 16, 3))
     frames.read = pytest.fail
     with pytest.raises(InputError, match="audio"):
-        record(
-            tmp_path / "out.mp4", frames, Encoding.checked(24), tmp_path / "parts", Sound(torch.full((1, 9), bad), 8000)
-        )
+        sound = Sound(torch.full((1, 9), bad), 8000)
+        Recording(tmp_path / "out.mp4", frames, Encoding.checked(24), tmp_path, sound).run()
 
 
 @pytest.mark.parametrize(

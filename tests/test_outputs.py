@@ -160,7 +160,7 @@ def start(*arguments, **options):
 
 
 def wait_until_writing(process, folder):
-    while not list(Path(folder).glob(".*.parts/*/.*.partial")):
+    while not list(Path(folder).glob(".*.parts/.*.partial")):
         assert process.poll() is None
         time.sleep(0.02)
 
@@ -185,10 +185,6 @@ def test_signals(run):
     finally:
         for process in processes.values():
             process.kill()
-    run(f"{LINES['decode']} -o SIGKILL/b.mp4")
-    (parts,) = Path("SIGKILL").glob(".*")  # which a run to a.mp4 would use
-    for path in parts, *parts.iterdir():
-        os.utime(path, (0, time.time() - 8 * 24 * 3600))
     run(f"{LINES['decode']} -o SIGKILL/b.mp4")
     assert os.listdir("SIGKILL") == ["b.mp4"]
 

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import time
-from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -16,7 +15,7 @@ import torch
 
 import tiled_video_vae as tvv
 from support import ROOT, python_command
-from support.files import beeps, disk_full_after, read_video, record_frames, save, save_frames
+from support.files import beeps, disk_full_after, extend, read_video, record_frames, save, save_frames
 from support.models import distance, small_vae
 from support.system import needs_gloo, needs_lost_ranks_noticed, needs_size_limit
 from tiled_video_vae import FileError, InputError
@@ -24,7 +23,6 @@ from tiled_video_vae.conversions.parts import shares_of
 from tiled_video_vae.conversions.ranks import is_first_rank, joined_ranks
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
-from tiled_video_vae.media.joining import EarlierVideo
 from tiled_video_vae.media.latent_file import write_slabs
 from tiled_video_vae.media.sound import Sound
 
@@ -58,7 +56,7 @@ def start(run, z):
 
 
 def closed_parts():
-    return sorted(int(path.stem) for path in Path().glob(".*.parts/*/*.part"))
+    return sorted(int(path.stem) for path in Path().glob(".*.parts/*.part"))
 
 
 def wait_for_part(number, process):
@@ -88,9 +86,10 @@ def test_a_decode_that_is_killed_again_and_again_carries_on(run, start):
         wait_for_part(part, process)
         stop(process)
         assert ("Resumed" in process.communicate()[0]) == (part > 1) and not Path("out.mp4").exists()
-    next(Path().glob(".*.parts/*/000003.part")).write_bytes(b"\0" * 99)  # as after a power cut
+    next(Path().glob(".*.parts/000003.part")).write_bytes(b"\0" * 99)  # as after a power cut
     there = len(closed_parts()) - 1
-    assert f"Resumed: {there} of 16 parts" in run(f"{DECODE} -o out.mp4")
+    text = run(f"{DECODE} -o out.mp4")
+    assert f"Resumed: {there} of 16 parts" in text and text.count("Part 4 from the earlier run was damaged") == 1
     assert_plays_as("out.mp4", "unbroken.mp4")
 
 
@@ -103,7 +102,7 @@ def test_parts_serve_only_the_same_latent_weights_and_settings(run, monkeypatch,
     tensors, line = vae.weights.plain_tensors(), "decode z.latent --vae vae.safetensors"
     write_slabs(Path("z.latent"), z.shape, [z]), save(Path("vae.safetensors"), tensors)
     with monkeypatch.context() as patch:
-        patch.setattr("tiled_video_vae.conversions.parts.join", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr("tiled_video_vae.conversions.recording.join", lambda *_: signal.raise_signal(signal.SIGTERM))
         run(line, status=128 + signal.SIGTERM)
     z[0, 3, 20, 1, 1] += change == "latent"
     name = next(name for name in tensors if name.startswith("decoder") and name.endswith("bias"))
@@ -111,7 +110,7 @@ def test_parts_serve_only_the_same_latent_weights_and_settings(run, monkeypatch,
     save(Path("vae.safetensors"), tensors | {name: tensors[name] + (change == "weights")})
     text = run(f"{line} {change * change.startswith('--')}")
     assert ("Resumed: 9 of 9" in text) == (change in ("", "--tile-size 16")) == ("Resumed" in text)
-    assert not list(Path().glob(".*"))
+    assert len(closed_parts()) == (0 if "Resumed" in text else 9)  # another job's parts stay
 
 
 def beep(seconds, at, rate=48000):
@@ -154,21 +153,21 @@ def test_a_video_follows_an_earlier_one(tmp_path, first_quality):
         record_frames(first, frames[:33], sound=beep(9, at=1, rate=44100), quality=first_quality)
     else:
         save_frames(first, frames[:33], "mpeg4", "yuv420p", rate=24)
-    earlier = EarlierVideo(first, 32, 48, Fraction(24))
-    out = record_frames(tmp_path / "out.mp4", frames[33:], sound=beep(9, at=0.5), earlier=earlier)
+    out = tmp_path / "out.mp4"
+    _, said = extend(first, out, frames[33:], audio=beep(9, at=0.5))
     times, pixels, duration = played(out)
     assert times == pytest.approx([n / 24 for n in range(65)]) and duration / 1e6 == pytest.approx(65 / 24, abs=0.03)
     assert min(psnr_db(error) for error in pixels / 127.5 - 2 * frames) > 22
     assert beeps(out) == pytest.approx([1, 33 / 24 + 0.5][not first_quality :], abs=0.003)
-    assert (packets(out)[:33] == packets(first)) == bool(first_quality) == (not earlier.notices)
+    assert (packets(out)[:33] == packets(first)) == bool(first_quality) == ("encoded again" not in said)
 
 
 def test_an_earlier_video_of_another_size_or_rate_is_refused(tmp_path):
     first = record_frames(tmp_path / "first.mp4", shapes(3))
     with pytest.raises(InputError, match="48 x 32 pixels, but the new one is 48 x 16"):
-        EarlierVideo(first, 16, 48, Fraction(24))
+        extend(first, tmp_path / "out.mp4", shapes(3, height=16))
     with pytest.raises(InputError, match="24 frames per second, but the new one 16"):
-        EarlierVideo(first, 32, 48, Fraction(16))
+        extend(first, tmp_path / "out.mp4", shapes(3), frame_rate=16)
 
 
 def test_frames_and_a_crop_on_the_command_line(run, z):

@@ -11,6 +11,8 @@ import folder_paths
 from comfy.cli_args import args
 
 from ...errors import InputError
+from ...media.atomic import explaining_write_errors
+from ...media.locks import is_in_use
 
 _NO_NAME = "filename_prefix is {!r}, which is no name inside the output folder. Give one like video/clip."
 _MAX_NAME_BYTES = 230  # file systems take 255, and the counter and the suffix are added
@@ -40,18 +42,25 @@ def _is_inside_the_output(prefix: str) -> bool:
     return Path(output, prefix).is_relative_to(output)
 
 
-def output_stem(prefix: str, width: int = 0, height: int = 0) -> Path:
-    """Return a path of the form output/PREFIX_00001_, with the next free number and no suffix."""
+def output_stem(prefix: str, width: int = 0, height: int = 0, suffix: str = "") -> Path:
+    """Return a path of the form output/PREFIX_00001_, with the next free number and without its suffix.
+
+    A number is not free while another ComfyUI with the same output folder is writing that file.
+    """
     prefix = checked_prefix(prefix)
     try:
         folder, name, number, _, _ = folder_paths.get_save_image_path(
             prefix, folder_paths.get_output_directory(), width, height
         )
-        while any(each.startswith(f"{name}_{number:05}_") for each in os.listdir(folder)):
-            number += 1
+        names = os.listdir(folder)
     except Exception as error:  # ComfyUI raises the base class for a link that leads outside
         raise InputError(_NO_NAME.format(prefix)) from error
-    return Path(folder, f"{name}_{number:05}_")
+    while True:
+        stem = f"{name}_{number:05}_"
+        with explaining_write_errors(Path(folder, stem + suffix)):
+            if not any(each.startswith(stem) for each in names) and not is_in_use(Path(folder, stem + suffix)):
+                return Path(folder, stem)
+        number += 1
 
 
 def shown(path: Path) -> str:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...conversions.latents import read_latent
+from ...conversions.output import guarded
 from ...errors import FileError, InputError
 from ...media.facts import ClipFacts
 from ...media.latent_file import TENSOR, read_header, write_slabs
@@ -128,4 +129,5 @@ def save(path: Path, latent: dict[str, Any], metadata: dict[str, str]) -> None:
     video, *others = parts(latent["samples"])
     if len(others) > 1 or video.ndim < 3 or not video.numel():
         raise InputError("This is neither a video latent, nor an audio and video one. Connect one of those.")
-    write_slabs(path, video.shape, [video], metadata | facts_of(latent).as_metadata(), *others)
+    with guarded(path, None):
+        write_slabs(path, video.shape, [video], metadata | facts_of(latent).as_metadata(), *others)

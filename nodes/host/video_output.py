@@ -10,12 +10,19 @@ import folder_paths
 from comfy_api.latest import InputImpl
 from comfy_execution.utils import get_executing_context
 
-from ...conversions.parts import discard, parts_folder_in
 from ...conversions.to_video import VideoOutput
+from ...media.colour import Colour
+from ...media.footage import Selection
 from ...media.formats import FORMATS, Encoding
 from ...media.sequences import PictureSequence
-from ...notices import Notice, note
+from ...notices import Notice, note, warning
 from . import folders, running_job, saved_files, videos
+
+_NODES_THAT_KEEP_TAGS = ("TiledDecodeToVideo", "TiledEncodeVideo", "GetVideoComponents")
+_TAGS_AT_RISK = warning(
+    "This video needs its colour tags, which stock nodes drop when they save it trimmed or encoded again.",
+    "To keep its colours, let this node save it, with VIDEO unconnected, and trim it with first_frame and frame_count.",
+)
 
 
 class Written(NamedTuple):
@@ -30,6 +37,7 @@ class Destination:
     def __init__(self, prefix: str, format: str, shape: tuple[int, ...], hidden: Any) -> None:
         """Choose the path for frames of the shape [B, F, H, W, C]. `hidden` holds the node's hidden inputs."""
         self._format = format
+        self._size = shape[2:4]
         self._metadata = folders.workflow_metadata(hidden) if hidden else {}
         # Save Video copies the packets into an MP4. It fails on most formats, and drops the tag that Apple's players
         # need for H.265.
@@ -37,41 +45,37 @@ class Destination:
         self._path = _new_path(prefix, format, *shape[2:4]) if self._is_saved else videos.temporary_path()
 
     @contextmanager
-    def opened(
-        self, quality: str, frame_rate: float, first_number: int, audio: dict[str, Any] | None, earlier_video: Any
-    ) -> Iterator[VideoOutput]:
-        """Yield the output to write to. Cancel discards the finished parts, and any other failure keeps them."""
-        running = get_executing_context()
-        node = (running.node_id, running.list_index) if running else None
-        owner = f"node {node}"
-        # The parts do not lie under temp/, which ComfyUI empties when it starts.
-        parts_folder = parts_folder_in(Path(folder_paths.get_output_directory()), owner)
-        try:
-            with nullcontext() if earlier_video is None else videos.as_a_whole_file(earlier_video) as earlier:
-                yield VideoOutput(
-                    path=self._path,
-                    parts_folder=parts_folder,
-                    format=self._format,
-                    quality=quality,
-                    frame_rate=frame_rate,
-                    first_number=first_number,
-                    audio=videos.sound_of(audio),
-                    earlier=earlier,
-                    metadata=self._metadata if self._is_saved else {},
-                )
-        except management.InterruptProcessingException:
-            discard(parts_folder)
-            raise
+    def opened(self, audio: dict[str, Any] | None, earlier_video: Any, **settings: Any) -> Iterator[VideoOutput]:
+        """Yield the output to write to. `settings` are those of its fields that the node's inputs give as they are."""
+        with (
+            nullcontext() if earlier_video is None else videos.clip_in(earlier_video, Selection(), Colour()) as earlier
+        ):
+            yield VideoOutput(
+                path=self._path,
+                parts_parent=Path(folder_paths.get_output_directory()),  # ComfyUI empties temp/ when it starts
+                format=self._format,
+                audio=videos.sound_of(audio),
+                earlier=earlier,
+                may_lose_its_tags=not self._is_saved,
+                cancellations=(management.InterruptProcessingException,),
+                metadata=self._metadata if self._is_saved else {},
+                **settings,
+            )
 
     def finish(self, encoding: Encoding) -> Written:
         """Return the written file as ComfyUI wants it. A browser plays only H.264, so others get a viewing copy."""
+        notices = []
+        # Stock nodes get the file itself only if it is an MP4, and else the viewing copy.
+        given = encoding if self._path.suffix == ".mp4" else encoding.with_the_assumed_matrix(*self._size)
+        if given.needs_its_tags(*self._size) and _video_may_be_encoded_again():
+            notices.append(_TAGS_AT_RISK)
         if not self._is_saved:
-            return Written(videos.temporary_video(self._path), [], {})
+            return Written(videos.temporary_video(self._path), notices, {})
         pictures = PictureSequence.of(self._path) if FORMATS[self._format].is_sequence else None
         paths = [pictures.path(number) for number in pictures.present()] if pictures else [self._path]
         saved_files.remember(paths)
         saved = [folders.as_result(path) for path in paths]
-        notices = [note(f"Saved as {folders.shown(self._path)}")]
+        notices.append(note(f"Saved as {folders.shown(self._path)}"))
         video = InputImpl.VideoFromFile(str(self._path))
         playable = saved[0]
         if self._format != "h264":
@@ -87,8 +91,8 @@ class Destination:
 
 def _new_path(prefix: str, format: str, height: int, width: int) -> Path:
     """Return the next free name under output/. Numbered pictures get a folder of their own."""
-    stem = folders.output_stem(prefix, width, height)
     suffix = "." + FORMATS[format].suffixes[0].rpartition(".")[2]
+    stem = folders.output_stem(prefix, width, height, suffix)
     return (
         PictureSequence(stem, "frame_", 4, suffix).pattern if FORMATS[format].is_sequence else Path(f"{stem}{suffix}")
     )
@@ -96,8 +100,22 @@ def _new_path(prefix: str, format: str, height: int, width: int) -> Path:
 
 def video_is_unused() -> bool:
     """Say whether nothing is connected to the running node's VIDEO output."""
+    return _takers_of_the_video() == []
+
+
+def _video_may_be_encoded_again() -> bool:
+    """Say whether the running node's VIDEO goes to a node that may encode it again. Save Video by default copies it."""
+    for entry in _takers_of_the_video() or []:
+        copies_it = entry["class_type"] == "SaveVideo" and entry["inputs"].get("codec") == "auto"
+        if not copies_it and entry["class_type"] not in _NODES_THAT_KEEP_TAGS:
+            return True
+    return False
+
+
+def _takers_of_the_video() -> list[dict[str, Any]] | None:
+    """Return the nodes that get the running node's VIDEO, or None if another node expanded into it or calls it."""
     running = get_executing_context()
     prompt = running_job.prompt()
     if not (running and prompt.get(running.node_id, {}).get("class_type") == "TiledDecodeToVideo"):
-        return False  # another node has expanded into this one, or calls it
-    return not any([running.node_id, 0] in entry.get("inputs", {}).values() for entry in prompt.values())
+        return None
+    return [entry for entry in prompt.values() if [running.node_id, 0] in entry.get("inputs", {}).values()]

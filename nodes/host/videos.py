@@ -1,12 +1,12 @@
 """ComfyUI's VIDEO: reading one in pieces, and making one of a file."""
 
 import functools
-import math
 import shutil
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -16,21 +16,28 @@ import torch
 from comfy_api.latest import Input, InputImpl
 
 from ...media.atomic import replacing
+from ...media.clip import Clip
 from ...media.colour import Colour
 from ...media.facts import ClipFacts
 from ...media.footage import Footage, Selection, footage_of
 from ...media.formats import Encoding
-from ...media.joining import join
+from ...media.joining import Piece, join
 from ...media.rates import checked_rate
 from ...media.sound import Sound, read_sound
 from ...media.video_reader import VideoReader
 from ...media.video_writer import write_pictures
+from ...notices import Notice, warning
 from ...vae.repeated_frames import repeated_frames_in
 from ...vae.source import check_size
 from . import versions
 from .progress import check_cancel
 
-_UNTRIMMED = (0, math.inf)  # a trim is a start and an end, in seconds
+_NO_SOUND = "tiled_video_vae_no_sound"  # a key of an AUDIO
+_SILENCE_RATE = 44100
+_READ_FROM_A_COPY = warning(
+    "This video is more than a range of a file's frames, so it is read from a compressed copy that ComfyUI made.",
+    "Leave out the node that changed it to have the file itself read.",
+)
 
 
 class _TemporaryPath(str):
@@ -73,7 +80,7 @@ def _scratch_file() -> Iterator[Path]:
 class _Saved:
     """A saved result in a format that an MP4 cannot hold.
 
-    Our nodes read the file itself. Stock nodes, which would fail on it, get an H.264 copy.
+    Our nodes read the file itself. Stock nodes, which would fail on it, get an H.264 copy, which holds any trim.
     """
 
     def __init__(self, path: Path, encoding: Encoding, copy: Any) -> None:
@@ -87,9 +94,10 @@ def viewing_copy(source: Path, encoding: Encoding, metadata: dict[str, str]) -> 
     path = Path(folder_paths.get_temp_directory(), "viewing_copies", f"{uuid.uuid4().hex}.mp4")
     encoding = encoding._replace(format="h264", quality="high")
     with _scratch_file() as silent, VideoReader(source, on_frame=check_cancel) as reader, replacing(path) as partial:
+        encoding = encoding.with_the_assumed_matrix(*reader.shape[1:3])
         write_pictures(silent, reader.pictures(), encoding)
         sound = read_sound(source, Fraction(0), reader.shape[0] / encoding.rate)
-        join(partial, [silent], encoding, sound, metadata)
+        join(partial, [Piece(silent)], encoding, sound, metadata)
     return path
 
 
@@ -97,7 +105,10 @@ def _forwarded_to_the_copy(name: str) -> Callable[..., Any]:
     """Make a method for `SavedVideo` that calls the H.264 copy's method of that name."""
 
     def method(self: _Saved, *arguments: Any, **options: Any) -> Any:
-        return getattr(self.copy, name)(*arguments, **options)
+        result = getattr(self.copy, name)(*arguments, **options)
+        if isinstance(result, Input.Video):  # as from `as_trimmed`
+            return SavedVideo(self.path, self.encoding, result)
+        return result
 
     return method
 
@@ -111,59 +122,48 @@ SavedVideo = type(
 
 
 @contextmanager
-def _as_a_file(video: Any) -> Iterator[tuple[Path, tuple[float, float]]]:
-    """Yield a file that holds a VIDEO, and the seconds in that file at which the VIDEO starts and ends."""
-    if isinstance(video, _Saved):
-        yield Path(video.path), _UNTRIMMED
-        return
-    source, trim = versions.source_of(video)
+def _as_a_file(video: Any) -> Iterator[tuple[Path, tuple[float, float], list[Notice]]]:
+    """Yield a file that holds a VIDEO, the seconds in it at which the VIDEO starts and ends, and any warning."""
+    source, trim = versions.source_of(video.copy if isinstance(video, _Saved) else video)
     if isinstance(source, str):
-        yield Path(source), trim
+        yield Path(video.path if isinstance(video, _Saved) else source), trim, []
         return
     with _scratch_file() as path:
         if source is None:
-            _save(video, path)
-        else:
-            with path.open("wb") as file:
-                shutil.copyfileobj(source, file)
-        yield path, trim
-
-
-def _save(video: Any, path: Path) -> None:
-    video.save_to(str(path), metadata={"prompt": {}})  # the prompt tag shows that ComfyUI wrote the file's colours
+            video.save_to(str(path), metadata={"prompt": {}})  # that tag shows that ComfyUI wrote the file's colours
+            yield path, trim, [_READ_FROM_A_COPY]
+            return
+        with path.open("wb") as file:
+            shutil.copyfileobj(source, file)
+        yield path, trim, []
 
 
 @contextmanager
-def as_a_whole_file(video: Any) -> Iterator[Path]:
-    """Yield a file that holds a VIDEO and nothing more. A trimmed VIDEO is saved to a temporary file for that."""
-    with _as_a_file(video) as (path, trim), _scratch_file() as trimmed:
-        if trim == _UNTRIMMED:
-            yield path
-        else:
-            _save(video, trimmed)
-            yield trimmed
-
-
-@contextmanager
-def footage_in(video: Any, selection: Selection, colour: Colour) -> Iterator[tuple[Footage, Callable[..., Any]]]:
-    """Yield a VIDEO's selected frames as footage, and a function that reads its sound.
-
-    The function takes a start and a duration, in seconds, and returns a `Sound`, or None if there is none.
-    """
+def clip_in(video: Any, selection: Selection, colour: Colour) -> Iterator[Clip]:
+    """Yield a VIDEO's selected frames and its sound. A trim is applied to the source's own file."""
     if isinstance(video, InputImpl.VideoFromComponents):  # such a VIDEO holds its frames in memory already
         components = video.get_components()
         images = components.images
         facts = ClipFacts(frame_rate=checked_rate(components.frame_rate))
         repeated = repeated_frames_in(images)
         footage = Footage(images.__getitem__, images.shape, facts, selection, repeated_pictures=repeated)
-        yield footage, functools.partial(_cut_sound, components.audio)
+        yield Clip(footage, functools.partial(_cut_sound, components.audio))
         return
     rate = video.encoding.rate if isinstance(video, _Saved) else None
     with (
-        _as_a_file(video) as (path, trim),
+        _as_a_file(video) as (path, trim, notices),
         footage_of(path, selection, check_size, colour, trim, rate, check_cancel) as footage,
     ):
-        yield footage, functools.partial(read_sound, path)
+        footage.notices += notices
+        if isinstance(video, _Saved):  # FFV1 and EXR files cannot say all of this themselves
+            tags = video.encoding.tags
+            footage.facts = replace(
+                footage.facts,
+                pixel_aspect=video.encoding.pixel_aspect or Fraction(1),
+                colour_primaries=tags.primaries,
+                colour_transfer=tags.transfer,
+            )
+        yield Clip(footage, functools.partial(read_sound, path), path)
 
 
 def _cut_sound(audio: dict[str, Any] | None, start: Fraction, seconds: Fraction) -> Sound | None:
@@ -177,5 +177,15 @@ def _cut_sound(audio: dict[str, Any] | None, start: Fraction, seconds: Fraction)
 
 
 def sound_of(audio: dict[str, Any] | None) -> Sound | None:
-    """Return the sound of an AUDIO's first batch item."""
-    return Sound(audio["waveform"][0], audio["sample_rate"]) if audio else None
+    """Return the sound of an AUDIO's first batch item, or None if the AUDIO only stands for a video's lack of sound."""
+    if not audio or (audio.get(_NO_SOUND) and not audio["waveform"].any()):
+        return None
+    return Sound(audio["waveform"][0], round(float(audio["sample_rate"])))  # some packs give the rate as a float
+
+
+def as_audio(sound: Sound | None, seconds: Fraction) -> dict[str, Any]:
+    """Return a sound as an AUDIO. Stock nodes fail on None, so no sound becomes so many seconds of silence."""
+    if sound is None:
+        silence = torch.zeros(1, 1, round(seconds * _SILENCE_RATE))
+        return {"waveform": silence, "sample_rate": _SILENCE_RATE, _NO_SOUND: True}
+    return {"waveform": sound.waveform[None], "sample_rate": sound.sample_rate}

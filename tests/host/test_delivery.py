@@ -67,7 +67,7 @@ def test_pictures_are_saved_and_can_be_encoded_again(server, client):
     assert folder.name == "50%d é_00001_" and sorted(path.name for path in folder.iterdir())[0] == "frame_0000.exr"
     again = node("TiledEncodeVideo", video=decode, vae=VAE)
     first, second, sound, rate = server.values(encoded, again, again[1], again[2])
-    assert (second["samples"].shape, sound, rate) == (first["samples"].shape, None, 12)
+    assert (second["samples"].shape, rate) == (first["samples"].shape, 12) and not sound["waveform"].any()
     assert seen(through_save_video(server, decode), "nb_read_frames r_frame_rate") == "5 12/1"
 
 

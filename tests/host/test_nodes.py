@@ -310,7 +310,7 @@ def test_two_segments_that_share_a_frame(server):
         both = node("TiledDecodeToVideo", samples=second, vae=loader, earlier_video=earlier, repeated_frames=1)
         errors = 2 * (read_video(saved(server, both)) / 255 - images(source))
         assert len(errors) == 65 and min(map(psnr_db, errors)) > 20
-        assert ("encoded again" in server.values(both[2])[0]) == (earlier is in_memory)
+        assert ("encoded from its uncompressed frames" in server.values(both[2])[0]) == (earlier is in_memory)
 
 
 def test_a_node_that_failed_carries_on(server):
@@ -345,7 +345,7 @@ def test_cancel_leaves_no_file(server):
     job = server.queue(
         prompt_for(node("SaveVideo", video=decode, filename_prefix="never", format="auto", codec="auto"))
     )
-    while not any(output.glob(".*.parts/*/.*.partial")):
+    while not any(output.glob(".*.parts/.*.partial")):
         assert not server.request(f"/history/{job}")
         time.sleep(0.05)
     server.request("/interrupt", {})

@@ -23,7 +23,7 @@ RELEASED = {
     "TiledDecodeToVideo": (
         f"samples vae audio=None frame_rate=0 quality=high {TILING} temporal_overlap=-1 {PART} "
         f"last_frames=1 earlier_video=None repeated_frames=0 {RAW} format=h264 filename_prefix=video/ComfyUI "
-        "first_number=1",
+        "first_number=1 audio_starts_with=auto",
         "VIDEO IMAGE STRING",
     ),
     "CompareVideoVAEDecode": (
@@ -48,6 +48,7 @@ CHOICES = {
     "kernels": "auto plain",
     "when_not_tiled": "warn stop",
     "extra_frames": "trim pad error",
+    "audio_starts_with": "auto new_frames earlier_video",
     "quality": "best high medium low",
     "extra_pixels": "crop pad",
     "latent_values": "raw normalised",

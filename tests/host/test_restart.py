@@ -32,7 +32,7 @@ def left_behind(server, tmp_path_factory):
             with pytest.raises(Failed, match="Load Video Latent"):
                 earlier.values(node("TiledTemporalDecode", samples=samples, vae=vae, memory_gib=budget))
         job = earlier.queue(prompt_for(decode))
-        while not any(base.glob("output/.*.parts/*/000001.part")):
+        while not any(base.glob("output/.*.parts/000001.part")):
             assert not earlier.request(f"/history/{job}")
             time.sleep(0.01)
     return SimpleNamespace(encode=encode, decode=decode, latents=set(server.base.glob("output/latents/*")) - before)
@@ -40,9 +40,11 @@ def left_behind(server, tmp_path_factory):
 
 def test_a_killed_decode_behind_an_encode_resumes_in_another_process(server, left_behind):
     """The encode is large enough to be planned with measured speeds, and parts serve only the very same latent."""
-    outputs = server.run(prompt_for(left_behind.decode))
+    prompt = prompt_for(left_behind.decode)
+    prompt["another id"] = prompt.pop(left_behind.decode.key)
+    outputs = server.run(prompt)
     assert "measured speeds" in outputs[left_behind.encode.key]["text"][0]
-    assert "Resumed" in outputs[left_behind.decode.key]["text"][0]
+    assert "Resumed" in outputs["another id"]["text"][0]
 
 
 def test_a_rescued_latent_is_one_file_that_opens_in_the_editor_of_another_process(server, page, left_behind):

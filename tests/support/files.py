@@ -1,6 +1,8 @@
 """Writing weight files and videos in the forms that people have."""
 
+import functools
 import json
+import math
 import signal
 from contextlib import contextmanager
 from fractions import Fraction
@@ -12,9 +14,14 @@ import torch
 from safetensors.torch import save_file
 
 from tiled_video_vae.conversions.frames import HeldFrames
-from tiled_video_vae.conversions.parts import record
-from tiled_video_vae.media.formats import Encoding
+from tiled_video_vae.conversions.recording import Listeners, Recording
+from tiled_video_vae.conversions.to_video import VideoConversion, VideoOutput
+from tiled_video_vae.media.clip import Clip
+from tiled_video_vae.media.footage import Selection, footage_of
+from tiled_video_vae.media.formats import Encoding, format_of
+from tiled_video_vae.media.sound import read_sound
 from tiled_video_vae.media.video_writer import write_pictures
+from tiled_video_vae.notices import warning_texts
 
 COLOURS = torch.tensor([[0, 0, 0], [1, 1, 1], [0.9, 0.1, 0.1], [0.1, 0.8, 0.2], [0.2, 0.3, 0.9], [0.5, 0.5, 0.5]])
 
@@ -75,7 +82,7 @@ def disk_full_after(size_bytes):
         signal.signal(signal.SIGXFSZ, handler)
 
 
-def record_frames(path, frames, rate=24, sound=None, earlier=None, quality="high", on_frame=lambda number: None):
+def record_frames(path, frames, rate=24, sound=None, quality="high", on_frame=lambda number: None):
     """`frames` are [F, H, W, 3] in [0, 1]."""
 
     class Watched(HeldFrames):
@@ -88,8 +95,19 @@ def record_frames(path, frames, rate=24, sound=None, earlier=None, quality="high
                     on_frame(number)
                     yield frames[number]
 
-    record(path, Watched(frames), Encoding.checked(rate, quality), path.with_suffix(".parts"), sound, earlier)
+    Recording(path, Watched(frames), Encoding.checked(rate, quality), path.parent, sound).run()
     return path
+
+
+def extend(earlier, path, frames, trim=(0, math.inf), facts=None, **settings):
+    """Writes `frames` after the video file `earlier`, as the node does. Returns the warnings, and all that was said."""
+    held = HeldFrames(frames, facts=facts)
+    settings = {"format": format_of(path, None), "quality": "high", "frame_rate": 0} | settings
+    with footage_of(earlier, Selection(), lambda *_: None, trim=trim) as footage:
+        clip = Clip(footage, functools.partial(read_sound, earlier), earlier)
+        output = VideoOutput(path=path, parts_parent=path.parent, earlier=clip, **settings)
+        notices = VideoConversion(held, output).run(Listeners()) + held.notices
+    return " ".join(warning_texts(notices)), " ".join(notice.text() for notice in notices)
 
 
 def beeps(path, track=0):
