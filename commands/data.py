@@ -5,6 +5,7 @@ from typing import Any
 
 from ..conversions.result import FileResult
 from ..media.facts import ClipFacts
+from ..media.sequences import ListedSequence
 from ..notices import Audience, note_texts, warning_texts
 from ..tiling.planning.plan import Plan
 
@@ -33,6 +34,12 @@ def of_plan(plan: Plan) -> Data:
 def of_facts(facts: ClipFacts) -> Data:
     """Return the known facts of a clip. Ratios become text such as "24000/1001", so that they stay exact."""
     return {name: str(value) if isinstance(value, Fraction) else value for name, value in facts.known().items()}
+
+
+def of_sequence(sequence: ListedSequence) -> Data:
+    """Return how numbered pictures were understood: their pattern, their first and last number, and their count."""
+    numbers = sequence.numbers
+    return {"pattern": sequence.names.pattern.name, "first": numbers[0], "last": numbers[-1], "count": len(numbers)}
 
 
 def of_result(result: FileResult) -> Data:

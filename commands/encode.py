@@ -12,6 +12,7 @@ from ..conversions.encoding import encode_file
 from ..conversions.ranks import is_first_rank, joined_ranks
 from ..errors import FileError, TiledVAEError
 from ..media.footage import Selection
+from ..media.sequences import Clip, ListedSequence
 from ..notices import Audience
 from ..vae.video_vae import VideoVAE
 from . import data, options
@@ -19,6 +20,7 @@ from . import data, options
 # These flags choose the frames and their size, and say how to convert them. All go to `encode_file` as keywords.
 _SELECTION = tuple(Selection.__dataclass_fields__)
 _CONVERSION = ("extra_frames", "extra_pixels", "latent_values", *options.COLOUR)
+_MAX_NAMED_LATENTS = 12  # in a warning
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -54,17 +56,17 @@ def _settings(args: Namespace) -> dict[str, Any]:
 
 
 def _encode(
-    args: Namespace, vae: VideoVAE, video: Path, output: Path, has_default_name: bool, **keywords: Any
+    args: Namespace, vae: VideoVAE, video: Clip, output: Path, has_default_name: bool, **keywords: Any
 ) -> data.Data:
     """Encode one video or sequence into `output`. Further keywords go to `encode_file`.
 
     If the user did not choose the output's name, an earlier latent of another video is kept under a new name.
     """
-    keeping = folders.keeping_foreign_latent(output, video) if has_default_name else nullcontext()
+    keeping = folders.keeping_foreign_latent(output, Path(video)) if has_default_name else nullcontext()
     with keeping as kept, options.progress_bar("Encoding") as progress:
         keywords |= {"progress": progress, "on_plan": options.print_plan}
         result = encode_file(vae, video, output, options.tiling_from(args), **_settings(args), **keywords)
-    report: data.Data = data.of_result(result) | {"source": str(video)}
+    report: data.Data = data.of_result(result) | {"source": os.fspath(video)}
     if kept:
         warning = f"The earlier {output} was not known to be of this video, and is kept as {kept}."
         report["warnings"].append(warning)
@@ -86,18 +88,40 @@ def _encode_folder(args: Namespace, target: Path) -> data.Data | None:
     settings = folders.vae_digest(vae), _settings(args)
     with joined_ranks(vae.device) as ranks:
         own_files = list(latents.items())[ranks.rank :: ranks.size]
-        own_results = [_encode_unless_done(args, vae, source, output, settings) for source, output in own_files]
+        own_results = [_tell_and_encode(args, vae, source, output, settings) for source, output in own_files]
         results = [result for share in ranks.gather(own_results) for result in share]
     results.sort(key=lambda result: result["source"])
-    return _summarise(results, others, target) if ranks.rank == 0 else None
+    if ranks.rank != 0:
+        return None
+    return _summarise(results, others, folders.obsolete_latents(target, latents.values()), target)
 
 
-def _encode_unless_done(args: Namespace, vae: VideoVAE, source: Path, output: Path, settings: object) -> data.Data:
+def _tell_and_encode(args: Namespace, vae: VideoVAE, source: Clip, output: Path, settings: object) -> data.Data:
+    """Say how one of a folder's sources was understood, and encode it unless that was done."""
+    sequence = None
+    doubts = []
+    understood = "a video"
+    if isinstance(source, ListedSequence):
+        sequence = data.of_sequence(source)
+        understood = f"{sequence['count']} pictures, numbered {sequence['first']} to {sequence['last']}"
+        if source.doubt:
+            doubts.append(
+                f"These pictures are taken as one clip, but may not be. {source.doubt} If they are not, move them "
+                f"out of the folder or rename them, and delete {output}."
+            )
+    options.print_now(f"{Path(source)}: {understood}")
+    for doubt in doubts:
+        options.print_now(doubt)
+    result = _encode_unless_done(args, vae, source, output, settings)
+    return result | {"sequence": sequence, "warnings": doubts + result["warnings"]}
+
+
+def _encode_unless_done(args: Namespace, vae: VideoVAE, source: Clip, output: Path, settings: object) -> data.Data:
     """Encode one of a folder's sources, unless its latent was already made from the same file with the same settings.
 
     The result's "status" is "encoded", "skipped" or "failed". A failure is not raised, so that the other files go on.
     """
-    skipped: data.Data = {"source": str(source), "output": str(output), "status": "skipped", "warnings": []}
+    skipped: data.Data = {"source": os.fspath(source), "output": str(output), "status": "skipped", "warnings": []}
     try:
         stored_recipe = folders.stored_metadata(output, "recipe")
         recipe = folders.recipe_of(source, settings)
@@ -106,19 +130,20 @@ def _encode_unless_done(args: Namespace, vae: VideoVAE, source: Path, output: Pa
         result = _encode(args, vae, source, output, has_default_name=True, metadata={"recipe": recipe})
     except TiledVAEError as error:
         message = error.text(Audience.COMMAND_LINE)
-        print(f"{source} failed: {message}", file=sys.stderr)
+        print(f"{Path(source)} failed: {message}", file=sys.stderr)
         return skipped | {"status": "failed", "error": message}
     return result | {"status": "encoded"}
 
 
-def _summarise(results: list[data.Data], others: list[Path], target: Path) -> data.Data:
+def _summarise(results: list[data.Data], others: list[Path], obsolete: list[Path], target: Path) -> data.Data:
     """Print how a folder's files fared, and return the command's result. `others` are the files that were left out."""
     counts = {status: sum(each["status"] == status for each in results) for status in ("encoded", "skipped", "failed")}
     notes = []
     if others:
         notes.append(f"Left out {len(others)} files that are no video and in no sequence, such as {others[0]}.")
-    for note in notes:
-        print(note)
+    folder_warnings = [_obsolete_warning(obsolete)] if obsolete else []
+    for text in notes + folder_warnings:
+        print(text)
     print(f"{target}: {counts['encoded']} encoded, {counts['skipped']} already done, {counts['failed']} failed")
     for each in results:
         if each["status"] == "failed":
@@ -129,6 +154,16 @@ def _summarise(results: list[data.Data], others: list[Path], target: Path) -> da
         "output": str(target),
         **counts,
         "files": results,
+        "left_out": list(map(str, others)),
+        "obsolete": list(map(str, obsolete)),
         "notes": notes,
-        "warnings": warnings,
+        "warnings": warnings + folder_warnings,
     }
+
+
+def _obsolete_warning(obsolete: list[Path]) -> str:
+    """Return the warning that names the latents of earlier runs that belong to no source now."""
+    names = ", ".join(map(str, obsolete[:_MAX_NAMED_LATENTS]))
+    if len(obsolete) > _MAX_NAMED_LATENTS:
+        names += f" and {len(obsolete) - _MAX_NAMED_LATENTS} more, which --json lists"
+    return f"An earlier run left latents that this one does not use: {names}. Delete them unless you need them."

@@ -11,6 +11,7 @@ import torch
 from ..conversions.latents import SeveralLatentsError, read_latent
 from ..errors import FileError
 from ..media.latent_file import TENSOR, read_header
+from ..notices import Audience, warning_texts
 from ..vae.families.registry import formats_with
 from ..vae.loading import opened, read_weights, recognise
 from ..vae.video_vae import VideoVAE
@@ -72,7 +73,10 @@ def _inspect_latent(path: Path, key: str | None) -> data.Data:
     for name, value in (shapes | found.facts.known()).items():
         decimal = f" ({float(value):.5g})" if isinstance(value, Fraction) and value.denominator > 1 else ""
         print(f"{name.replace('_', ' ').capitalize()}: {value}{decimal}")
-    return {"kind": "latent", "key": found.key, **shapes, "clip": data.of_facts(found.facts)}
+    warnings = warning_texts(found.assumed_axes(), Audience.COMMAND_LINE)
+    for warning in warnings:
+        print(warning)
+    return {"kind": "latent", "key": found.key, **shapes, "clip": data.of_facts(found.facts), "warnings": warnings}
 
 
 def _inspect_vae(path: Path, latent_scaling: str) -> data.Data:

@@ -11,6 +11,7 @@ from ..media.colour import Colour
 from ..media.facts import ClipFacts
 from ..media.footage import Selection, footage_of
 from ..media.latent_file import write_slabs
+from ..media.sequences import listed
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
 from ..vae.encoding import Pixels
@@ -45,13 +46,14 @@ def encode_file(
 
     The keywords are the inputs of Tiled Encode Video. `metadata` is stored beside the clip's facts.
     """
+    clip = listed(video)
     video = Path(video)
     output = Path(output)
     metadata = metadata or {}
     selection = Selection(first_frame, frame_count, width, height, frame_rate)
     check_not_an_input(output, video)
     _check_metadata(metadata)
-    with footage_of(video, selection, check_size, Colour.checked(colour_matrix, colour_range)) as footage:
+    with footage_of(clip, selection, check_size, Colour.checked(colour_matrix, colour_range)) as footage:
         source = Pixels(vae.layout, footage, extra_frames, extra_pixels, latent_values)
         source.with_file_facts(footage.facts, footage.notices)
         warn_the_caller(source.notices)

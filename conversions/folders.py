@@ -6,43 +6,67 @@ This module finds a folder's sources, tells which latents are up to date, and ke
 import collections
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import FileError
 from ..media.atomic import explaining_write_errors
+from ..media.grouping import sequences_among
+from ..media.kinds import is_animated_png
 from ..media.latent_file import read_header
-from ..media.sequences import PICTURE_SUFFIXES, sequence_at, sequences_among
+from ..media.sequences import PICTURE_SUFFIXES, Clip, ListedSequence, listed
+from ..media.video_file import is_video
 from ..vae.video_vae import VideoVAE
 from .encoding import path_digest
 from .output import free_name
 
+# A file with one of these suffixes fails if it cannot be read. Any other is a source only if it proves to be a video.
 _VIDEO_SUFFIXES = (
     ".mp4", ".m4v", ".mov", ".qt", ".mkv", ".webm", ".avi", ".mxf", ".mts", ".m2ts", ".ts", ".mpg", ".mpeg", ".vob",
-    ".wmv", ".flv", ".ogv", ".3gp", ".dv", ".y4m", ".nut", ".gif", ".apng", ".h264", ".hevc", ".ivf",
+    ".wmv", ".flv", ".ogv", ".3gp", ".dv", ".y4m", ".nut", ".gif", ".apng", ".h264", ".hevc", ".ivf", ".m2t", ".m2v",
 )  # fmt: skip
 
 
-def latent_name(source: Path) -> str:
+def latent_name(source: Clip) -> str:
     """Return the usual file name for the latent of a video or of numbered pictures."""
-    pictures = sequence_at(source)
-    return f"{pictures.stem if pictures else source.stem}.latent"
+    source = listed(source)
+    return f"{source.names.stem if isinstance(source, ListedSequence) else source.stem}.latent"
 
 
-def sources_in(folder: Path, target: Path) -> tuple[dict[Path, Path], list[Path]]:
-    """Find the videos and sequences under `folder`, skipping hidden files and folders.
+def sources_in(folder: Path, target: Path) -> tuple[dict[Clip, Path], list[Path]]:
+    """Find the videos and sequences under `folder`, skipping hidden files and folders. Each folder is listed once.
 
     Return the path under `target` for each one's latent, and the files that are neither sources nor latents.
     """
-    files = _visible_files(folder)
-    sequences = sequences_among([file for file in files if file.suffix.lower() in PICTURE_SUFFIXES])
-    videos = [file for file in files if file.suffix.lower() in _VIDEO_SUFFIXES]
-    sources = videos + [sequence.pattern for sequence in sequences]
-    pictures = [sequence.path(number) for sequence in sequences for number in sequence.present()]
-    used = {*sources, *pictures}
-    others = [file for file in files if file not in used and file.suffix != ".latent"]
-    return _latent_paths(sources, folder, target), others
+    files = [file for file in _visible_files(folder) if file.suffix != ".latent"]
+    pictures = [file for file in files if file.suffix.lower() in PICTURE_SUFFIXES]
+    sequences = sequences_among(pictures)
+    in_sequences = _pictures_of(sequences)
+
+    # Looking into every frame would be slow, so a sequence whose ends are stills is taken to hold only stills.
+    suspects = _pictures_of(filter(_has_an_animated_end, sequences)) | (set(pictures) - in_sequences)
+    animations = set(filter(is_animated_png, suspects))
+    if animations & in_sequences:
+        sequences = sequences_among([picture for picture in pictures if picture not in animations])
+        in_sequences = _pictures_of(sequences)
+
+    videos = animations | set(filter(_is_a_source, set(files) - set(pictures)))
+    others = [file for file in files if file not in videos and file not in in_sequences]
+    return _latent_paths([*videos, *sequences], folder, target), others
+
+
+def _pictures_of(sequences: Iterable[ListedSequence]) -> set[Path]:
+    return {sequence.names.path(number) for sequence in sequences for number in sequence.numbers}
+
+
+def _has_an_animated_end(sequence: ListedSequence) -> bool:
+    return any(is_animated_png(sequence.names.path(sequence.numbers[end])) for end in (0, -1))
+
+
+def _is_a_source(file: Path) -> bool:
+    """Say whether a file that is no picture is named as a video, or holds one."""
+    return file.suffix.lower() in _VIDEO_SUFFIXES or is_video(file)
 
 
 def _visible_files(folder: Path) -> list[Path]:
@@ -60,15 +84,38 @@ def _visible_files(folder: Path) -> list[Path]:
     return files
 
 
-def _latent_paths(sources: list[Path], folder: Path, target: Path) -> dict[Path, Path]:
-    """Return the path of each source's latent. Where usual names would clash, the source's whole name is used."""
-    latents = {source: target / source.parent.relative_to(folder) / latent_name(source) for source in sorted(sources)}
-    for _ in range(2):  # a longer name may be another source's usual one
+def _latent_paths(sources: list[Clip], folder: Path, target: Path) -> dict[Clip, Path]:
+    """Return the path of each source's latent. Where usual names would clash, the source's whole name is used.
+
+    A source keeps the name that its latent has already, so that adding or removing a namesake leaves no spare latent.
+    """
+    latents = {}
+    whole_names = {}
+    settled = set()
+    for source in sorted(sources, key=Path):
+        path = Path(source)
+        usual = target / path.parent.relative_to(folder) / latent_name(source)
+        whole_names[source] = usual.with_name(f"{path.name}.latent")
+        existing = [latent for latent in (usual, whole_names[source]) if _is_made_from(latent, path)]
+        latents[source] = existing[0] if existing else usual
+        if len(existing) == 1:
+            settled.add(source)
+    for staying in settled, settled, set(), set():  # a longer name may be another source's usual one
         counts = collections.Counter(str(path).casefold() for path in latents.values())
-        clashing = [source for source, path in latents.items() if counts[str(path).casefold()] > 1]
-        for source in clashing:
-            latents[source] = latents[source].with_name(f"{source.name}.latent")
+        for source, path in latents.items():
+            if counts[str(path).casefold()] > 1 and source not in staying:
+                latents[source] = whole_names[source]
     return latents
+
+
+def _is_made_from(latent: Path, source: Path) -> bool:
+    return os.path.isfile(latent) and stored_metadata(latent, "source") == path_digest(source)
+
+
+def obsolete_latents(target: Path, current: Iterable[Path]) -> list[Path]:
+    """Return the latents under `target` that the encode of a folder has made, and that are not among `current`."""
+    found = {Path(parent, name) for parent, _, names in os.walk(target) for name in names if name.endswith(".latent")}
+    return sorted(latent for latent in found - set(current) if stored_metadata(latent, "recipe"))
 
 
 def _raise_unreadable(error: OSError) -> None:
@@ -84,17 +131,17 @@ def vae_digest(vae: VideoVAE) -> str:
     return hashlib.sha256(repr((vae.layout, starts)).encode()).hexdigest()
 
 
-def recipe_of(source: Path, settings: object) -> str:
+def recipe_of(source: Clip, settings: object) -> str:
     """Return a digest of the settings and of the source's name, size and date, to tell whether a latent is up to date.
 
     It is stored in users' latent files as "recipe", so its value must not change.
     """
-    pictures = sequence_at(source)
+    source = listed(source)
     sizes_and_dates = []
     with suppress(OSError):  # the source's reader will report it
-        files = pictures.files() if pictures else [source]
+        files = source.files() if isinstance(source, ListedSequence) else [source]
         sizes_and_dates = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
-    return hashlib.sha256(repr((source.name, sizes_and_dates, settings)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((Path(source).name, sizes_and_dates, settings)).encode()).hexdigest()[:16]
 
 
 def stored_metadata(latent: Path, key: str) -> str | None:

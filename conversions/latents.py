@@ -32,7 +32,21 @@ class LatentFile(NamedTuple):
     rescaled: bool  # it was divided, as ComfyUI does with its oldest files
 
     def assumptions(self, values_given: bool = False) -> list[Notice]:
-        """Return a warning for whatever had to be assumed about the file's values."""
+        """Return a warning for whatever had to be assumed about the file's axes and values."""
+        return self.assumed_axes() + self._assumed_values(values_given)
+
+    def assumed_axes(self) -> list[Notice]:
+        """Return a warning if another tool's tensor is read as stills, but may be a clip with its frames first."""
+        if self.key == TENSOR or self.samples.ndim != 4 or len(self.samples) == 1:
+            return []
+        return [
+            warning(
+                f"The latent {list(self.samples.shape)} has four axes, and is read as {len(self.samples)} still "
+                "images. If it is one clip [frames, channels, height, width], save latent.movedim(0, 1)[None] instead."
+            )
+        ]
+
+    def _assumed_values(self, values_given: bool) -> list[Notice]:
         if self.rescaled:
             divided = (
                 f"The file has no format marker, so it is divided by {UNMARKED_SCALE}, as ComfyUI's LoadLatent does."

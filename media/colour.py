@@ -40,14 +40,12 @@ class Colour(NamedTuple):
 
 
 class Converter:
-    """Converts one video's frames to RGB or RGBA. Its first frame gives the size, the colour facts and the warnings.
+    """Converts one video's frames to RGB or RGBA. Its first frame gives the colour facts and the warnings.
 
     Errors are phrased to follow the file's name.
     """
 
     def __init__(self, first: av.VideoFrame, asked: Colour, by_comfyui: bool) -> None:
-        self.width = first.width
-        self.height = first.height
         self.asked = asked
         self.notices: list[Notice] = []
         self.guessed_matrix = "bt601"
@@ -102,11 +100,11 @@ class Converter:
     def _is_full_range(self, frame: av.VideoFrame) -> bool:
         return self.asked.range == "full" if self.asked.range else _is_tagged_full_range(frame)
 
-    def values(self, frame: av.VideoFrame, alpha: bool) -> Tensor:
-        """Return the frame as [H, W, 3] in [0, 1], or [H, W, 4] with `alpha`, at the size of the first frame."""
+    def values(self, frame: av.VideoFrame, width: int, height: int, alpha: bool) -> Tensor:
+        """Return the frame, scaled to this size, as [H, W, 3] in [0, 1], or [H, W, 4] with `alpha`."""
         if not _is_yuv(frame):
             channels = 4 if alpha else 3
-            return _rgba(frame, self.width, self.height)[..., :channels]
+            return _rgba(frame, width, height)[..., :channels]
 
         # The tags are read first, because `_yuv_planes` clears them.
         matrix = self._known_matrix(frame) or MATRICES[self.guessed_matrix]
@@ -115,7 +113,7 @@ class Converter:
         bits = stored_bits if stored_bits in (8, 10, 12) else 16
 
         # FFmpeg only upsamples the chroma: its own conversion is up to two 8-bit steps out.
-        y, u, v, *opacity = _yuv_planes(frame, self.width, self.height, alpha, bits)
+        y, u, v, *opacity = _yuv_planes(frame, width, height, alpha, bits)
         step = 2 ** (bits - 8)  # one 8-bit step, at this depth
         peak = 2**bits - 1
         y = y / peak if is_full_range else (y - 16 * step) / (219 * step)

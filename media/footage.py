@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from ..pixel_range import to_signed_range_
 from .colour import Colour
 from .facts import ClipFacts
 from .rates import checked_rate, is_same_rate
+from .sequences import Clip, listed
 from .video_file import stored_size
 from .video_reader import VideoReader
 
@@ -46,6 +46,16 @@ class Selection:
                 raise InputError(f"{name} is {value!r}. Give a whole number, or 0 to leave it as it is.")
         if self.frame_rate:
             checked_rate(self.frame_rate)
+
+    def scaled_size(self, height: int, width: int) -> tuple[int, int]:
+        """Return the height and width at which a picture of this size covers the size that is asked for."""
+        scale = max(self.height / height, self.width / width) if self.height or self.width else 1
+        return max(1, round(height * scale)), max(1, round(width * scale))
+
+    def size(self, height: int, width: int) -> tuple[int, int]:
+        """Return the height and width of the frames that are made from pictures of this size."""
+        scaled_height, scaled_width = self.scaled_size(height, width)
+        return self.height or scaled_height, self.width or scaled_width
 
 
 class Footage:
@@ -123,12 +133,10 @@ class Footage:
 
     def _choose_size(self, height: int, width: int, asked: Selection) -> tuple[int, int]:
         """Return the frames' height and width. Pictures are scaled to cover that size and cropped, never stretched."""
-        scale = max(asked.height / height, asked.width / width) if asked.height or asked.width else 1
-        scaled_height = max(1, round(height * scale))
-        scaled_width = max(1, round(width * scale))
-        self._scaled_size = scaled_height, scaled_width
-        size = asked.height or scaled_height, asked.width or scaled_width
-        if scale != 1:
+        self._scaled_size = asked.scaled_size(height, width)
+        scaled_height, scaled_width = self._scaled_size
+        size = asked.size(height, width)
+        if self._scaled_size != (height, width):
             self.notices.append(note(f"Scaled from {width} x {height} to {scaled_width} x {scaled_height} pixels."))
         if size != self._scaled_size:
             self.notices.append(
@@ -189,7 +197,7 @@ def _picture_times(seconds: Sequence[float], rate: Fraction | None) -> Callable[
 
 @contextmanager
 def footage_of(
-    path: Path,
+    path: Clip,
     selection: Selection,
     check_size: Callable[[int, int, int], None],
     colour: Colour | None = None,
@@ -201,13 +209,14 @@ def footage_of(
 
     Where the frames, height and width can be known before the file is decoded, `check_size` gets to refuse them.
     """
+    path = listed(path)
     start_seconds, end_seconds = trim
     counts_from_the_start = not selection.frame_rate and start_seconds == 0 and selection.first_frame >= 0
     if counts_from_the_start and not selection.frame_count and end_seconds == math.inf:
         frames, height, width = stored_size(path)
         if selection.height or selection.width:
-            height = selection.height
-            width = selection.width
+            with VideoReader(path, 1, colour) as start:  # only a decoded frame shows which way is up
+                height, width = selection.size(*start.shape[1:3])
         check_size(frames - selection.first_frame, height, width)
     max_frames = 2**62
     if counts_from_the_start and selection.frame_count:

@@ -1,7 +1,10 @@
 """Saying what a file is when it is not what was asked for."""
 
+import os
 import re
 import stat
+import struct
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import FileError
@@ -44,3 +47,19 @@ def kind_of(path: Path) -> str | None:
     except OSError as error:
         raise FileError(f"{path} cannot be read ({error.strerror}). Check the path and its permissions.") from error
     return next((kind for pattern, kind in _SIGNATURES.items() if re.match(pattern, start, re.DOTALL)), None)
+
+
+def is_animated_png(path: Path) -> bool:
+    """Say whether a file is a PNG that announces an animation before its first pixels."""
+    with suppress(OSError, struct.error):  # whoever reads the file will report it
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            if not file.read(8).startswith(b"\x89PNG"):
+                return False
+            chunk = b"IHDR"
+            while chunk.isalpha() and chunk not in (b"acTL", b"IDAT"):
+                length, chunk = struct.unpack(">I4s", file.read(8))
+                file.seek(length + 4, os.SEEK_CUR)  # past the content and its checksum
+            return chunk == b"acTL"
+    return False

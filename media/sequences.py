@@ -1,8 +1,8 @@
 """Numbered pictures, named as in shot_%04d.png."""
 
-import collections
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ PICTURE_SUFFIXES = (
     ".png", ".jpg", ".jpeg", ".exr", ".tif", ".tiff", ".dpx", ".bmp", ".tga", ".webp", ".jp2", ".j2c", ".ppm", ".pgm",
     ".sgi",
 )  # fmt: skip
+_PLACE = re.compile(r"%(0?[0-9])d|%d(?![^\W\d_]{2})")  # a %d that starts a word, as in 50%dark, is text
 
 
 class PictureSequence(NamedTuple):
@@ -24,12 +25,8 @@ class PictureSequence(NamedTuple):
 
     @staticmethod
     def of(path: Path) -> "PictureSequence | None":
-        """Parse a name such as shot_%04d.png. Return None if it is the name of one file."""
-        match = re.fullmatch(r"(.*)%(0?\d)?d(.*)", path.name, re.DOTALL)
-        if not match or path.suffix.lower() not in PICTURE_SUFFIXES:
-            return None
-        before, digits, after = match.groups()
-        return PictureSequence(path.parent, before, max(1, int(digits or 1)), after)
+        """Parse a name such as shot_%04d.png. Return None if it is the name of one file. Any other % is text."""
+        return next(iter(_readings(path)), None)
 
     @property
     def pattern(self) -> Path:
@@ -56,39 +53,72 @@ class PictureSequence(NamedTuple):
 
     def files(self) -> list[Path]:
         """Return the pictures' paths in order. A gap is refused: it would put the video out of step with its sound."""
-        numbers = self.present()
-        if not numbers:
-            raise FileError(f"{self.pattern} names no file, such as {self.path(1).name}. Check the number of digits.")
-        for expected, number in enumerate(numbers, numbers[0]):
+        return ListedSequence(self, tuple(self.present())).files()
+
+
+@dataclass(frozen=True)
+class ListedSequence:
+    """A sequence whose pictures have been found, so that it can be read without listing its folder again.
+
+    It can stand where a path is wanted, and is then the sequence's pattern.
+    """
+
+    names: PictureSequence
+    numbers: tuple[int, ...]  # in order
+    doubt: str = ""  # a sentence that says why the pictures may not be one clip
+
+    def __fspath__(self) -> str:
+        return str(self.names.pattern)
+
+    def files(self) -> list[Path]:
+        """Return the pictures' paths in order. A gap is refused: it would put the video out of step with its sound."""
+        names = self.names
+        if not self.numbers:
+            raise FileError(f"{names.pattern} names no file, such as {names.path(1).name}. Check the number of digits.")
+        for expected, number in enumerate(self.numbers, self.numbers[0]):
             if number != expected:
-                raise FileError(f"{self.path(expected)} is missing from its sequence. Add it, or renumber the rest.")
-        return list(map(self.path, numbers))
+                raise FileError(f"{names.path(expected)} is missing from its sequence. Add it, or renumber the rest.")
+        return list(map(names.path, self.numbers))
+
+
+Clip = Path | ListedSequence  # a path names a video file or numbered pictures
+
+
+def _readings(path: Path) -> list[PictureSequence]:
+    """Return each sequence that a name could stand for, the likeliest first.
+
+    The likeliest place for the number is padded, as %04d is. Of several such, it is the last that no letter follows.
+    """
+    name = path.name
+    if path.suffix.lower() not in PICTURE_SUFFIXES:
+        return []
+
+    def likelihood(place: re.Match[str]) -> tuple[bool, bool, int]:
+        return place[0].startswith("%0"), not name[place.end()].isalpha(), place.start()
+
+    return [
+        PictureSequence(path.parent, name[: place.start()], max(1, int(place[1] or 1)), name[place.end() :])
+        for place in sorted(_PLACE.finditer(name), key=likelihood, reverse=True)
+    ]
 
 
 def sequence_at(path: Path) -> PictureSequence | None:
-    """Return the sequence that an input's path names, or None. A file that has that very name comes first."""
-    return None if os.path.exists(path) else PictureSequence.of(path)
+    """Return the sequence that an input's path names, or None. A file that has that very name comes first.
 
-
-def sequences_among(pictures: list[Path]) -> list[PictureSequence]:
-    """Return the sequences among these files: two or more pictures whose names differ in one number.
-
-    That is the last number in the name, or else the one before it, as in s_0001_v2.png.
+    If the name can be read in several ways, the pictures that exist decide.
     """
-    sequences: list[PictureSequence] = []
-    remaining = set(pictures)
-    for place_from_end in 1, 2:
-        # For each folder and text around the number, this holds the pictures, each with its count of digits.
-        groups: dict[tuple[Path, str, str], dict[Path, int]] = collections.defaultdict(dict)
-        for path in sorted(remaining):
-            numbers = list(re.finditer("[0-9]+", path.stem))
-            if len(numbers) < place_from_end:
-                continue
-            lo, hi = numbers[-place_from_end].span()
-            if hi - lo < 10:
-                groups[path.parent, path.name[:lo], path.name[hi:]][path] = hi - lo
-        for (folder, before, after), digits_by_picture in groups.items():
-            if len(digits_by_picture) > 1:
-                sequences.append(PictureSequence(folder, before, min(digits_by_picture.values()), after))
-                remaining -= digits_by_picture.keys()
-    return sequences
+    readings = _readings(path)
+    if not readings or os.path.exists(path):
+        return None
+    if len(readings) == 1:
+        return readings[0]
+    return max(readings, key=lambda reading: bool(reading.present()))
+
+
+def listed(clip: str | os.PathLike[str]) -> Clip:
+    """Return a video file's path, or numbered pictures with their numbers. A folder is listed only if it has to be."""
+    if isinstance(clip, ListedSequence):
+        return clip
+    path = Path(clip)
+    names = sequence_at(path)
+    return ListedSequence(names, tuple(names.present())) if names else path

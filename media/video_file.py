@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from ..notices import Notice, naming, warning
 from . import kinds
 from .colour import UNTAGGED, is_transparent
 from .rates import as_standard
-from .sequences import sequence_at
+from .sequences import Clip, ListedSequence, listed
 
 # No playlist or numbered name may lead to another file, or to the network.
 _ONLY_THIS_FILE = {"protocol_whitelist": "none", "pattern_type": "none"}
@@ -29,6 +29,8 @@ _REMEDIES = {
     kinds.WEBP: "is an animated or damaged WebP, which FFmpeg does not read. Save it as MP4, WebM, GIF or APNG.",
     kinds.PLAYLIST: "is a playlist that names other files, not a video. Give the video itself.",
 }
+
+Size = tuple[int, int]  # a width and a height
 
 
 class VideoFile:
@@ -132,14 +134,24 @@ def opened(path: Path) -> Iterator[VideoFile]:
         yield VideoFile(container, stream)
 
 
-def frames_of(path: Path) -> Generator[av.VideoFrame, None, None]:
+def is_video(path: Path) -> bool:
+    """Say whether FFmpeg can decode more than one frame from a file, whatever its name."""
+    with suppress(FileError):
+        if kinds.kind_of(path) in (kinds.SAFETENSORS, kinds.PYTORCH, kinds.PLAYLIST):
+            return False
+        with opened(path) as file:
+            return len(list(itertools.islice(file.frames(), 2))) == 2
+    return False
+
+
+def frames_of(path: Clip) -> Generator[av.VideoFrame, None, None]:
     """Yield the frames of a video file or, if the path names numbered pictures, the first frame of each."""
-    pictures = sequence_at(path)
-    if pictures is None:
+    path = listed(path)
+    if isinstance(path, Path):
         with opened(path) as file:
             yield from file.frames()
         return
-    for picture in pictures.files():
+    for picture in path.files():
         with opened(picture) as file:
             frame = next(file.frames(), None)
             if frame is None:
@@ -153,10 +165,11 @@ def no_frames(path: Path) -> FileError:
     return FileError(f"{path} {reason}")
 
 
-def stored_size(path: Path) -> tuple[int, int, int]:
+def stored_size(path: Clip) -> tuple[int, int, int]:
     """Return the count of frames, the height and the width without decoding. That is quick, and nearly always right."""
-    if pictures := sequence_at(path):
-        files = pictures.files()
+    path = listed(path)
+    if isinstance(path, ListedSequence):
+        files = path.files()
         _, height, width = stored_size(files[0])
         return len(files), height, width
     with opened(path) as file:
@@ -176,6 +189,7 @@ class Survey(NamedTuple):
     notices: list[Notice]
     seconds: list[float]  # from the first frame to each, if they are unevenly spaced
     repeated_frames: frozenset[int]  # each equals the one before
+    fitted_sizes: dict[Size, Size]  # for each size of frame, the largest of that shape that fits in the first frame
 
 
 class _Repeats:
@@ -195,26 +209,29 @@ class _Repeats:
         self._last = content
 
 
-def survey(path: Path, max_frames: int, max_seconds: float, on_frame: Callable[[], None]) -> Survey:
+def survey(path: Clip, max_frames: int, max_seconds: float, on_frame: Callable[[], None]) -> Survey:
     """Decode a video or numbered pictures once, to count the frames and to learn their timing and their faults.
 
     Headers often miscount, and this way a damaged file shows before any work starts. The pass ends after `max_frames`
     or, in a video, with the first frame from `max_seconds` on.
     """
-    if pictures := sequence_at(path):
-        return _survey_pictures(path, pictures.files()[:max_frames], on_frame)
+    path = listed(path)
+    if isinstance(path, ListedSequence):
+        return _survey_pictures(path, path.files()[:max_frames], on_frame)
     with opened(path) as file:
         stream = file.stream
         first = None
         times: list[Any] = []  # in ticks of the stream's time base, or None
         transparent = False
         reached_max_seconds = False
+        pixel_aspects: dict[Size, Fraction | None] = {}  # by the size of frame, in the order of appearance
         repeats = _Repeats()
         for frame in itertools.islice(file.frames(), max_frames):
             repeats.add(frame)
             if first is None:
                 first = frame
             transparent = transparent or is_transparent(frame)
+            pixel_aspects.setdefault((frame.width, frame.height), stream.codec_context.sample_aspect_ratio)
             times.append(frame.pts)
             on_frame()
             elapsed_ticks = (frame.pts or 0) - (times[0] or 0)
@@ -230,6 +247,9 @@ def survey(path: Path, max_frames: int, max_seconds: float, on_frame: Callable[[
             rate = as_standard(rate)
         read_to_the_end = not reached_max_seconds and len(times) < max_frames
         notices = _fault_warnings(path, file, first, len(times), rate, read_to_the_end)
+        fitted_sizes = _fitted_sizes(pixel_aspects)
+        if len(fitted_sizes) > 1:
+            notices.append(_size_warning(path, fitted_sizes))
         if is_uneven and rate:
             notices.append(
                 warning(
@@ -248,7 +268,35 @@ def survey(path: Path, max_frames: int, max_seconds: float, on_frame: Callable[[
             notices=notices,
             seconds=seconds if seconds == sorted(seconds) else [],  # a spliced stream's clock starts again
             repeated_frames=frozenset(repeats.frames),
+            fitted_sizes=fitted_sizes,
         )
+
+
+def _fitted_sizes(pixel_aspects: dict[Size, Fraction | None]) -> dict[Size, Size]:
+    """Return, for each size of frame, the largest size within the first one at which it is not distorted."""
+    (full_width, full_height), first_aspect = next(iter(pixel_aspects.items()))
+    fitted = {}
+    for (width, height), aspect in pixel_aspects.items():
+        shape = Fraction(width, height)
+        if aspect and first_aspect:
+            shape *= aspect / first_aspect
+        fitted_width = max(1, min(full_width, round(full_height * shape)))
+        fitted_height = max(1, min(full_height, round(full_width / shape)))
+        if full_width - fitted_width <= 1 and full_height - fitted_height <= 1:  # the sizes were only rounded
+            fitted[width, height] = full_width, full_height
+        else:
+            fitted[width, height] = fitted_width, fitted_height
+    return fitted
+
+
+def _size_warning(path: Path, fitted_sizes: dict[Size, Size]) -> Notice:
+    """Return the warning for a video whose frames are of several sizes."""
+    first, second, *_ = fitted_sizes
+    bars = ", between black bars" if set(fitted_sizes.values()) != {first} else ""
+    return warning(
+        f"{path.name} changes size midway, from {first[0]} x {first[1]} to {second[0]} x {second[1]} pixels. Every "
+        f"frame is scaled to fit the first size{bars}. Cut the video there to keep each part's own size."
+    )
 
 
 def _fault_warnings(
@@ -274,7 +322,7 @@ def _fault_warnings(
     return notices
 
 
-def _survey_pictures(path: Path, files: list[Path], on_frame: Callable[[], None]) -> Survey:
+def _survey_pictures(path: ListedSequence, files: list[Path], on_frame: Callable[[], None]) -> Survey:
     """Survey these files of the sequence that `path` names, or raise if they differ in size."""
     found = survey(files[0], 1, math.inf, on_frame)
     size = found.first.width, found.first.height

@@ -9,11 +9,13 @@ import av
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..errors import FileError
 from ..notices import warning
 from ..pixel_range import to_signed_range_
 from .colour import Colour, Converter
+from .sequences import Clip, listed
 from .video_file import frames_of, survey
 
 
@@ -25,23 +27,26 @@ class VideoReader:
 
     def __init__(
         self,
-        path: Path,
+        path: Clip,
         max_frames: int = 2**62,
         colour: Colour | None = None,
         max_seconds: float = math.inf,
         on_frame: Callable[[], None] = lambda: None,
     ) -> None:
-        found = survey(path, max_frames, max_seconds, on_frame)
+        self.path = Path(path)
+        self._clip = listed(path)
+        found = survey(self._clip, max_frames, max_seconds, on_frame)
         try:
             self._converter = Converter(found.first, colour or Colour(), found.by_comfyui)
         except FileError as error:
-            raise error.about(path) from None
-        self.path = path
+            raise error.about(self.path) from None
         self.frame_rate = found.frame_rate
         self.notices = found.notices + self._converter.notices
         self.seconds = found.seconds
         self.repeated_frames = found.repeated_frames
         self._on_frame = on_frame
+        self._stored_size = found.first.width, found.first.height
+        self._fitted_sizes = found.fitted_sizes
 
         self._transposed, self._flipped_axes, is_tilted = _orientation(found.first)
         self.is_upright = not (self._transposed or self._flipped_axes)  # as it is stored
@@ -53,7 +58,7 @@ class VideoReader:
         self.facts = replace(self._converter.facts, frame_rate=self.frame_rate, pixel_aspect=self.pixel_aspect)
         channels = 4 if found.transparent else 3
         self.shape = found.frames, height, width, channels
-        self._frames = frames_of(path)
+        self._frames = frames_of(self._clip)
         self._next_number = 0
 
     def __enter__(self) -> "VideoReader":
@@ -77,19 +82,29 @@ class VideoReader:
         """Return one frame as [H, W, C] in [0, 1]. Going backwards decodes from the start again."""
         if number < self._next_number:
             self._frames.close()
-            self._frames = frames_of(self.path)
+            self._frames = frames_of(self._clip)
             self._next_number = 0
         try:
             while self._next_number <= number:
                 self._on_frame()
                 frame = next(self._frames)
                 self._next_number += 1
-            values = self._converter.values(frame, alpha=self.shape[3] == 4)
+            values = self._fitted(frame)
         except (FileError, StopIteration, av.FFmpegError) as error:
             raise FileError(f"{self.path} changed or broke while it was read ({error}). Try again.") from error
         if self._transposed:
             values = values.transpose(0, 1)
         return values.flip(self._flipped_axes)
+
+    def _fitted(self, frame: av.VideoFrame) -> Tensor:
+        """Return a frame's values at the first frame's size. One of another shape lies between black bars."""
+        width, height = self._fitted_sizes.get((frame.width, frame.height), self._stored_size)
+        values = self._converter.values(frame, width, height, alpha=self.shape[3] == 4)
+        if (width, height) == self._stored_size:
+            return values
+        columns = self._stored_size[0] - width
+        rows = self._stored_size[1] - height
+        return functional.pad(values, (0, 0, columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
 
 
 def _orientation(frame: av.VideoFrame) -> tuple[bool, list[int], bool]:
