@@ -93,11 +93,16 @@ def _check_replaceable(path: Path, form: Format | None) -> None:
     if form:
         _check_kind(path, form.kind, form.suffixes)
         return
-    with suppress(FileError):
-        if path.is_file() and TENSOR in read_header(path).shapes:
-            return
-    is_named_a_latent = path.resolve().suffix.lower() == ".latent"
-    _check_kind(path, kinds.SAFETENSORS if is_named_a_latent else None, (".latent",))
+    if not path.is_file():
+        return
+    try:
+        holds_a_latent = TENSOR in read_header(path).shapes
+        may_be_a_cut_latent = False
+    except FileError:
+        holds_a_latent = False
+        may_be_a_cut_latent = path.resolve().suffix.lower() == ".latent"
+    if not holds_a_latent:
+        _check_kind(path, kinds.SAFETENSORS if may_be_a_cut_latent else None, (".latent",))
 
 
 def _check_kind(path: Path, wanted: str | None, suffixes: tuple[str, ...]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..errors import FileError, check_choice
 from ..notices import Notice, naming, warning
 from .facts import ClipFacts
-from .tags import HDR_TRANSFERS, LUMA_WEIGHTS, MATRIX_TAGS, PRIMARIES_TAGS, TRANSFER_TAGS, name_of
+from .tags import HDR_TRANSFERS, LUMA_WEIGHTS, MATRIX_TAGS, PRIMARIES_TAGS, TRANSFER_TAGS, is_hd, name_of
 
 MATRICES = {"bt601": "smpte170m", "bt709": "bt709", "bt2020": "bt2020nc"}  # the user's words, and their tags
 RANGES = ("limited", "full")
@@ -145,7 +145,7 @@ def _guess_matrix(frame: av.VideoFrame, by_comfyui: bool) -> tuple[str, str]:
         return _MATRIX_BY_PRIMARIES[frame.color_primaries], "from its primaries"
     if by_comfyui:
         return "bt601", "as ComfyUI writes it"
-    if max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) >= 720:
+    if is_hd(frame.height, frame.width):
         return "bt709", "as players do for HD"
     return "bt601", "as players do below HD"
 

@@ -26,6 +26,7 @@ _SIGNATURES = {  # the first pattern that matches the start of a file gives its 
     rb"\x1aE\xdf\xa3": MATROSKA,
     rb"RIFF.{4}WEBP": WEBP,
     rb"RIFF.{4}AVI ": "an AVI video",
+    rb"RIFF.{4}WAVE|fLaC|ID3[\x02-\x04]": "a sound file",
     rb"\x89PNG|\xff\xd8\xff|GIF8|v/1\x01": PICTURE,
     rb"(\xef\xbb\xbf)?(ffconcat|#EXTM3U)|<\?xml.*<MPD|v=0\r?\n": PLAYLIST,
     rb"[^\0-\x08\x0e-\x1a]*\Z": "text",

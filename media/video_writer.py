@@ -15,18 +15,30 @@ from .colour import reformatted
 from .formats import Encoding
 from .tags import LUMA_WEIGHTS, RANGE_TAGS, Tags
 
+_H265_DELAY_FRAMES = 2  # between decoding a frame and showing it, with a pyramid of B-frames
+
 
 def write_pictures(path: Path, pictures: Iterable[Tensor], encoding: Encoding) -> None:
     """Encode pictures [H, W, 3 or 4] in [0, 1] into a video file, which is opened before the first is asked for."""
     with replacing(path) as partial, muxer(partial, encoding.form.container) as container:
-        for number, picture in enumerate(pictures):
-            if number == 0:
-                video = add_video(container, encoding, *picture.shape[:2])
-            frame = _video_frame(picture.to("cpu", torch.float32), video.format, encoding.written_tags)
-            frame.pts = number
-            frame.time_base = 1 / encoding.rate
-            container.mux(video.encode(frame))
-        container.mux(video.encode(None))
+        for number, packet in enumerate(_encoded(container, pictures, encoding)):
+            if encoding.format == "h265":  # for a clip of one or two frames, x265 leaves this time uninitialised
+                packet.dts = number - _H265_DELAY_FRAMES
+            container.mux(packet)
+
+
+def _encoded(
+    container: av.container.OutputContainer, pictures: Iterable[Tensor], encoding: Encoding
+) -> Iterator[av.Packet]:
+    """Add a video stream of the first picture's size to the container, and yield the pictures' packets."""
+    for number, picture in enumerate(pictures):
+        if number == 0:
+            video = add_video(container, encoding, *picture.shape[:2])
+        frame = _video_frame(picture.to("cpu", torch.float32), video.format, encoding.written_tags)
+        frame.pts = number
+        frame.time_base = 1 / encoding.rate
+        yield from video.encode(frame)
+    yield from video.encode(None)
 
 
 @contextmanager

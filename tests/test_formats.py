@@ -60,6 +60,12 @@ def test_a_format_in_several_parts_is_read_back_to_its_precision(tmp_path, forma
     assert not any(tmp_path.glob(".*"))
 
 
+@pytest.mark.parametrize("frames", [1, 2])
+def test_the_shortest_h265_clips(tmp_path, frames):
+    path = written(tmp_path / "a.mp4", flat(frames), format="h265")
+    assert distance(pictures_in(path), flat(frames)) < 4 / 255
+
+
 @pytest.mark.parametrize("format", ["ffv1", "png", "exr", "prores"])
 def test_alpha_and_odd_sides(tmp_path, format):
     noise = torch.rand(3, 17, 33, 4, generator=torch.Generator().manual_seed(0)) * 1.4 - 0.2

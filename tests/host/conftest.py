@@ -77,8 +77,9 @@ def server(request, tmp_path_factory):
         yield started
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def page(server):
+    """It is closed after each module, because an open editor takes much of a core from the other tests."""
     if CHROMIUM is None:
         pytest.skip("no Chromium on the PATH")
     with editor(server) as opened:

@@ -42,7 +42,6 @@ def test_the_demo_from_the_template_browser(server, page):
     page.get_by_role("dialog").wait_for(state="hidden")
     page.wait_for_timeout(500)
     zoom = page.evaluate("app.canvas.ds.scale")
-    page.screenshot(path="/tmp/s/c.png")
     page.set_viewport_size({"width": 1600, "height": 1000})
     assert zoom > 8 / 14, "by default, the editor draws its text of 14 pixels only where it comes to 8"
     before = page.evaluate("app.graph.serialize().nodes.map(node => node.widgets_values)")
@@ -154,7 +153,7 @@ def test_a_result_shows_whole_and_stays_until_its_node_runs_again(server, page):
     assert text_on(page, 4, "Exact") == text and text_on(page, 5, "Exact")
     set_widget(page, 5, "first_frame", 99)
     assert run_in_editor(page)[-1]["type"] == "execution_error"
-    assert text_on(page, 5) == "" and text_on(page, 4) == text
+    assert re.fullmatch("Warning: The latent was saved as .*", text_on(page, 5)) and text_on(page, 4) == text
     page.keyboard.press("Escape")
 
 
@@ -296,19 +295,26 @@ def test_a_cached_node_shows_its_report_in_a_workflow_that_is_opened_again(serve
     assert texts[0] == texts[1] and "Dropped the last 1" in texts[0][0]
 
 
-def test_a_saved_video_plays_on_its_node_under_a_name_with_todays_date(server, page):
-    prompt = round_trip(frames=9, width=64, format="prores", filename_prefix="video/%date:yyyy%/clip")
+@pytest.mark.parametrize("modern", [True, False])
+def test_a_saved_video_plays_on_its_node_under_a_name_with_todays_date(server, page, modern):
+    if modern:
+        newer(server)
+    name = "modern" if modern else "classic"
+    prompt = round_trip(frames=9, width=72, format="prores", filename_prefix=f"video/%date:yyyy%/{name}")
     prompt["5"]["class_type"] = "TiledDecodeToVideo"
     del prompt["6"]
+    set_style(page, modern)
     open_prompt(page, prompt)
-    run_in_editor(page)
-    text = text_on(page, 5, "Saved as")
-    assert f"output/video/{time.strftime('%Y')}/clip_00001_.mov" in text
-    page.wait_for_function("[...document.querySelectorAll('video')].some(video => video.videoWidth == 64)")
+    assert any(event["type"].startswith("b_preview") for event in run_in_editor(page))
+    assert f"output/video/{time.strftime('%Y')}/{name}_00001_.mov" in text_on(page, 5, "Saved as")
+    page.wait_for_function(
+        "[...document.querySelectorAll('.lg-node video, .dom-widget video')].some(video => video.videoWidth == 72)"
+    )
     with page.expect_download() as download:
-        page.locator(".tiled_video_vae_plan a").dispatch_event("click")
-    assert download.value.suggested_filename == "clip_00001_.mov"
-    page.get_by_role("button", name=re.compile("^Assets")).first.click()
-    page.get_by_text(re.compile("^clip_00001_")).first.wait_for()
-    page.screenshot(path="/tmp/s/d.png")
-    page.get_by_role("button", name=re.compile("^Assets")).first.click()
+        page.locator(".tiled_video_vae_plan a").last.dispatch_event("click")
+    assert download.value.suggested_filename == f"{name}_00001_.mov"
+    if server.version >= NEWER:
+        assets = page.get_by_role("button", name=re.compile("^Assets")).first
+        assets.click()
+        page.locator(".side-bar-panel").get_by_text(f"{name}_00001_").first.wait_for()
+        assets.click()

@@ -77,10 +77,8 @@ def test_nested_subgraphs_run_exactly_after_one_node_is_added_and_again_after_a_
     summary += r"\nVAE Decode .*: decode, exact, .*"
     assert re.fullmatch(summary, text_on(page, switch, "decode, exact"))
     assert badges_on(page, outer)[-1].startswith("Warning inside. VAE Encode: Dropped the last 1")
-    page.screenshot(path="/tmp/s/a.png")
     set_style(page, modern=True)
     page.locator(f'.lg-node[data-node-id="{outer}"]').get_by_text("Warning inside. VAE Encode").wait_for()
-    page.screenshot(path="/tmp/s/b.png")
     set_style(page, modern=False)
 
     exported = page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize()))")

@@ -15,7 +15,6 @@ from tiled_video_vae import Tiling
 from tiled_video_vae.nodes.decode import TiledTemporalDecode
 from tiled_video_vae.nodes.encode import TiledSpatialEncode
 
-from . import stock
 from .checks import CPU, ours
 from .use_checks import tiling, watching, z_for
 
@@ -63,7 +62,7 @@ def ltx_25_encodes_sides_that_are_no_multiple_of_32():
 def select_vae_device_moves_only_its_own_branch():
     """The meta device stands in for a second GPU."""
     select, meta = nodes.NODE_CLASS_MAPPINGS["SelectVAEDevice"], torch.device("meta")
-    for vae in tiling(stock("wan2.1.safetensors")), ours("wan2.1.safetensors"):
+    for vae in tiling(nodes.VAELoader().load_vae("wan2.1.safetensors")[0]), ours("wan2.1.safetensors"):
         z = z_for(vae)
         with mock.patch.object(management, "resolve_gpu_device_option", return_value=meta):
             moved = select.execute(vae, "gpu:1").args[0]
