@@ -13,10 +13,10 @@ HLG = "-color_primaries bt2020 -color_trc arib-std-b67 -colorspace bt2020nc -col
 BEEP = "-f lavfi -i aevalsrc=sin(3000*t)/2*between(t\\,0.5\\,0.6):s=48000:d=3"  # from 0.5 s
 
 
-def ffmpeg(line, data=None):
-    return subprocess.run(
-        ["ffmpeg", "-v", "error", "-y", *line.split()], input=data, capture_output=True, check=True
-    ).stdout
+def ffmpeg(line, data=None, path=None):
+    """The word PATH in the line stands for `path`, which may have spaces, as a Windows user's folder often has."""
+    words = [str(path) if word == "PATH" else word for word in line.split()]
+    return subprocess.run(["ffmpeg", "-v", "error", "-y", *words], input=data, capture_output=True, check=True).stdout
 
 
 def probe(path):
@@ -35,7 +35,7 @@ def seen(path, names):
 def make(path, pictures, options, rate="24000/1001", more_inputs=""):
     """`pictures` are [F, H, W, 3] in [0, 1]."""
     source = f"-f rawvideo -pix_fmt rgb48le -s {pictures.shape[2]}x{pictures.shape[1]} -r {rate} -i -"
-    ffmpeg(f"{source} {more_inputs} {options} {path}", (pictures * 65535).round().numpy().astype("<u2").tobytes())
+    ffmpeg(f"{source} {more_inputs} {options} PATH", (pictures * 65535).round().numpy().astype("<u2").tobytes(), path)
     return path
 
 
@@ -52,7 +52,8 @@ def pictures_in(path, alpha=False):
     floats = "pf32" in video["pix_fmt"]
     form = f"gbr{'a' * alpha}p{'f32' if floats else 16}le"
     flags = f"-vf zscale=range=full,format={form}" * video["pix_fmt"].startswith("yuv")  # swscale loses 0.4% here
-    values = np.frombuffer(ffmpeg(f"-i {path} {flags} -f rawvideo -pix_fmt {form} -"), "<f4" if floats else "<u2")
+    data = ffmpeg(f"-i PATH {flags} -f rawvideo -pix_fmt {form} -", path=path)
+    values = np.frombuffer(data, "<f4" if floats else "<u2")
     planes = torch.tensor(values / (1 if floats else 65535)).view(-1, 3 + alpha, video["height"], video["width"])
     return planes[:, [2, 0, 1, 3][: 3 + alpha]].movedim(1, 3).float()
 
@@ -60,4 +61,4 @@ def pictures_in(path, alpha=False):
 def track_of(path, number=0, copied=False):
     """Its packets' bytes, or its first channel as 32-bit samples."""
     how = "-c copy -f data" if copied else "-af pan=mono|c0=c0 -f s32le"
-    return ffmpeg(f"-i {path} -map 0:a:{number} {how} -")
+    return ffmpeg(f"-i PATH -map 0:a:{number} {how} -", path=path)
