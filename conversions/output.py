@@ -6,14 +6,17 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..errors import FileError, InputError
 from ..media import kinds, locks
 from ..media.atomic import ensuring_folder, explaining_write_errors, mode_of, refuse_protected
-from ..media.formats import Format
 from ..media.latent_file import TENSOR, read_header
 from ..media.sequences import PictureSequence
 from ..notices import Notice, warning
+
+if TYPE_CHECKING:  # that module needs PyAV, and writing a latent does not
+    from ..media.formats import Format
 
 _STDOUT_DESCRIPTOR = 1
 
@@ -42,7 +45,7 @@ def is_pipe(path: Path) -> bool:
 
 
 @contextmanager
-def guarded(path: Path, form: Format | None, numbers: range = range(0)) -> Iterator[None]:
+def guarded(path: Path, form: "Format | None", numbers: range = range(0)) -> Iterator[None]:
     """Keep other writers from an output during the block, or raise if it must not or cannot be written.
 
     `form` is a video's format, or None for a latent. `numbers` are those of the pictures, if it is a sequence.
@@ -65,7 +68,7 @@ def guarded(path: Path, form: Format | None, numbers: range = range(0)) -> Itera
                 yield
 
 
-def _files_of(path: Path, form: Format | None, numbers: range) -> list[Path]:
+def _files_of(path: Path, form: "Format | None", numbers: range) -> list[Path]:
     """Return the files that an output would replace. Of numbered pictures, the last counts too, for its name."""
     pictures = PictureSequence.of(path) if form and form.is_sequence else None
     if pictures is None:
@@ -73,7 +76,7 @@ def _files_of(path: Path, form: Format | None, numbers: range) -> list[Path]:
     return [pictures.path(number) for number in (*pictures.present(), numbers[-1]) if number in numbers]
 
 
-def check_pictures(path: Path, form: Format, numbers: range) -> list[Notice]:
+def check_pictures(path: Path, form: "Format", numbers: range) -> list[Notice]:
     """Raise if pictures cannot be numbered so. Return a warning if pictures of an earlier sequence will stay."""
     if (pictures := PictureSequence.of(path)) is None:
         raise InputError(
@@ -88,7 +91,7 @@ def check_pictures(path: Path, form: Format, numbers: range) -> list[Notice]:
     return [warning(f"{len(stale)} earlier pictures of that name stay, from {stale[0]} to {stale[-1]}.")]
 
 
-def _check_replaceable(path: Path, form: Format | None) -> None:
+def _check_replaceable(path: Path, form: "Format | None") -> None:
     """Raise if `path` is a file of another kind than a video of this format or, with None, than a latent."""
     if form:
         _check_kind(path, form.kind, form.suffixes)

@@ -48,7 +48,7 @@ class Parts:
         facts = {"frames": key, "encoding": repr(encoding), "part_frames": step, "av": av.__version__}
         self.manifest = json.dumps(facts, indent=1)
         # It stands for all that decides the parts, and is None if no later run could use them.
-        self.digest = hashlib.sha256(self.manifest.encode()).hexdigest()[:32] if key else None
+        self.digest = hashlib.sha256(self.manifest.encode()).hexdigest()[:24] if key else None
 
     def paths_in(self, folder: Path) -> list[Path]:
         return [folder / f"{number:06}.part" for number in range(len(self.runs))]

@@ -1,8 +1,8 @@
 """The hidden folders in which the parts of videos wait. Each is named after what it holds, and locked while in use."""
 
+import secrets
 import shutil
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -27,9 +27,9 @@ def claimed(parent: Path, digest: str | None, ranks: Ranks, tell: Callable[[Noti
     A job with no digest, or whose twin is running, gets a new folder. Expired folders beside it are deleted.
     """
     with ensuring_folder(parent), ExitStack() as stack:
-        name = _NAME.format(digest or uuid.uuid4().hex)
+        name = _NAME.format(digest or secrets.token_hex(12))
         if ranks.rank == 0 and not stack.enter_context(locks.locked(parent / name)):
-            name = _NAME.format(uuid.uuid4().hex)
+            name = _NAME.format(secrets.token_hex(12))
             stack.enter_context(locks.locked(parent / name))
         folder = parent / ranks.gather(name)[0]
         if ranks.rank != 0:  # on a common disk this fails, because rank 0 holds the lock for all

@@ -9,7 +9,7 @@ from support.comfyui import MISSING, installations
 from support.editor import CHROMIUM, editor
 from support.files import save, save_gguf
 from support.models import FAMILIES, METADATA, released_config, small_vae
-from support.server import running
+from support.server import link_folder, running
 from tiled_video_vae.vae.families.ltx import Block, LTXLayout
 from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.synthetic import random_vae
@@ -72,7 +72,7 @@ def server(request, tmp_path_factory):
     if request.param is None:
         pytest.skip(MISSING)
     base = tmp_path_factory.mktemp("comfy")
-    (base / "models").symlink_to(request.getfixturevalue("models"))
+    link_folder(base / "models", request.getfixturevalue("models"))
     with running(request.param, base) as started:
         yield started
 

@@ -8,7 +8,7 @@ import torch
 
 from support.editor import open_prompt, run_in_editor, text_on
 from support.files import record_frames
-from support.server import Failed, node, prompt_for, running
+from support.server import Failed, link_folder, node, prompt_for, running
 from tiled_video_vae.demo import DEMO_VAE
 
 
@@ -18,7 +18,7 @@ def left_behind(server, tmp_path_factory):
     base = tmp_path_factory.mktemp("earlier")
     for name in "input", "output":
         (server.base / name).mkdir(exist_ok=True)
-        (base / name).symlink_to(server.base / name)
+        link_folder(base / name, server.base / name)
     stripes = torch.rand(133, 1, 256, 3, generator=torch.Generator().manual_seed(0))
     record_frames(server.base / "input" / "long.mp4", stripes.expand(-1, 192, -1, -1))
     vae = node("TiledVideoVAELoader", vae_name=DEMO_VAE.name)
