@@ -270,7 +270,8 @@ def test_decode_to_video(server):
     assert psnr_db(2 * (read_video(path) / 255 - expected)) > 33
     assert distance(server.values(decode[1])[0], expected[-1:]) < 1e-4
     with av.open(str(path)) as container:
-        assert container.streams.video[0].codec_context.colorspace == 1 and "prompt" in container.metadata
+        assert container.streams.video[0].codec_context.colorspace == 6  # BT.601, which survives a loss of the tag
+        assert "prompt" in container.metadata
         assert container.duration / av.time_base == pytest.approx(1, abs=0.05)
         loud = next(frame for frame in container.decode(audio=0) if abs(frame.to_ndarray()).max() > 0.2)
         assert loud.time + (abs(loud.to_ndarray()[0]) > 0.2).argmax() / 48000 == pytest.approx(0.5, abs=0.003)
