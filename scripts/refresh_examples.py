@@ -105,6 +105,8 @@ def height_of(node, modern_height):
         height = 50 + sum(22 * (1 + len(line) // 48) if line else 12 for line in lines)
     if "color" in node:
         height += RESULT_HEIGHT
+    elif node["type"] not in ("MarkdownNote", *LEAST_HEIGHTS):
+        height = round(1.2 * height)  # the editor of ComfyUI 0.18 draws its rows taller
     if node["type"] in DECODERS:
         height += PREVIEW_HEIGHT
     return height

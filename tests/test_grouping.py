@@ -127,7 +127,7 @@ def test_paddings_and_gaps():
 def test_a_percent_sign_in_a_source_is_text(tmp_path, text):
     for case, template in enumerate([f"{{:04}}_{text}.png", f"{text}{{:04}}.jpg", f"{text}_{{}}_{text}.tga"]):
         folder = tmp_path / f"{case}{text}"
-        save_pictures(str(folder / template), (1, 2, 3))
+        save_pictures(f"{folder}/{template}", (1, 2, 3))
         (source,), others = sources_in(folder, tmp_path)
         assert not others and sequence_at(Path(source)) == source.names
         with VideoReader(Path(source)) as reader:

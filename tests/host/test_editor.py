@@ -63,9 +63,11 @@ def assert_exports_to(server, prompt, twin):
     for key, entry in twin.items():
         kind, exported = entry["class_type"], prompt[key]["inputs"]
         assert prompt[key]["class_type"] == kind
-        optional = server.request(f"/object_info/{kind}")[kind]["input"].get("optional", {})
+        declared = server.request(f"/object_info/{kind}")[kind]["input"]
+        optional = declared.get("optional", {})
         defaults = {name: spec[-1].get("default") for name, spec in optional.items() if len(spec) > 1}
-        for name in exported.keys() | entry["inputs"].keys():
+        known = entry["inputs"].keys() & {*declared.get("required", {}), *optional}  # an older stock node has fewer
+        for name in exported.keys() | (entry["inputs"].keys() if "Tiled" in kind else known):
             if not name.startswith(("preview", "video-preview", "upload")):
                 assert exported[name] == (defaults | entry["inputs"])[name], (kind, name)
 

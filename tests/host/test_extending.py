@@ -58,6 +58,9 @@ def test_our_own_result_is_read_from_its_master_when_trimmed(server, format):
 
 
 def test_the_colour_of_a_small_video_survives_stocks_encoding_or_the_node_warns(server, green):
+    if server.version < (0, 32):
+        pytest.skip("this ComfyUI's trim goes through 8-bit RGB, which shifts any video's colours")
+
     def through_stock(samples):
         decode = node("TiledDecodeToVideo", samples=samples, vae=VAE)
         save = node(

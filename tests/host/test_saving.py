@@ -41,7 +41,8 @@ def test_a_saved_video_can_be_played_and_found_and_holds_its_workflow(server, fo
         with av.open(str(saved)) as container:
             tags = {key.lower(): value for key, value in container.metadata.items()}
     assert json.loads(tags["workflow"]) == WORKFLOW and saver.key in json.loads(tags["prompt"])
-    if server.version >= NEWER:
+    # For numbered pictures, older versions choose any text of the job before a temporary video.
+    if server.version >= ((0, 32) if format == "png" else NEWER):
         preview = server.request(f"/api/jobs/{job}")["preview_output"]
         assert preview["filename"] == (played if format == "png" else saved).name
 
@@ -51,7 +52,9 @@ def test_a_run_that_promises_a_file_leaves_one(server):
     connected = prompt_for(node("ProbeSave", value=node("GetVideoComponents", video=saver), name=uuid.uuid4().hex))
     assert server.files(server.run(connected)) == []
     (first,) = server.files(server.run(prompt_for(saver)))
-    assert first.exists() and server.files(server.run(prompt_for(saver))) == [first]
+    files = set(first.parent.iterdir())
+    server.run(prompt_for(saver))
+    assert first in files and set(first.parent.iterdir()) == files  # nothing is saved twice
     for _ in range(2):
         first.unlink()
         (first,) = server.files(server.run(prompt_for(saver)))

@@ -48,6 +48,8 @@ class Job:
 
 
 def test_one_entry_tiles_the_stock_nodes_and_sums_up_with_warnings_first(server):
+    if server.version < NEWER:
+        pytest.skip("this ComfyUI's own encode refuses frames that it would have to drop")
     job = Job(server)
     stock = job.run()
     assert job.outputs == {} and job.history["prompt"][2].keys() == job.prompt.keys()
@@ -106,6 +108,8 @@ def test_a_video_vae_that_cannot_be_tiled_warns_or_stops_the_run(server, kind):
 
 
 def test_a_tiny_vae_that_may_be_hunyuan_videos_gives_stocks_picture(server):
+    if server.version < NEWER:
+        pytest.skip("this ComfyUI has no tiny video VAEs")
     tensors = small_vae("taew2_1", torch.float16, divisor=1, shallow=False).weights.plain_tensors()
     save(server.base / "models" / "vae" / "taehv-like.safetensors", tensors)
     job = Job(server, node("VAELoader", vae_name="taehv-like.safetensors"), frames=4)
@@ -131,13 +135,13 @@ def test_a_run_of_selected_outputs_is_summed_up_too(server):
 
 
 def test_the_setting_does_the_same_for_every_job(server):
-    job = Job(server)
+    job = Job(server, frames=9)
     server.request(SETTING, True)
     try:
         job.run()
     finally:
         server.request(SETTING, False)
-    assert [line.count("exact") for line in job.summary("tiled_video_vae")] == [0, 1, 1]
+    assert [line.count("exact") for line in job.summary("tiled_video_vae")] == [1, 1]
     job.run()
     assert job.outputs == {}
 

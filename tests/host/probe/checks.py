@@ -236,4 +236,4 @@ def no_output_has_an_inputs_id():
     for kind in nodes.NODE_CLASS_MAPPINGS.values():
         if "TiledVideoVAE" in getattr(kind, "RELATIVE_PYTHON_MODULE", ""):
             schema = kind.define_schema()
-            assert not {each.id for each in schema.inputs} & {each.id for each in schema.outputs or ()}, schema.node_id
+            assert not {each.id for each in schema.inputs or ()} & {each.id for each in schema.outputs or ()}, kind
