@@ -10,7 +10,7 @@ INPUTS = {
     "device": "This is where the VAE runs. The automatic choice is the GPU if there is one, unless ComfyUI was told to "
     "run VAEs on the CPU.",
     "kernels": "With auto, the fastest code for this device runs. With plain, only torch's own code runs, without "
-    "Triton or Winograd. Try plain after a crash or a wrong picture.",
+    "compiled norms or Winograd. Try plain after a crash or a wrong picture.",
     "latent_scaling": "This matters only for tiny Wan VAEs: taew files take normalised latents, and lighttae files "
     "take raw ones. Change it if the colours come out washed or burnt.",
     "when_not_tiled": "This decides what happens to a video VAE that cannot be tiled. With warn, it runs its own code "

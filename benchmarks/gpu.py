@@ -29,7 +29,7 @@ from tiled_video_vae.measuring.measure import measure, timed
 from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.tiling.device.memory import release_cache
 from tiled_video_vae.tiling.device.shortage import shortage_in
-from tiled_video_vae.tiling.kernels import triton_support
+from tiled_video_vae.tiling.kernels import compilers
 from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.loading import DTYPES, usable_device
@@ -89,14 +89,11 @@ def pixel_size(vae, cells):
     return f"{vae.layout.pixel_frames(cells[0])} x {cells[1] * vae.space_ratio} x {cells[2] * vae.space_ratio}"
 
 
-def triton_settings(vae):
+def compiler_settings(vae):
     """By label, a function that gives a context to run in."""
-    without = {"no": lambda: mock.patch.object(triton_support, "triton_works", return_value=False)}
-    return (
-        {"yes": nullcontext, **without}
-        if triton_support.with_triton(abilities.describe(vae.device, vae.dtype)).triton
-        else without
-    )
+    without = {"none": lambda: mock.patch.object(compilers, "works", return_value=False)}
+    compiler = compilers.with_compiler(abilities.describe(vae.device, vae.dtype)).compiler
+    return {compiler: nullcontext, **without} if compiler else without
 
 
 def errors(result, truth, limit=1):
@@ -116,10 +113,10 @@ def report_exactness(vae, args):
     if truth is None:
         print(f"\nExactness is not checked: the float32 reference {NO_ROOM}. Give a smaller --size.")
         return 0
-    common.print_header(f"Exactness, {pixel_size(vae, cells)}", "Triton", "Tiles", "Measure", "Found", "Limit")
+    common.print_header(f"Exactness, {pixel_size(vae, cells)}", "Compiler", "Tiles", "Measure", "Found", "Limit")
     for model in [wide, vae] if vae.dtype.itemsize < 4 else [wide]:
         their_rms = errors(reference(model, args, ONE_TILE)("decode", z), truth)[1] if model is not wide else None
-        for label, setting in triton_settings(model).items():
+        for label, setting in compiler_settings(model).items():
             for tiling in None, tiles:
                 with setting():
                     largest, rms = errors(model.decode(z, tiling, on_plan=plans.append), truth)
@@ -161,10 +158,10 @@ def report_speed(vae, theirs, kind, data, title, args):
     """Returns the number of faults. Each plan runs twice: its memory is from the first run, its time from both."""
     device, faults = vae.device, 0
     memory, times = ("Planned GiB", "Peak GiB"), ("First call s", "Second s", "Speed")
-    common.print_header(title, "Triton", "Tiles", *memory, *times, "RMS distance")
+    common.print_header(title, "Compiler", "Tiles", *memory, *times, "RMS distance")
     compared = report_reference(lambda: theirs(kind, data), device)
     for budget_gib in args.budgets:
-        for label, setting in triton_settings(vae).items():
+        for label, setting in compiler_settings(vae).items():
             release_cache(device)
             vae.weights.prepared.clear()
             tiling, plans, name = Tiling(budget_gib), [], f"Ours in {budget_gib:g} GiB"
@@ -199,7 +196,7 @@ def report_speeds(vae, args):
     """Returns the number of faults."""
     theirs = reference(vae, args, replace(ONE_TILE, tile_frames=1))  # whole frames, in the stock decoders' order
     cells = cells_of(vae, *args.size)
-    frames = affordable_frames(vae, theirs, cells, 2 + 2 * len(triton_settings(vae)) * len(args.budgets))
+    frames = affordable_frames(vae, theirs, cells, 2 + 2 * len(compiler_settings(vae)) * len(args.budgets))
     if frames < cells[0]:
         print("\nThe decoded clip is shortened, to end in time on this device.")
     z = latent(vae, frames, *cells[1:], dtype=torch.float32)

@@ -17,7 +17,7 @@ from ..tiling.device import records
 from ..tiling.device.abilities import describe
 from ..tiling.device.machine import MIB, Machine
 from ..tiling.kernels import speeds
-from ..tiling.kernels.triton_support import with_triton
+from ..tiling.kernels.compilers import with_compiler
 from ..tiling.settings import Tiling
 from ..vae.decoding import Latents
 from ..vae.encoding import Pixels
@@ -57,7 +57,7 @@ def run(args: Namespace) -> data.Data:
     dtype = DTYPES.get(args.precision) or default_dtype(device)
     uses_tf32 = device.type == "cuda" and dtype == torch.float32 and torch.backends.cudnn.allow_tf32
     limit = _TF32_LIMIT if uses_tf32 else _LIMITS[dtype]
-    machine = with_triton(describe(device, dtype, args.kernels != "plain"))
+    machine = with_compiler(describe(device, dtype, args.kernels != "plain"))
     report = list(_machine_report(machine))
     print(*report, sep="\n")
     print(f"Random weights, narrowed. Error: relative RMS against one float32 tile on the CPU, limit {limit:g}.\n")
@@ -175,7 +175,7 @@ def _machine_report(machine: Machine) -> Iterator[str]:
         cudnn = torch.backends.cudnn
         yield f"{torch.cuda.get_device_name(machine.device)}, CUDA {torch.version.cuda}, HIP {torch.version.hip}"
         yield f"cuDNN {cudnn.version()}, takes dimensions {sorted(machine.library_dims)}, TF32: {cudnn.allow_tf32}"
-        yield f"Triton in use: {machine.triton}, fused attention: {machine.fused_attention}"
+        yield f"Compiler for norms: {machine.compiler or 'none'}, fused attention: {machine.fused_attention}"
     if machine.optional_kernels:
         measured, kept = speeds.measure_afresh(machine)
         rates = (f"{name} {rate.work_per_second / 1e9:,.0f}" for name, rate in measured.rates.items())

@@ -19,7 +19,7 @@ from tiled_video_vae.tiling.graph.span import POINT, Span, whole
 from tiled_video_vae.tiling.graph.weight import Weight
 from tiled_video_vae.tiling.kernels import KERNELS, norm, offers
 from tiled_video_vae.tiling.kernels.base import Lengths, Work
-from tiled_video_vae.tiling.kernels.triton_support import with_triton
+from tiled_video_vae.tiling.kernels.compilers import with_compiler
 from tiled_video_vae.tiling.running.tensors import Tensors
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16]
@@ -44,7 +44,7 @@ class Stored(dict):
 
 
 def machine_for(device, dtype, **fields):
-    return replace(with_triton(abilities.describe(torch.empty(0, device=device).device, dtype)), **fields)
+    return replace(with_compiler(abilities.describe(torch.empty(0, device=device).device, dtype)), **fields)
 
 
 def results(op, stored, machine, window, size):
@@ -152,7 +152,7 @@ def test_norms(monkeypatch, device, dtype, vectors):
     op = NormSiLU(24, 1e-6, *(stored.add(24) for _ in range(vectors)))
     expected = functional.silu(functional.rms_norm(block, [24], stored.get("0"), 1e-6) + stored.get("1", 0))
     fused = hasattr(torch.ops.aten, "_fused_rms_norm")  # before that, torch's own norm overflows
-    machine = machine_for(device, dtype, fused_norm=fused, triton=False)
+    machine = machine_for(device, dtype, fused_norm=fused, compiler=None)
     assert len(assert_all_give(expected, op, stored, machine, block)) == 1 + fused
     # Now try the calls that a GPU makes. A CPU can make them too, at the cost of copies.
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)

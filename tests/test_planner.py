@@ -19,7 +19,7 @@ from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.tiling.device.machine import Machine, Rate
 from tiled_video_vae.tiling.device.memory import GIB, Memory
 from tiled_video_vae.tiling.graph.ops.conv import Conv
-from tiled_video_vae.tiling.kernels import probe, triton_support
+from tiled_video_vae.tiling.kernels import compilers, probe
 from tiled_video_vae.tiling.kernels.library_conv import LibraryConv
 from tiled_video_vae.tiling.kernels.patch_conv import PatchConv
 from tiled_video_vae.tiling.kernels.winograd import Winograd
@@ -200,7 +200,7 @@ def test_noisy_timings_give_finite_positive_rates(monkeypatch):
 def test_a_probe_measures_every_kernel_within_its_own_memory(device, dtype, dry):
     machine = Machine(META, dtype, fused_norm=True)
     if not dry:
-        machine = triton_support.with_triton(abilities.describe(torch.empty(0, device=device).device, dtype))
+        machine = compilers.with_compiler(abilities.describe(torch.empty(0, device=device).device, dtype))
     with allocator_peak(machine.device) as peak:
         rates = probe.probe(machine)["rates"]
     assert peak.size_bytes <= probe.peak_bytes(machine)
@@ -239,8 +239,8 @@ def card(monkeypatch, dtype, capability, backend, efficient_attention, optional_
         patch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         patch.setattr(torch._C, "_select_conv_backend", select)
         patch.setattr(torch.backends.cuda, "can_use_efficient_attention", lambda _: efficient_attention)
-        patch.setattr(triton_support, "triton_works", lambda *_: capability >= (8, 0))
-        machine = triton_support.with_triton(abilities.describe(CUDA, dtype, optional_kernels))
+        patch.setattr(compilers, "works", lambda *_: capability >= (8, 0))
+        machine = compilers.with_compiler(abilities.describe(CUDA, dtype, optional_kernels))
     assert all(x.dtype == dtype and x.stride(1) == 1 for x in asked) and len(asked) == 2
     return machine
 
@@ -256,11 +256,11 @@ def test_an_old_card_in_bfloat16_gets_kernels_whose_memory_is_planned(monkeypatc
     assert "fused attention" not in {kernel.name for kernel in job.plan.kernels.values()}
 
 
-def test_a_new_card_gets_the_library_triton_and_a_margin_unless_plain(monkeypatch):
+def test_a_new_card_gets_the_library_a_compiler_and_a_margin_unless_plain(monkeypatch):
     request = request_for((2, 30, 30), ONE_TILE)
     machines = (card(monkeypatch, torch.bfloat16, (8, 9), "Cudnn", True, optional) for optional in (True, False))
     auto, plain = (policy.within(request, machine, Memory()) for machine in machines)
-    assert {kernel.name for kernel in auto.kernels.values()} >= {"library", "Triton", "fused attention"}
+    assert {kernel.name for kernel in auto.kernels.values()} >= {"library", "compiled", "fused attention"}
     assert not any(kernel.optional for kernel in plain.kernels.values()) and not plain.machine.pinned_copies
     assert plain.working_bytes > policy.within(request, DRY, Memory()).working_bytes / 0.9
 
@@ -279,7 +279,7 @@ def test_a_norm_counts_as_fused_only_where_it_is_one_operation(monkeypatch):
 
 
 def test_a_still_is_within_its_budget_on_a_card_whose_norm_is_a_composite(monkeypatch):
-    machine = replace(card(monkeypatch, torch.bfloat16, (8, 9), "Cudnn", True), triton=False, fused_attention=False)
+    machine = replace(card(monkeypatch, torch.bfloat16, (8, 9), "Cudnn", True), compiler=None, fused_attention=False)
     pretend(monkeypatch, **vars(machine) | {"device": META, "pinned_copies": False})
     job = job_for(released(), "decode", (1, 166, 166), Tiling(1))
     assert first_call_peak(job) <= GIB

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support import python_command
-from tiled_video_vae.tiling.kernels import triton_support
+from tiled_video_vae.tiling.kernels import compilers
 
 triton = pytest.importorskip("triton", reason="no Triton, which has official builds for Linux only")
 PROGRAMS = "tiled_video_vae.tiling.kernels.triton_programs"
@@ -17,15 +17,15 @@ import support, pytest, torch
 from support.models import distance, job_for, small_vae
 from support.plans import pretend
 from tiled_video_vae import Tiling
-from tiled_video_vae.tiling.kernels.triton_support import triton_works
+from tiled_video_vae.tiling.kernels.compilers import works
 
-assert triton_works(torch.device("cpu"), torch.float32) and triton_works(torch.device("cpu"), torch.float16)
+assert works("Triton", torch.device("cpu"), torch.float32) and works("Triton", torch.device("cpu"), torch.float16)
 jobs = ("wan2.1", "decode", (2, 1, 2)), ("ltx0.9.5", "decode", (2, 2, 2)), ("wan2.2", "encode", (1, 2, 1))
 for family, kind, size in jobs:
     vae = small_vae(family, torch.float32)
     expected = job_for(vae, kind, size).run()
     with pytest.MonkeyPatch.context() as patch:
-        pretend(patch, triton=True)
+        pretend(patch, compiler="Triton")
         job = job_for(vae, kind, size, Tiling(tile_frames=1, tile_size=None if "ltx" in family else 1))
         assert distance(job.run(), expected) < 1e-4, family
     ops = job.plan.graph.ops
@@ -62,7 +62,7 @@ def test_the_programs_compile_for_a_real_card_with_wide_loads(name):
 def test_a_wrong_or_broken_program_is_not_used(monkeypatch, fault):
     monkeypatch.setattr(f"{PROGRAMS}.add", fault)
     monkeypatch.setattr(f"{PROGRAMS}.norm_silu", fault)
-    assert not triton_support.triton_works.__wrapped__(torch.device("cpu"), torch.float32)
+    assert not compilers.works.__wrapped__("Triton", torch.device("cpu"), torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -84,5 +84,5 @@ def test_nothing_is_compiled_for_a_card_that_this_triton_does_not_know(monkeypat
     monkeypatch.setattr(triton, "__version__", version)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(triton_support, "_agrees", lambda *_: compiled.append(1) or True)
-    assert triton_support.triton_works.__wrapped__(torch.device("cuda"), torch.bfloat16) == bool(compiled) == tried
+    monkeypatch.setattr(compilers, "_agrees", lambda *_: compiled.append(1) or True)
+    assert compilers.works.__wrapped__("Triton", torch.device("cuda"), torch.bfloat16) == bool(compiled) == tried

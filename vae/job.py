@@ -16,7 +16,7 @@ from ..tiling.device import abilities
 from ..tiling.device.memory import gib_text, release_cache
 from ..tiling.device.shortage import DeviceFullError, Shortage, shortage_in
 from ..tiling.graph.span import Box
-from ..tiling.kernels.triton_support import with_triton
+from ..tiling.kernels.compilers import with_compiler
 from ..tiling.planning import policy, stretches
 from ..tiling.planning.plan import Plan
 from ..tiling.running import executor
@@ -61,7 +61,7 @@ class Job:
         self._notices = sorted([*source.notices, *overlap_notices], key=lambda notice: notice.is_warning)
 
         with abilities.own_settings(compute.device):
-            machine = with_triton(abilities.describe(compute.device, compute.dtype, compute.optional_kernels))
+            machine = with_compiler(abilities.describe(compute.device, compute.dtype, compute.optional_kernels))
             machine = replace(machine, pinned_copies=machine.pinned_copies and provider.allows_pinning)
             self._request = request_for(source, self.sink, tiling, machine, at_most)
             reusable_bytes = compute.weights.prepared.held_bytes if machine.is_cpu else 0

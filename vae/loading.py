@@ -33,7 +33,7 @@ def load(
 
     `device` defaults to the best one present; "meta" is a dry run. `dtype` defaults to bfloat16 on a GPU that has
     it, else float32. `latent_scaling` ("auto", "raw" or "normalised") says which latents a tiny Wan VAE takes.
-    `kernels="plain"` turns off Triton, Winograd and all else that torch would not run by itself.
+    `kernels="plain"` turns off compiled norms, Winograd and all else that torch would not run by itself.
     """
     device = usable_device(device)
     dtype = dtype or default_dtype(device)

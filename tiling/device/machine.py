@@ -3,11 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
 MIB = 2**20
+
+Compiler = Literal["NVRTC", "Triton"]  # in order of preference
 
 
 class Rate(NamedTuple):
@@ -33,7 +35,7 @@ class Machine:
     onednn: bool = False  # oneDNN is there for work in float32, whatever the dtype
     fused_attention: bool = False
     fused_norm: bool = False
-    triton: bool = False
+    compiler: Compiler | None = None  # for our own GPU programs
     threads: int = 1
 
     # Its memory.

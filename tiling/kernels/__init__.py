@@ -6,6 +6,7 @@ from ..device.machine import Machine
 from ..graph.ops.base import Op
 from .attention import ChunkedAttention, FusedAttention
 from .base import Kernel
+from .compiled import CompiledAdd, CompiledNorm
 from .direct import Direct
 from .library_conv import LibraryConv
 from .linear import ChunkedLinear, ChunkedMLP
@@ -14,7 +15,6 @@ from .norm import FusedNorm, TorchNorm, WideNorm
 from .onednn_winograd import GroupedWinograd
 from .patch_conv import PatchConv, WidePatchConv
 from .time_winograd import TimeWinograd
-from .triton_fused import TritonAdd, TritonNorm
 from .winograd import Winograd
 
 KERNELS: tuple[type[Kernel[Any]], ...] = (
@@ -28,8 +28,8 @@ KERNELS: tuple[type[Kernel[Any]], ...] = (
     TorchNorm,
     WideNorm,
     FusedNorm,
-    TritonNorm,
-    TritonAdd,
+    CompiledNorm,
+    CompiledAdd,
     FusedAttention,
     ChunkedAttention,
     ChunkedLinear,

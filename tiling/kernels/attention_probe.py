@@ -15,6 +15,7 @@ from ..device.shortage import shortage_in
 from ..graph.ops.transformer import NeighbourhoodAttention, Norm
 from ..graph.span import Span, whole
 from ..graph.weight import Weight
+from .compilers import triton_is_safe
 from .neighbourhood import BoxAttention, KitchenAttention
 
 PEAK_BYTES = 448 * MIB
@@ -27,8 +28,8 @@ def may_try(machine: Machine) -> bool:
 
     It may compile with Triton, which aborts the process on a card that it does not know.
     """
-    triton_is_safe = machine.triton or machine.device.type != "cuda" or not importlib.util.find_spec("triton")
-    return triton_is_safe and machine.native and importlib.util.find_spec("comfy_kitchen") is not None
+    is_installed = importlib.util.find_spec("comfy_kitchen") is not None
+    return is_installed and machine.native and triton_is_safe(machine.device)
 
 
 def library_version() -> str:

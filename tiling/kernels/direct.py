@@ -11,7 +11,7 @@ from ..graph.ops.base import Op, SimpleOp
 from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
 from .base import Cost, Kernel, Work
-from .triton_fused import TritonAdd
+from .compiled import CompiledAdd
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Direct(Kernel[SimpleOp]):
 
     @classmethod
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["Direct"]:
-        if isinstance(op, SimpleOp) and not TritonAdd.takes(op, machine):
+        if isinstance(op, SimpleOp) and not CompiledAdd.takes(op, machine):
             yield cls(op)
 
     def cost(self, work: Work, machine: Machine) -> Cost:

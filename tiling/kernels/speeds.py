@@ -139,7 +139,7 @@ def _record(wanted: _Probe, machine: Machine) -> Record:
         libraries.append(torch.backends.cudnn.version())
     if wanted.measure is attention_probe.probe:
         libraries.append(attention_probe.library_version())
-    abilities = machine.native, sorted(machine.library_dims), machine.onednn, machine.fused_norm, machine.triton
+    abilities = machine.native, sorted(machine.library_dims), machine.onednn, machine.fused_norm, machine.compiler
     return Record(wanted.name, (hardware, libraries, machine.device.type, machine.dtype, machine.threads, abilities))
 
 

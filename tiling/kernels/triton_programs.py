@@ -7,7 +7,6 @@ tensor has 2^31 elements.
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
 
 import torch
 import triton
@@ -15,16 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..graph.span import Box
+from .programs import Norm, bounds
 
 _ELEMENTS_PER_PROGRAM = 4096
-
-
-class Norm(NamedTuple):
-    """The parameters of an RMS norm."""
-
-    eps: float
-    gain: Tensor | None
-    shift: Tensor | None
 
 
 # Triton reads a program's annotations, so only its compile-time arguments have them.
@@ -131,10 +123,10 @@ def add(
     grid, sizes, constants = _launch_sizes(total)
     eps, gain, shift = Norm(0.0, None, None) if norm is None else norm
     blocks = _pointers(total, main, skip, total, into)
-    bounds = [*_bounds(block), *_bounds(window)]
+    corners = [*bounds(block), *bounds(window)]
     with _on_device(total.device):
         add_program[grid](
-            *blocks, *_pointers(total, bias, gain, shift), eps, *sizes, *_cell_strides(*blocks), *bounds,
+            *blocks, *_pointers(total, bias, gain, shift), eps, *sizes, *_cell_strides(*blocks), *corners,
             *constants, bias is not None, norm is not None, gain is not None, shift is not None,
         )  # fmt: skip
 
@@ -147,13 +139,6 @@ def _launch_sizes(block: Tensor) -> tuple[tuple[int], tuple[int, int, int], tupl
     rows = max(1, _ELEMENTS_PER_PROGRAM // padded_channels)
     instances = -(-cells // rows)
     return (instances,), (cells, height, width), (channels, padded_channels, rows)
-
-
-def _bounds(box: Box | None) -> list[int]:
-    """Return the start and the stop of a box along each axis. A missing box is an empty one."""
-    if box is None:
-        return [0] * 6
-    return [end for part in box for end in (part.start, part.stop)]
 
 
 def _cell_strides(*blocks: Tensor) -> list[int]:

@@ -118,8 +118,8 @@ class Plan:
             counts = collections.Counter(kernel.name for kernel in self.kernels.values() if isinstance(kernel.op, kind))
             if counts:
                 parts.append(f"{label}: " + ", ".join(f"{count} {name}" for name, count in counts.most_common()))
-        if any(kernel.name == "Triton" for kernel in self.kernels.values()):
-            parts.append("norms in Triton")
+        if any(kernel.name == "compiled" for kernel in self.kernels.values()):
+            parts.append(f"norms compiled by {self.machine.compiler}")
         return "; ".join([*parts, f"{'measured' if self.machine.rates else 'nominal'} speeds"])
 
 

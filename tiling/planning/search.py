@@ -80,7 +80,7 @@ class Search:
     def __init__(self, request: Request, machine: Machine) -> None:
         self.request = request
         self.machine = machine
-        self.wiring = Wiring(request.computed_graph, machine.triton)
+        self.wiring = Wiring(request.computed_graph, fused=machine.compiler is not None)
         self.graph = self.wiring.graph
         self.boxes = request.boxes()
         self.candidates = [Candidates(request, axis, number) for number, axis in enumerate(request.axes(self.wiring))]

@@ -1,7 +1,7 @@
-"""The kernels that run the norm and the sum as Triton programs.
+"""The kernels that run the norm and the sum as programs of our own, compiled by NVRTC or Triton.
 
-Where Triton works they are the only kernels for those two operations, because only they take the bias and the norm that
-`Wiring` then gives them.
+Where a compiler works they are the only kernels for those two operations, because only they take the bias and the norm
+that `Wiring` then gives them.
 """
 
 from collections.abc import Iterator
@@ -18,20 +18,20 @@ from ..graph.ops.pointwise import Add
 from ..graph.span import Box, size_of, whole
 from ..graph.weight import Lookup, Weight
 from .base import AnOp, Cost, Kernel, Work
+from .compilers import programs_of
+from .programs import Norm
 
 
 @dataclass(frozen=True)
-class _Triton(Kernel[AnOp]):
-    """A kernel that launches one Triton program, which reads each input once and needs no scratch."""
+class _Compiled(Kernel[AnOp]):
+    """A kernel that launches one program, which reads each input once and needs no scratch."""
 
-    name = "Triton"
+    name = "compiled"
     optional = True
 
     def prepare(self, lookup: Lookup, machine: Machine) -> Any:
-        """Return the module of programs. It is imported only now, because it imports Triton."""
-        from . import triton_programs
-
-        return triton_programs
+        assert machine.compiler
+        return programs_of(machine.compiler)
 
     def cost(self, work: Work, machine: Machine) -> Cost:
         passes = 1 + len(self.op.spans)  # it writes the result and reads each input
@@ -39,34 +39,32 @@ class _Triton(Kernel[AnOp]):
 
 
 @dataclass(frozen=True)
-class TritonNorm(_Triton[NormSiLU]):
+class CompiledNorm(_Compiled[NormSiLU]):
     """The bias, the norm and the SiLU in one launch."""
 
     @classmethod
-    def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["TritonNorm"]:
-        if isinstance(op, NormSiLU) and machine.triton:
+    def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["CompiledNorm"]:
+        if isinstance(op, NormSiLU) and machine.compiler:
             yield cls(op)
 
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
         (block,) = windows
         into = block.new_empty(block.shape) if into is None else into
-        prepared.norm_silu(
-            block, _optional_weight(lookup, self.op.bias), _norm_arguments(prepared, lookup, self.op), into
-        )
+        prepared.norm_silu(block, _optional_weight(lookup, self.op.bias), _norm_arguments(lookup, self.op), into)
         return into
 
 
 @dataclass(frozen=True)
-class TritonAdd(_Triton[Add]):
+class CompiledAdd(_Compiled[Add]):
     """The sum of two blocks and a bias in one launch, which may also compute the norm that follows."""
 
     @staticmethod
     def takes(op: Op, machine: Machine) -> bool:
         """Say whether this kernel runs `op` on this machine, in place of the operation's own code."""
-        return machine.triton and isinstance(op, Add) and not op.relu
+        return machine.compiler is not None and isinstance(op, Add) and not op.relu
 
     @classmethod
-    def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["TritonAdd"]:
+    def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["CompiledAdd"]:
         if isinstance(op, Add) and cls.takes(op, machine):
             yield cls(op)
 
@@ -89,13 +87,13 @@ class TritonAdd(_Triton[Add]):
         """Write the sum to buffer[block], and the norm of buffer[window] to `into`. Either box may be None."""
         main, skip = windows if windows else (None, None)
         bias = _optional_weight(lookup, self.op.bias)
-        prepared.add(main, skip, bias, buffer, block, _norm_arguments(prepared, lookup, norm), into, window)
+        prepared.add(main, skip, bias, buffer, block, _norm_arguments(lookup, norm), into, window)
 
 
 def _optional_weight(lookup: Lookup, weight: Weight | None) -> Tensor | None:
     return lookup(weight) if weight else None
 
 
-def _norm_arguments(programs: Any, lookup: Lookup, op: NormSiLU) -> Any:
+def _norm_arguments(lookup: Lookup, op: NormSiLU) -> Norm:
     """Return the norm's eps, gain and shift as the programs take them."""
-    return programs.Norm(op.eps, _optional_weight(lookup, op.gain), _optional_weight(lookup, op.shift))
+    return Norm(op.eps, _optional_weight(lookup, op.gain), _optional_weight(lookup, op.shift))

@@ -1,0 +1,110 @@
+"""The CUDA source against torch: on a card, or else built for the processor, with one thread for each cell."""
+
+import ctypes
+import functools
+import shutil
+import subprocess
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tiled_video_vae.tiling.kernels import compilers, cuda_programs
+from tiled_video_vae.tiling.kernels.programs import Norm
+
+CUDA_NAMES = """
+#include <math.h>
+#include <string.h>
+#define __device__
+#define __global__
+#define __expf expf
+#define __fdividef(a, b) ((a) / (b))
+#define __shfl_xor_sync(...) 0
+struct { unsigned x; } blockIdx, blockDim = {1}, threadIdx;
+float __uint_as_float(unsigned bits) { float value; memcpy(&value, &bits, 4); return value; }
+unsigned __float_as_uint(float value) { unsigned bits; memcpy(&bits, &value, 4); return bits; }
+"""
+LAUNCH = """
+extern "C" void launch(unsigned blocks, unsigned, const Arguments *arguments) {
+    for (blockIdx.x = 0; blockIdx.x <= blocks; blockIdx.x++) add_and_norm(*arguments);  // one spare, as a grid has
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def processor_program(tmp_path_factory):
+    @functools.cache
+    def build(device, dtype, channels, lanes):
+        if not shutil.which("g++"):
+            pytest.skip("no g++")
+        library = tmp_path_factory.mktemp("program") / "program.so"
+        source = CUDA_NAMES + cuda_programs.source_for(dtype, channels, lanes, threads=1) + LAUNCH
+        traps_like_a_gpu = "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"
+        command = ["g++", "-x", "c++", "-shared", "-fPIC", *traps_like_a_gpu, "-", "-o", library]
+        subprocess.run(command, input=source, text=True, check=True)
+        return ctypes.CDLL(str(library)), 1
+
+    return build
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, *[torch.float16] * torch.cuda.is_available()], ids=str)
+def dtype(request, device, monkeypatch, processor_program):
+    if device == "cpu":
+        if request.param == torch.float16:
+            pytest.skip("float16 is converted by a GPU's own instructions")
+        monkeypatch.setattr(cuda_programs, "_program", processor_program)
+    return request.param
+
+
+def noise(device, dtype, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device, dtype)
+
+
+def assert_rounded_from(found, expected):
+    tolerance = max(torch.finfo(found.dtype).eps, 2e-6)
+    torch.testing.assert_close(found.double(), expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(("channels", "weight_offset"), [(96, 0), (96, 1), (3, 0), (160, 0), (2048, 0)])
+def test_sums_and_norms_are_torchs_in_parts_of_buffers(device, dtype, channels, weight_offset):
+    main, skip, total = noise(device, dtype, 3, 3, 5, 7, channels)
+    gain, shift, bias = noise(device, dtype, 4 * channels)[weight_offset:].split(channels)[:3]
+    block = slice(2, 3), slice(1, 5), slice(0, 7)
+    window = slice(0, 3), slice(0, 4), slice(1, 7)
+    expected_total = total.double()
+    expected_total[block] = main[block].double() + skip[block] + bias
+    normed = torch.zeros_like(total)
+
+    cuda_programs.add(main[block], skip[block], bias, total, block, Norm(1e-3, gain, shift), normed[window], window)
+    assert_rounded_from(total, expected_total)
+    expected = torch.zeros_like(expected_total)
+    expected[window] = functional.rms_norm(total[window].double(), [channels], gain.double(), 1e-3) + shift
+    assert_rounded_from(normed, functional.silu(expected))
+
+    expected = main.double()
+    expected[window] = functional.silu(functional.rms_norm(expected[window] + bias, [channels], eps=1e-3))
+    cuda_programs.norm_silu(main[window], bias, Norm(1e-3, None, None), main[window])
+    assert_rounded_from(main, expected)
+
+
+def test_a_sum_rounds_as_torch_does_and_keeps_nan_and_infinity(device, dtype):
+    main, skip = noise(device, dtype, 2, 1, 8, 8, 96)
+    main[0, 0, 0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    total = torch.empty_like(main)
+    cuda_programs.add(main, skip, None, total, (slice(0, 1), slice(0, 8), slice(0, 8)))
+    torch.testing.assert_close(total, main + skip, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_programs_pass_the_trial_before_their_first_use(device, dtype):
+    assert compilers._agrees(cuda_programs, torch.empty(0, device=device).device, dtype)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "card", "tried"),
+    [("13.0", "NVIDIA GeForce RTX 5090", True), (None, "AMD Radeon", False), ("11.8", "AMD Radeon [ZLUDA]", False)],
+)
+def test_nvrtc_is_tried_on_nvidia_cards_alone(monkeypatch, cuda, card, tried):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: card)
+    monkeypatch.setattr(compilers, "_agrees", lambda *_: True)
+    assert compilers.works.__wrapped__("NVRTC", torch.device("cuda"), torch.bfloat16) == tried
