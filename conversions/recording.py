@@ -46,6 +46,11 @@ class Recording(NamedTuple):
         items, length = self.frames.shape[:2]
         return items * length + (self.earlier.frames if self.earlier else 0)
 
+    @property
+    def picture_numbers(self) -> range:
+        """The numbers of the files, if the output is a sequence of pictures."""
+        return range(self.first_number, self.first_number + self.frame_count)
+
     def run(self, ranks: Ranks | None = None, listeners: Listeners | None = None) -> None:
         try:
             self._run(ranks or Ranks(), listeners or Listeners())
@@ -64,8 +69,7 @@ class Recording(NamedTuple):
             raise InputError("The ranks have different latents, VAEs or settings. Give them all the same.")
         with ExitStack() as stack:
             if ranks.rank == 0:
-                numbers = range(self.first_number, self.first_number + self.frame_count)
-                stack.enter_context(guarded(self.path, self.encoding.form, numbers))
+                stack.enter_context(guarded(self.path, self.encoding.form, self.picture_numbers))
             stack.enter_context(explaining_write_errors(self.path))
             claim = parts_folders.claimed(self.parts_parent, parts.digest, ranks, listeners.on_notice)
             folder = stack.enter_context(claim)

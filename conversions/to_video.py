@@ -66,8 +66,7 @@ class VideoConversion:
             cancellations=output.cancellations,
         )
         if encoding.form.is_sequence:
-            numbers = range(output.first_number, output.first_number + self._recording.frame_count)
-            self._notices += check_pictures(output.path, encoding.form, numbers)
+            self._notices += check_pictures(output.path, encoding.form, self._recording.picture_numbers)
         frames.prepare(self.encoding, self._notices)
 
     def _frame_rate(self) -> float | Fraction:

@@ -9,14 +9,13 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from ..errors import FileError
+from . import locks
 
 _PARTIAL_NAME = ".tiled-video-vae-{}.partial"
-_MARKER_SUFFIX = ".writing"  # as long as the partial file's own suffix, so that both names fit or neither does
 _RENAME_SECONDS = 2  # how long another program may hold a file on Windows
 _WINDOWS_PATH_LIMIT = 248  # characters, for a folder; a file may have 12 more
 _REMEDIES = {
@@ -37,19 +36,17 @@ def replacing(path: Path) -> Iterator[Path]:
         refuse_protected(path)
         mode = mode_of(path)
         if mode and not stat.S_ISREG(mode):
-            with path.open("wb") as pipe, _partial_file(Path(tempfile.gettempdir())) as (partial, locked_file):
+            with path.open("wb") as pipe, _partial_file(Path(tempfile.gettempdir())) as partial:
                 yield partial
-                shutil.copyfileobj(locked_file, pipe)
+                with partial.open("rb") as finished:
+                    shutil.copyfileobj(finished, pipe)
             return
         target = Path(os.path.realpath(path))
-        with ensuring_folder(target.parent), _partial_file(target.parent, len(target.name)) as (partial, locked_file):
+        with ensuring_folder(target.parent), _partial_file(target.parent, len(target.name)) as partial:
             mode_of(target)  # a name that is too long shows only once its folder exists
             yield partial
             with suppress(OSError):  # there is no earlier file, or the disk has no modes
                 shutil.copymode(target, partial)
-            # Windows renames no open file. Elsewhere the lock is kept, so that no other run deletes the file.
-            if sys.platform == "win32":
-                locked_file.close()
             _rename(partial, target)
 
 
@@ -120,23 +117,17 @@ def ensuring_folder(folder: Path) -> Iterator[None]:
 
 
 def _delete_abandoned_files(folder: Path) -> None:
-    """Delete the partial files that killed runs have left in `folder`."""
+    """Delete the partial files that killed runs have left in `folder`, and their locks."""
     for earlier in folder.glob(_PARTIAL_NAME.format("*")):
-        with suppress(OSError), ExitStack() as stack:  # the file is in use, or is another user's
-            if sys.platform == "win32":
-                earlier.with_suffix(_MARKER_SUFFIX).unlink(missing_ok=True)
-            else:
-                _lock(stack.enter_context(earlier.open("rb")), wait=False)
-            earlier.unlink()
-    if sys.platform == "win32":  # a run may have been killed between renaming its file and deleting the marker
-        for marker in folder.glob(f".tiled-video-vae-*{_MARKER_SUFFIX}"):
-            with suppress(OSError):
-                marker.unlink()
+        with suppress(OSError), locks.locked_if_abandoned(earlier) as is_abandoned:  # it may be another user's
+            if is_abandoned:
+                earlier.unlink()
+    locks.delete_abandoned_locks(folder)
 
 
 @contextmanager
-def _partial_file(folder: Path, name_length: int = 0) -> Iterator[tuple[Path, BinaryIO]]:
-    """Yield the path of a new temporary file in `folder`, and the locked handle that shows it to be in use.
+def _partial_file(folder: Path, name_length: int = 0) -> Iterator[Path]:
+    """Yield the path of a new, empty file in `folder`. Unless it has been renamed, it is deleted after the block.
 
     Its name has at least `name_length` characters, because Windows refuses too long a name only when it is created.
     """
@@ -144,38 +135,14 @@ def _partial_file(folder: Path, name_length: int = 0) -> Iterator[tuple[Path, Bi
     while True:
         unique = uuid.uuid4().hex.ljust(name_length - len(_PARTIAL_NAME.format("")), "0")
         path = folder / _PARTIAL_NAME.format(unique)
-        with _marked_in_use(path), _new_file(path) as file:
-            with suppress(OSError):  # on a disk without locks, other runs delete nothing either
-                _lock(file, wait=True)
-            if path.exists():  # another run may have deleted it before it was locked
-                yield path, file
+        # The lock comes first, so that no other run takes the file for abandoned.
+        with locks.locked(path) as is_ours:
+            if not is_ours:  # another run is deleting the new lock, which it took for a killed run's
+                continue
+            try:
+                path.touch(exist_ok=False)
+                yield path
                 return
-
-
-def _marked_in_use(partial: Path) -> AbstractContextManager[object]:
-    """On Windows, hold a marker open beside a partial file, which must itself be closed before it is renamed.
-
-    Windows deletes no open file, and other runs leave alone a partial file whose marker they cannot delete.
-    """
-    if sys.platform == "win32":
-        return _new_file(partial.with_suffix(_MARKER_SUFFIX))
-    return nullcontext()
-
-
-@contextmanager
-def _new_file(path: Path) -> Iterator[BinaryIO]:
-    """Create a file and yield it open. After the block it is deleted, unless it has been renamed."""
-    try:
-        with path.open("x+b") as file:
-            yield file
-    finally:
-        with suppress(OSError):  # if another program holds it, a later run deletes it
-            path.unlink()
-
-
-def _lock(file: BinaryIO, wait: bool) -> None:
-    """Take an exclusive lock, except on Windows. Without `wait`, a file that is already locked raises `OSError`."""
-    if sys.platform != "win32":
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            finally:
+                with suppress(OSError):  # if another program holds it, a later run deletes it
+                    path.unlink()
