@@ -7,6 +7,6 @@ from .errors import BudgetError, FileError, InputError, PrecisionError, TiledVAE
 from .media.facts import ClipFacts
 from .tiling.planning.plan import Plan
 from .tiling.settings import Tiling
-from .vae.for_diffusers import for_diffusers
+from .vae.for_diffusers.adapter import for_diffusers
 from .vae.loading import load
 from .vae.video_vae import VideoVAE

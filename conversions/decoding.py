@@ -1,4 +1,4 @@
-"""From a latent file to a video file."""
+"""From a latent to a video file."""
 
 import os
 import tempfile
@@ -8,21 +8,24 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import InputError, warn_the_caller
+from ..media.facts import ClipFacts
 from ..media.formats import format_of
+from ..media.latent_file import TENSOR
 from ..notices import Notice, warning
 from ..pixel_range import to_unit_range_
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
 from ..vae.decoding import Latents
+from ..vae.for_diffusers.adapter import as_video_vae
 from ..vae.job import Job, OnPlan
 from ..vae.part import Crop
 from ..vae.source import Sink, Source
 from ..vae.video_vae import VideoVAE
 from .frames import Callbacks, DecodedFrames
-from .latents import read_latent
+from .latents import LatentFile, read_latent
 from .output import check_not_an_input, is_pipe
 from .ranks import Ranks, joined_ranks
 from .recording import Listeners
@@ -31,8 +34,8 @@ from .to_video import VideoConversion, VideoOutput
 
 
 def decode_file(
-    vae: VideoVAE,
-    latent: str | os.PathLike[str],
+    vae: VideoVAE | nn.Module,
+    latent: str | os.PathLike[str] | Tensor | LatentFile,
     output: str | os.PathLike[str],
     tiling: Tiling | None = None,
     *,
@@ -54,14 +57,15 @@ def decode_file(
     on_plan: OnPlan | None = None,
     on_resume: Callable[[str], None] | None = None,
 ) -> FileResult:
-    """Decode a latent file to a video or to numbered pictures, a few frames at a time. A call that was stopped resumes.
+    """Decode a latent to a video or to numbered pictures, a few frames at a time. A call that was stopped resumes.
 
+    `vae` comes from `load` or `for_diffusers`. `latent` is a file, or a tensor such as the VAE's `decode` takes.
     The output's name picks the format. `audio` is a file whose sound tracks and timecode are taken over.
     `latent_values` defaults to what the file says, else "raw". With `across_ranks`, torchrun's ranks share the work.
     """
     output = Path(output)
     audio = None if audio is None else Path(audio)
-    check_not_an_input(output, Path(latent), audio)
+    check_not_an_input(output, Path(latent) if isinstance(latent, str | os.PathLike) else None, audio)
     video_output = VideoOutput(
         path=output,
         parts_parent=Path(tempfile.gettempdir()) if is_pipe(output) else output.resolve().parent,
@@ -72,7 +76,9 @@ def decode_file(
         audio=audio,
     )
 
-    stored = read_latent(latent, key, rescale)
+    stored = _as_latent_file(latent, key, rescale)
+    tiling = tiling or getattr(vae, "tiling", None)
+    vae = as_video_vae(vae, "decode", with_statistics=latent_values is not None or not isinstance(latent, Tensor))
     conditioning = vae.conditioning(timestep, noise_scale, seed)
     values = latent_values or stored.facts.latent_values or "raw"
     source = Latents(vae.layout, stored.samples, conditioning, frames, None, crop, stored.facts, values)
@@ -103,6 +109,17 @@ def decode_file(
     facts = replace(stored.facts, frames=conversion.frame_count, width=width, height=height, frame_rate=rate)
     plan = decoded.job.plan
     return FileResult(output, facts, tuple(stored.samples.shape), plan.with_notices(*plan.notices, *discarded))
+
+
+def _as_latent_file(latent: object, key: str | None, rescale: bool) -> LatentFile:
+    """Read a latent from its path, or take one that is in memory already."""
+    if isinstance(latent, LatentFile):
+        return latent
+    if isinstance(latent, Tensor):
+        return LatentFile(latent.detach(), ClipFacts(), None, TENSOR, rescaled=False)
+    if not isinstance(latent, str | os.PathLike):
+        raise InputError(f"The latent is a {type(latent).__name__}.", "Give a tensor, or the path of a latent file.")
+    return read_latent(latent, key, rescale)
 
 
 @dataclass(frozen=True)

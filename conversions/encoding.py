@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
 
+from torch import nn
+
 from ..errors import InputError, warn_the_caller
 from ..media.colour import Colour
 from ..media.facts import ClipFacts
@@ -15,6 +17,7 @@ from ..media.sequences import listed
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
 from ..vae.encoding import Pixels
+from ..vae.for_diffusers.adapter import as_video_vae
 from ..vae.job import OnPlan
 from ..vae.source import Sink, check_size
 from ..vae.video_vae import VideoVAE
@@ -23,7 +26,7 @@ from .result import FileResult
 
 
 def encode_file(
-    vae: VideoVAE,
+    vae: VideoVAE | nn.Module,
     video: str | os.PathLike[str],
     output: str | os.PathLike[str],
     tiling: Tiling | None = None,
@@ -53,6 +56,8 @@ def encode_file(
     selection = Selection(first_frame, frame_count, width, height, frame_rate)
     check_not_an_input(output, video)
     _check_metadata(metadata)
+    tiling = tiling or getattr(vae, "tiling", None)
+    vae = as_video_vae(vae, "encode")
     with footage_of(clip, selection, check_size, Colour.checked(colour_matrix, colour_range)) as footage:
         source = Pixels(vae.layout, footage, extra_frames, extra_pixels, latent_values)
         source.with_file_facts(footage.facts, footage.notices)

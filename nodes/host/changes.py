@@ -1,10 +1,12 @@
 """Finding what other packs have changed in a network. Each answer is phrased to follow "another node"."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+
+from ...vae.modules import defining_module, layers, uncompiled
 
 _TRUSTED = {"torch", "comfy", "comfy_kitchen", "comfy_aimdo"}
 _OURS = __package__.removesuffix("nodes.host")
@@ -15,11 +17,7 @@ _NOT_SETTINGS = {"weight", "bias", "device", "dtype"}
 
 def is_stock(code: Any) -> bool:
     """Say whether a class or a function, with all that it wraps, is ComfyUI's, torch's or ours."""
-    if isinstance(code, type):
-        module = code.__module__
-    else:  # a wrapper copies a function's `__module__`, but not its globals
-        function = getattr(code, "__func__", code)
-        module = getattr(function, "__globals__", {}).get("__name__", "")
+    module = defining_module(code)
     trusted = module.partition(".")[0] in _TRUSTED or module.startswith(_OURS)
     return trusted and (not hasattr(code, "__wrapped__") or is_stock(code.__wrapped__))
 
@@ -38,21 +36,6 @@ def is_replaced(holder: Any, method: str) -> bool:
     unwrapped = inspect.unwrap(found)
     function = getattr(unwrapped, "__func__", unwrapped)  # a bound method's function may be wrapped in turn
     return inspect.unwrap(function) is not original
-
-
-def uncompiled(layer: Any) -> Any:
-    """Return the layer inside any wrappers of torch.compile, which changes the speed but not the picture."""
-    while isinstance(layer, nn.Module) and "_orig_mod" in layer._modules:
-        layer = layer._orig_mod
-    return layer
-
-
-def layers(layer: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Yield a layer and all layers within it, under the dotted names that they would have without torch.compile."""
-    yield name, layer
-    for key, child in uncompiled(layer)._modules.items():
-        if child is not None:
-            yield from layers(child, f"{name}.{key}".lstrip("."))
 
 
 def _opposite(verb: str) -> str:

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from . import changes, reports
+from ...vae.modules import uncompiled
+from . import reports
 from .managed_model import ManagedModel
 
 NO_LAYERS = (
@@ -82,5 +83,5 @@ def view_of(model: nn.Module, vae: _Owner) -> Any:
 
 def model_behind(model: Any) -> Any:
     """Return the model inside a view or a wrapper of torch.compile. Anything else is returned as it is."""
-    model = changes.uncompiled(model)
+    model = uncompiled(model)
     return model._model if isinstance(model, _View) else model

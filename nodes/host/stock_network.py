@@ -15,6 +15,7 @@ from ...errors import FileError
 from ...vae.families.layout import Layout
 from ...vae.files.checkpoint import Checkpoint
 from ...vae.loading import recognise
+from ...vae.modules import layers
 from ...vae.weights import fingerprint
 from . import changes, memory, versions
 from .managed_model import managed
@@ -63,7 +64,7 @@ def _architecture_from_shapes(shapes: tuple[tuple[str, tuple[int, ...]], ...], c
     with torch.device("meta"):
         fresh_vae = built_by_comfyui(tensors, config, torch.device("cpu"), torch.float32)
     if fresh_vae and fresh_vae.get_sd().keys() == tensors.keys():
-        return _Architecture(layout, dict(changes.layers(fresh_vae.first_stage_model)))
+        return _Architecture(layout, dict(layers(fresh_vae.first_stage_model)))
     return _Architecture(layout, {})
 
 

@@ -39,6 +39,7 @@ class Machine:
     # Its memory.
     separate_memory: bool = True  # its memory is not the host's, so parking helps
     weights_resident: bool = True  # if False, each use uploads them, as under ComfyUI's --novram
+    filters_channels_last: bool = True  # if False, a kernel has to transpose the stored filters, which copies them
     usable_share: float = 1.0  # the rest of a budget is left for cuDNN's workspace and for fragmentation
     pinned_copies: bool = False  # copies go through pinned memory, on CUDA streams of their own
     chunk_bytes: int = 256 * MIB  # a kernel gains nothing from larger scratch tensors

@@ -62,7 +62,10 @@ class ConvKernel(Kernel[Conv]):
         widened_bytes = (
             outputs * (self.op.products_per_output + 1) * self.dtype.itemsize if self.dtype != machine.dtype else 0
         )
-        return self.op.filter_bytes(outputs, machine.itemsize) + widened_bytes + self.forming_bytes(outputs, machine)
+        rearranged_bytes = self.op.filter_bytes(outputs, machine.itemsize)
+        if not machine.filters_channels_last:
+            rearranged_bytes += outputs * self.op.products_per_output * machine.itemsize
+        return rearranged_bytes + widened_bytes + self.forming_bytes(outputs, machine)
 
     def _group_bytes(self, outputs: int, machine: Machine) -> int:
         """Return what one finished group holds, or 0 if it is only a view of the stored weights."""

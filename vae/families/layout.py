@@ -69,8 +69,8 @@ class Layout(ABC):
         """Return a layout that adds no noise between the decoder's layers."""
         return self
 
-    def as_diffusers_runs_it(self, encoder_padding: str, decoder_padding: str) -> "Layout":
-        """Return this layout, adjusted for what diffusers' class does but its config does not say."""
+    def as_diffusers_builds_it(self, config: Mapping[str, Any], encoder_padding: str, decoder_padding: str) -> "Layout":
+        """Return this layout as diffusers' class runs it, or raise a `FileError` if the engine would differ."""
         return self
 
     @property

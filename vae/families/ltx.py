@@ -1,12 +1,15 @@
 """The graphs of the convolutional LTX VAEs, from 0.9.0 to 2.5. Each half is a list of blocks."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...errors import FileError
 from ...tiling.graph.ops.norm import NormSiLU
 from ...tiling.graph.ops.pointwise import Add, AddPlane, LayerNorm, Pointwise, affine, inverse_affine
 from ...tiling.graph.ops.resample import AddUpsampled, DepthToSpace, SpaceToDepth
@@ -25,6 +28,7 @@ MULTIPLIER = "decoder.timestep_scale_multiplier"
 PATCH_ORDER = "c dt dx dy"  # the transpose of torch's pixel shuffle
 SINUSOIDS = 256  # how many cosines and sines in all encode a timestep
 _EPS = 1e-8
+_SKIP_EPS = 1e-6  # of the layer norm in a skip connection that changes the width
 _USUAL_MULTIPLIER = 1000.0
 
 LTX_LATENTS = LatentFormat(
@@ -127,7 +131,11 @@ class LTXLayout(Layout):
     def without_noise(self) -> "LTXLayout":
         return replace(self, decoder_blocks=tuple(replace(block, noise=False) for block in self.decoder_blocks))
 
-    def as_diffusers_runs_it(self, encoder_padding: str, decoder_padding: str) -> "LTXLayout":
+    def as_diffusers_builds_it(self, config: Mapping[str, Any], encoder_padding: str, decoder_padding: str) -> Layout:
+        """Take the padding from the layers, because the class of LTX-Video 0.9 has no setting for it."""
+        widens = any(block.kind == "widen" for block in self.encoder_blocks + self.decoder_blocks)
+        if widens and config.get("resnet_norm_eps", _SKIP_EPS) != _SKIP_EPS:
+            raise FileError(f"has a resnet_norm_eps of {config['resnet_norm_eps']}, not {_SKIP_EPS}.")
         return replace(self, encoder_padding=encoder_padding, decoder_padding=decoder_padding)
 
     @property
@@ -200,7 +208,7 @@ def _res_block(net: Network, x: int, name: str, block: Block, spans: Spans, embe
     width = block.width
     skip = x
     if block.kind != "res":  # the skip connection has to change its width too
-        skip_norm = LayerNorm(net.width(x), 1e-6, *net.weight_and_bias(f"{name}.norm3.norm", net.width(x)))
+        skip_norm = LayerNorm(net.width(x), _SKIP_EPS, *net.weight_and_bias(f"{name}.norm3.norm", net.width(x)))
         skip = net.conv(net.add(skip_norm, x), f"{name}.conv_shortcut", width, POINTWISE)
     if embedding:
         norms = _modulated_norms(net.take(f"{name}.scale_shift_table", 4, width), embedding)

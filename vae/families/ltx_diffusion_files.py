@@ -227,4 +227,5 @@ FAMILY = Family(
     recognise=recognise,
     released=_RELEASED,
     from_diffusers_names=from_diffusers_names,
+    diffusers_classes=("LTX2VideoDiffusionDecoderModel",),
 )

@@ -1,9 +1,12 @@
 """The graphs of Wan 2.1 and 2.2, and of the VAEs that share their layouts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
+from ...errors import FileError
 from ...tiling.graph.ops.attention import FrameAttention
 from ...tiling.graph.ops.norm import NormSiLU
 from ...tiling.graph.ops.pointwise import Add
@@ -108,9 +111,11 @@ class WanLayout(Layout):
             decoder_widths=tuple(width // divisor for width in self.decoder_widths),
         )
 
-    def as_diffusers_runs_it(self, encoder_padding: str, decoder_padding: str) -> "WanLayout":
-        """Return a layout that leaves the channels of a 2x upscaling head unshuffled, as diffusers does."""
-        return replace(self, output_channels=self.output_channels * self.output_scale**2, output_scale=1)
+    def as_diffusers_builds_it(self, config: Mapping[str, Any], encoder_padding: str, decoder_padding: str) -> Layout:
+        """Refuse a patch size other than the released one, which the tensors do not show."""
+        if (config.get("patch_size") or 1) != (2 if self.nested else 1):
+            raise FileError(f"has the layers of {self.name}, but a patch_size of {config.get('patch_size')}.")
+        return self
 
     @property
     def latent_format(self) -> LatentFormat:

@@ -168,5 +168,5 @@ FAMILY = Family(
     latent_formats=(WAN_21, WAN_22),
     other_name_starts=("conv1.", "conv2.", "quant_conv.", "post_quant_conv."),
     from_diffusers_names=from_diffusers_names,
-    diffusers_classes=("AutoencoderKLWan",),
+    diffusers_classes=("AutoencoderKLWan", "AutoencoderKLQwenImage"),
 )

@@ -25,7 +25,9 @@ def in_original_names(checkpoint: Checkpoint) -> Checkpoint:
 
     def read(name: str) -> torch.Tensor:
         tensors = [checkpoint.read(part) for part in stored_names[name]]
-        return tensors[0] if len(tensors) == 1 else torch.cat([tensor.to(torch.float64) for tensor in tensors])
+        if len(tensors) == 1:
+            return tensors[0]
+        return torch.cat([tensor.float() if tensor.element_size() == 1 else tensor for tensor in tensors])  # float8
 
     return replace(checkpoint, shapes={name: shape(name) for name in stored_names}, read=read)
 

@@ -1,0 +1,42 @@
+"""Weights that require a gradient, which only diffusers' own code can give them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..modules import layers, uncompiled
+from .classes import is_used
+
+_Network = Callable[[Tensor], Tensor]
+
+
+def trained_weights(vae: nn.Module, verb: str) -> list[Tensor]:
+    """Return the weights of an "encode" or a "decode" to which autograd would now send a gradient."""
+    if not torch.is_grad_enabled():
+        return []
+    used = [uncompiled(layer) for name, layer in layers(vae) if is_used(name, verb)]
+    return [weight for layer in used for weight in layer.parameters(recurse=False) if weight.requires_grad]
+
+
+class OriginalInBackward(torch.autograd.Function):
+    """Runs the engine, and diffusers' code only if a backward pass ever asks for the weights' gradient.
+
+    `from_pretrained` leaves every weight requiring a gradient. A call that merely lacks `torch.no_grad()` should not
+    need the memory of training.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, engine: _Network, original: _Network, values: Tensor, *weights: Tensor) -> Tensor:
+        ctx.original = original
+        ctx.save_for_backward(values, *weights)
+        return engine(values).detach()  # autograd would not let the caller write to a view
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        values, *weights = ctx.saved_tensors
+        with torch.enable_grad():
+            result = ctx.original(values)
+        found = torch.autograd.grad(result, weights, gradients, create_graph=torch.is_grad_enabled(), allow_unused=True)
+        return None, None, None, *found
