@@ -18,6 +18,7 @@ LAYERS = [
     "tiling.kernels",
     "tiling.planning",
     "tiling.running",
+    "tiling.gradients",
     "measuring",
     "media",
     "vae",

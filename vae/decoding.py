@@ -53,7 +53,9 @@ class Latents(Source):
         _check_conditioning(conditioning)
         self.facts = facts or ClipFacts()
         checked = _checked_latent(layout, latent, self.facts)
-        self.latent = layout.latent_format.rescaled(checked, "raw") if latent_values == "normalised" else checked
+        self._given_shape = latent.shape
+        self._is_rescaled = latent_values == "normalised" and layout.latent_format.normalises
+        self.latent = layout.latent_format.rescaled(checked, "raw") if self._is_rescaled else checked
         batch, channels, length, height, width = checked.shape
         net = Network((layout.decoder_frames(length), height, width), channels)
         layout.decoder(net)
@@ -142,6 +144,17 @@ class Latents(Source):
             return pad_by_repeating(clip[first_frame : time.stop, rows, columns], box)
 
         return read
+
+    @property
+    def gradient_shape(self) -> tuple[int, ...]:
+        return self.batch, *self.graph.sizes[0], self.graph.channels[0]
+
+    def input_gradient(self, gradient: Tensor) -> Tensor:
+        if self._mixes_in_noise:
+            gradient.mul_(1 - self.conditioning.noise_scale)
+        if self._is_rescaled:
+            gradient.mul_(gradient.new_tensor(self.layout.latent_format.deviations))
+        return gradient.movedim(4, 1).view(self._given_shape)
 
 
 def _possible_mistakes(layout: Layout, latent: Tensor, facts: ClipFacts, latent_values: str) -> Iterator[Notice]:

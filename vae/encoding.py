@@ -73,6 +73,7 @@ class Pixels(Source):
         self.unit_range = unit_range
         shape = clips.shape if isinstance(clips, Tensor) else (1, *clips.shape)
         _check_clip(layout, shape, extra_frames, extra_pixels)
+        self._given_shape = tuple(shape)
         batch, self.length, height, width, channels = shape
 
         # Work out what is kept of the clip, and the size that this is padded to.
@@ -189,6 +190,24 @@ class Pixels(Source):
             return pixels
 
         return read
+
+    @property
+    def gradient_shape(self) -> tuple[int, ...]:
+        padded = self.batch, *self.graph.sizes[0], self.graph.channels[0]
+        return tuple(map(max, padded, self._given_shape))
+
+    def graph_input_in(self, gradient: Tensor) -> Tensor:
+        frames, height, width = self.graph.sizes[0]
+        rows = slice(self.top, self.top + height)
+        columns = slice(self.left, self.left + width)
+        return gradient[:, :frames, rows, columns, : self.graph.channels[0]]
+
+    def input_gradient(self, gradient: Tensor) -> Tensor:
+        for axis in 1, 2, 3:  # the padding repeats the last frame, row and column, so their gradients gain its own
+            length = self._given_shape[axis]
+            for padding in range(length, gradient.shape[axis]):
+                gradient.select(axis, length - 1).add_(gradient.select(axis, padding))
+        return gradient[tuple(map(slice, self._given_shape))]
 
 
 def _check_clip(layout: Layout, shape: Sequence[int], extra_frames: str, extra_pixels: str) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..errors import BudgetError, PrecisionError
 from ..tiling.device import abilities
+from ..tiling.device.machine import Machine
 from ..tiling.device.memory import gib_text, release_cache
 from ..tiling.device.shortage import DeviceFullError, Shortage, shortage_in
 from ..tiling.graph.span import Box
@@ -43,6 +44,10 @@ class Compute(NamedTuple):
     dtype: torch.dtype
     optional_kernels: bool
 
+    def machine(self) -> Machine:
+        """Ask torch what the device can do. Call it under `abilities.own_settings`."""
+        return with_triton(abilities.describe(self.device, self.dtype, self.optional_kernels))
+
 
 class Job:
     """One encode or decode, which is planned as soon as it is made.
@@ -61,7 +66,7 @@ class Job:
         self._notices = sorted([*source.notices, *overlap_notices], key=lambda notice: notice.is_warning)
 
         with abilities.own_settings(compute.device):
-            machine = with_triton(abilities.describe(compute.device, compute.dtype, compute.optional_kernels))
+            machine = compute.machine()
             machine = replace(machine, pinned_copies=machine.pinned_copies and provider.allows_pinning)
             self._request = request_for(source, self.sink, tiling, machine, at_most)
             reusable_bytes = compute.weights.prepared.held_bytes if machine.is_cpu else 0
@@ -184,7 +189,7 @@ class Job:
                 try:
                     with closing(self._attempt(plan, items, allocate, report, on_frame)) as slabs:
                         for lo, slab in slabs:
-                            self._check_finite(lo, slab)
+                            check_finite(slab, lo, plan.machine)
                             next_frame = lo + slab.shape[1]
                             yield slab
                             del slab
@@ -242,19 +247,19 @@ class Job:
         logging.warning("Tiled Video VAE: %s", *smaller.notes)
         self.plan = self._for_the_user(smaller)
 
-    def _check_finite(self, first_frame: int, slab: Tensor) -> None:
-        """Raise a `PrecisionError` if a slab of the result holds NaN or infinity."""
-        machine = self.plan.machine
-        if machine.device.type == "meta" or (bad := first_bad_frame(slab, 1)) is None:
-            return
-        if machine.itemsize >= 4:
-            remedy = "The weights may be damaged, or the input far out of range."
-        elif machine.dtype == torch.float16 and machine.has_bfloat16:
-            remedy = "Try the precision bfloat16 or float32."
-        else:
-            remedy = "Try the precision float32."
-        raise PrecisionError(
-            f"The input is finite, but the VAE made NaN or infinity in {machine.dtype}, first in frame "
-            f"{first_frame + bad} of its output.",
-            remedy,
-        )
+
+def check_finite(slab: Tensor, first_frame: int, machine: Machine) -> None:
+    """Raise a `PrecisionError` if a slab of the result holds NaN or infinity."""
+    if machine.device.type == "meta" or (bad := first_bad_frame(slab, 1)) is None:
+        return
+    if machine.itemsize >= 4:
+        remedy = "The weights may be damaged, or the input far out of range."
+    elif machine.dtype == torch.float16 and machine.has_bfloat16:
+        remedy = "Try the precision bfloat16 or float32."
+    else:
+        remedy = "Try the precision float32."
+    raise PrecisionError(
+        f"The input is finite, but the VAE made NaN or infinity in {machine.dtype}, first in frame "
+        f"{first_frame + bad} of its output.",
+        remedy,
+    )

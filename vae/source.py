@@ -19,7 +19,8 @@ from .families.layout import Layout
 MAX_FRAMES = 100_000
 MAX_SIDE_PIXELS = 16_384
 NO_GRADIENT = warning(
-    "The input requires a gradient, but none flows through this pack. For a loss, use the model's own code."
+    "The input requires a gradient, but none flows through this call. In Python, give decode or encode "
+    "differentiable=True."
 )
 
 
@@ -86,6 +87,22 @@ class Source(ABC):
 
         A graph that leaves repeated frames out of its input gives the `frames` that remain, and its boxes count those
         alone.
+        """
+
+    @property
+    @abstractmethod
+    def gradient_shape(self) -> tuple[int, ...]:
+        """The shape [B, T, H, W, C] that holds both the input as it was given and the graph's input."""
+
+    def graph_input_in(self, gradient: Tensor) -> Tensor:
+        """Return the view of a tensor of `gradient_shape` that stands for the graph's input."""
+        return gradient
+
+    @abstractmethod
+    def input_gradient(self, gradient: Tensor) -> Tensor:
+        """Take the gradient of the graph's input back through what a reader does, in place.
+
+        `gradient` has `gradient_shape`. The result is a view of it with the shape of the input as it was given.
         """
 
     def repeated_frames(self, item: int) -> frozenset[int]:

@@ -11,6 +11,7 @@ from ..tiling.planning.plan import Plan
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
 from .decoding import Latents, placeholder
+from .differentiable import DifferentiableJob, wants_gradient
 from .encoding import FrameReader, Pixels
 from .families.layout import Layout
 from .job import Compute, Job, OnPlan
@@ -73,10 +74,26 @@ class VideoVAE:
 
         With `at_most`, the tile sizes are only upper limits.
         """
-        compute = Compute(self.weights, self.device, self.dtype, self.kernels != "plain")
-        return Job(
-            compute, source, sink or Sink(), tiling or Tiling(), provider or MemoryProvider(self.device), at_most
-        )
+        provider = provider or MemoryProvider(self.device)
+        return Job(self._compute, source, sink or Sink(), tiling or Tiling(), provider, at_most)
+
+    @property
+    def _compute(self) -> Compute:
+        return Compute(self.weights, self.device, self.dtype, self.kernels != "plain")
+
+    def _result(
+        self,
+        source: Source,
+        tracked: Tensor | None,
+        tiling: Tiling | None,
+        progress: Progress | None,
+        on_plan: OnPlan | None,
+    ) -> Tensor:
+        """Return a source's whole result as [B, C, T, H, W]. Autograd can go back through it to `tracked`, if any."""
+        if tracked is None:
+            return self.job(source, Sink(), tiling).run(progress, on_plan).movedim(4, 1)
+        job = DifferentiableJob(self._compute, source, tiling or Tiling(), progress, on_plan)
+        return job.run(tracked).movedim(4, 1)
 
     def encode(
         self,
@@ -88,16 +105,21 @@ class VideoVAE:
         on_plan: OnPlan | None = None,
         extra_pixels: str = "crop",
         latent_values: str = "raw",
+        differentiable: bool = False,
     ) -> Tensor:
         """Encode clips [B, 3, F, H, W] in [-1, 1] to latents [B, C, t, h, w], with the values of ComfyUI's LATENT.
 
         Frames past the last whole group are dropped with a warning ("trim"), filled up ("pad"; then decode with
         `frames=F`), or refused ("error"). Ragged sides are cut around the centre ("crop") or filled up ("pad"; then
         decode with `crop=(0, 0, W, H)`). `latent_values="normalised"` gives what the diffusion model sees.
+        With `differentiable`, autograd can go back through the result to `x`, within the same memory limits.
         """
-        source = Pixels(self.layout, _channels_last_clips(x), extra_frames, extra_pixels, latent_values)
+        clips = _channels_last_clips(x)
+        tracked = clips if differentiable and wants_gradient(self.weights, x) else None
+        values = clips if tracked is None else clips.detach()
+        source = Pixels(self.layout, values, extra_frames, extra_pixels, latent_values)
         warn_the_caller(source.notices)
-        return self.job(source, Sink(), tiling).run(progress, on_plan).movedim(4, 1)
+        return self._result(source, tracked, tiling, progress, on_plan)
 
     def encode_stream(
         self,
@@ -129,17 +151,21 @@ class VideoVAE:
         noise: Tensor | None = None,
         crop: Crop | None = None,
         latent_values: str = "raw",
+        differentiable: bool = False,
     ) -> Tensor:
         """Decode latents [B, C, t, h, w] to clips [B, 3, F, H, W] in about [-1, 1], unclamped.
 
         `frames` is a slice of the frames, or a number of them from the start, and `crop` is (x, y, width, height) in
         pixels. Only what that part needs is computed. For a diffusion decoder, `noise` [B, 3, F, H, W] replaces the
-        seeded noise.
+        seeded noise. With `differentiable`, autograd can go back through the result to `z`, within the same memory
+        limits.
         """
         conditioning = self.conditioning(timestep, noise_scale, seed)
-        source = Latents(self.layout, z, conditioning, frames, noise, crop, latent_values=latent_values)
+        tracked = z if differentiable and wants_gradient(self.weights, z, noise) else None
+        values = z if tracked is None else z.detach()
+        source = Latents(self.layout, values, conditioning, frames, noise, crop, latent_values=latent_values)
         warn_the_caller(source.notices)
-        return self.job(source, Sink(), tiling).run(progress, on_plan).movedim(4, 1)
+        return self._result(source, tracked, tiling, progress, on_plan)
 
     def decode_stream(
         self,

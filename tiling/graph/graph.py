@@ -82,6 +82,11 @@ class Graph:
         """Return the runs of layers between breaks."""
         return [range(start + 1, end + 1) for start, end in pairwise(sorted(self.breaks | {0, self.last}))]
 
+    def section_bounds(self) -> list[int]:
+        """Return the values that no skip connection passes over, the input and the output among them."""
+        passed_over = {value for edge in self.edges for value in range(edge.source + 1, edge.target)}
+        return [value for value in range(self.last + 1) if value not in passed_over]
+
     def sources(self, value: int) -> list[int]:
         """Return the values that this layer reads, in the order of its inputs."""
         return [self.edges[number].source for number in self.inputs[value]]

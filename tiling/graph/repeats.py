@@ -43,7 +43,7 @@ def without_repeats(graph: Graph, repeated_frames: Collection[int]) -> Graph:
             renumbered[value] = shortened.add(RepeatFrames(graph.channels[value], span), renumbered[value])
             shortened.frame_times[shortened.last] = times
 
-    for start, end in pairwise(_section_bounds(graph)):
+    for start, end in pairwise(graph.section_bounds()):
         left_out = (surplus[end] * strides[end] / strides[start]).astype(np.int64)
         start_section(start, left_out)
         for value in range(start + 1, end + 1):
@@ -94,12 +94,6 @@ def _time_strides(graph: Graph) -> list[float]:
         edge = graph.edges[graph.inputs[value][0]]
         strides.append(strides[edge.source] * edge.spans[0].stride / edge.spans[0].up)
     return strides
-
-
-def _section_bounds(graph: Graph) -> list[int]:
-    """Return the values that no skip connection passes over, the input and the output among them."""
-    passed_over = {value for edge in graph.edges for value in range(edge.source + 1, edge.target)}
-    return [value for value in range(graph.last + 1) if value not in passed_over]
 
 
 def _kept_frames(length: int, runs: Runs, left_out: np.ndarray) -> np.ndarray:

@@ -134,3 +134,9 @@ def whole(size: Size) -> Box:
 
 def size_of(box: Box) -> Size:
     return extent(box[0]), extent(box[1]), extent(box[2])
+
+
+def within(box: Box, outer: Box) -> Box:
+    """Return `box` in coordinates that start at the corner of `outer`."""
+    t, y, x = (slice(part.start - held.start, part.stop - held.start) for part, held in zip(box, outer, strict=True))
+    return t, y, x

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..device.abilities import own_settings
 from ..device.copier import Copier, copier_for
 from ..graph.ops.noise import NOISE
-from ..graph.span import Box, extent, size_of
+from ..graph.span import Box, extent, size_of, within
 from ..kernels.prepared import MAX_PREPARED_BYTES, PreparedStore
 from ..planning.plan import Plan
 from .tensors import Tensors
@@ -98,7 +98,7 @@ class _Slab(NamedTuple):
 
     def part(self, box: Box) -> Tensor:
         """Return a view of this box, which is in whole-clip coordinates."""
-        return self.tensor[_within(box, self.box)]
+        return self.tensor[within(box, self.box)]
 
 
 class _Call:
@@ -245,7 +245,7 @@ class _Call:
         output = self._slabs[-1]
         wanted = _intersection(box, output.box)
         if min(size_of(wanted)) > 0:
-            self.copier.copy(output.part(wanted), block[_within(wanted, box)])
+            self.copier.copy(output.part(wanted), block[within(wanted, box)])
             t, y, x = wanted
             if (y.stop, x.stop) == (output.box[1].stop, output.box[2].stop):  # in any loop order, this corner is last
                 self.finished_frame = output.tensor[t.stop - 1 - output.box[0].start]
@@ -260,10 +260,4 @@ class _Call:
 def _intersection(first: Box, second: Box) -> Box:
     """Return the cells that lie in both boxes. If there are none, some extent is zero or negative."""
     t, y, x = (slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
-    return t, y, x
-
-
-def _within(box: Box, outer: Box) -> Box:
-    """Return `box` in coordinates that start at the corner of `outer`."""
-    t, y, x = (slice(part.start - whole.start, part.stop - whole.start) for part, whole in zip(box, outer, strict=True))
     return t, y, x

@@ -151,19 +151,19 @@ class TinyLayout(Layout):
         return latent_frames * self.time_ratio  # it pads the end of the clip, not the start
 
 
-def _soft_clamp(block: Tensor, into: Tensor) -> None:
+def _soft_clamp(block: Tensor, into: Tensor | None) -> Tensor:
     """Write 3 * tanh(block / 3), which keeps the values smoothly within [-3, 3]."""
-    torch.div(block, 3, out=into).tanh_().mul_(3)
+    return torch.mul(torch.div(block, 3, out=into).tanh_(), 3, out=into)
 
 
-def _from_unit_range(block: Tensor, into: Tensor) -> None:
+def _from_unit_range(block: Tensor, into: Tensor | None) -> Tensor:
     """Map pixels from [0, 1] to [-1, 1]."""
-    torch.mul(block, 2, out=into).sub_(1)
+    return torch.mul(block, 2, out=into).sub_(1)
 
 
-def _to_unit_range(block: Tensor, into: Tensor) -> None:
+def _to_unit_range(block: Tensor, into: Tensor | None) -> Tensor:
     """Map pixels from [-1, 1] to [0, 1]."""
-    torch.add(block, 1, out=into).div_(2)
+    return torch.add(block, 1, out=into).div_(2)
 
 
 def _relu(net: Network, x: int) -> int:

@@ -26,11 +26,24 @@ class Op:
     in_place: ClassVar[bool] = False  # it may be given its first window to write into
     whole_frames: ClassVar[bool] = False  # it cannot be tiled in space
     special_frames: ClassVar[float] = 0  # so many first frames depend on their place in the clip, not on inputs alone
+    formula_copies: ClassVar[int] = 12  # `formula` and its backward pass hold at most so many of its largest tensor
 
     @property
     def spans(self) -> tuple[Spans, ...]:
         """The spans along time, height and width, for each input."""
         return (POINTWISE,)
+
+    @property
+    def linear(self) -> bool:
+        """Whether its gradient is the same for all inputs, so that a backward pass need not keep them."""
+        return False
+
+    def formula(self, lookup: Lookup, box: Box, *windows: Tensor) -> Tensor:
+        """Return the values of one box in plain torch, which autograd can go back through.
+
+        The windows are exactly the padded input cells that the spans name, and must not be written to.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no gradient.")
 
     @property
     def cell_flops(self) -> float:

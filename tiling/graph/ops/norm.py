@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
-from ..weight import Weight
+from torch import Tensor
+from torch.nn import functional
+
+from ..span import Box
+from ..weight import Lookup, Weight
 from .base import Op
 
 
@@ -14,3 +18,8 @@ class NormSiLU(Op):
     gain: Weight | None = None
     shift: Weight | None = None
     bias: Weight | None = None  # it is added to x first: see `Wiring`
+
+    def formula(self, lookup: Lookup, box: Box, *windows: Tensor) -> Tensor:
+        gain = lookup(self.gain).view(-1) if self.gain else None
+        normed = functional.rms_norm(windows[0], [self.channels], gain, self.eps)
+        return functional.silu(normed + lookup(self.shift) if self.shift else normed)

@@ -14,9 +14,12 @@ from .base import Figure, SimpleOp
 
 @dataclass(frozen=True)
 class Pointwise(SimpleOp):
-    """Calls `function(block, into, *vectors)`, which allocates nothing and is a module's function, never a closure."""
+    """Calls `function(block, into, *vectors)`, which is a module's function, never a closure.
 
-    function: Callable[..., object]
+    It writes to `into` and allocates nothing. Where `into` is None, it returns a new tensor that autograd can follow.
+    """
+
+    function: Callable[..., Tensor]
     vectors: tuple[Weight, ...] = ()
 
     in_place = True
@@ -25,19 +28,22 @@ class Pointwise(SimpleOp):
     def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
         self.function(windows[0], into, *map(lookup, self.vectors))
 
+    def formula(self, lookup: Lookup, box: Box, *windows: Tensor) -> Tensor:
+        return self.function(windows[0], None, *map(lookup, self.vectors))
 
-def affine(block: Tensor, into: Tensor, gain: Tensor, shift: Tensor) -> None:
+
+def affine(block: Tensor, into: Tensor | None, gain: Tensor, shift: Tensor) -> Tensor:
     """Write block * gain + shift to `into`."""
-    torch.addcmul(shift, block, gain, out=into)
+    return torch.addcmul(shift, block, gain, out=into)
 
 
-def inverse_affine(block: Tensor, into: Tensor, gain: Tensor, shift: Tensor) -> None:
+def inverse_affine(block: Tensor, into: Tensor | None, gain: Tensor, shift: Tensor) -> Tensor:
     """Write (block - shift) / gain to `into`."""
-    torch.sub(block, shift, out=into).div_(gain)
+    return torch.sub(block, shift, out=into).div_(gain)
 
 
-def relu(block: Tensor, into: Tensor) -> None:
-    torch.clamp_min(block, 0, out=into)
+def relu(block: Tensor, into: Tensor | None) -> Tensor:
+    return torch.clamp_min(block, 0, out=into)
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,10 @@ class LayerNorm(SimpleOp):
     passes = 4
 
     def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
-        into.copy_(functional.layer_norm(windows[0], (self.channels,), lookup(self.gain), lookup(self.shift), self.eps))
+        into.copy_(self.formula(lookup, box, *windows))
+
+    def formula(self, lookup: Lookup, box: Box, *windows: Tensor) -> Tensor:
+        return functional.layer_norm(windows[0], (self.channels,), lookup(self.gain), lookup(self.shift), self.eps)
 
     def scratch_bytes(self, box_cells: Figure, window_cells: Figure, itemsize: int) -> Figure:
         return box_cells * (2 * self.channels * itemsize + 16)  # a dense input, the result, and two statistics
@@ -72,10 +81,18 @@ class Add(SimpleOp):
     def spans(self) -> tuple[Spans, ...]:
         return POINTWISE, POINTWISE
 
+    @property
+    def linear(self) -> bool:
+        return not self.relu
+
     def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
         torch.add(windows[0], windows[1], out=into)
         if self.relu:
             into.relu_()
+
+    def formula(self, lookup: Lookup, box: Box, *windows: Tensor) -> Tensor:
+        total = windows[0] + windows[1]
+        return total.relu_() if self.relu else total
 
 
 @dataclass(frozen=True)
@@ -86,7 +103,11 @@ class AddPlane(SimpleOp):
     scale: Weight
 
     in_place = True
+    linear = True
 
     def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
         plane = lookup(self.plane)[box[1], box[2], None]
         torch.addcmul(windows[0], plane, lookup(self.scale).view(-1), out=into)
+
+    def formula(self, lookup: Lookup, box: Box, *windows: Tensor) -> Tensor:
+        return windows[0] + lookup(self.plane)[box[1], box[2], None] * lookup(self.scale).view(-1)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..span import POINTWISE, Box, Size, Spans
+from ..span import POINTWISE, Box, Size, Spans, extent
 from ..weight import Lookup, Weight
 from .base import Figure, SimpleOp
 
@@ -90,8 +90,23 @@ def spread(window: Tensor, wide: list[Tensor], box: Box, spans: Spans, order: st
     Each list has a view of `window`, and then a view of the same cells in each of `wide`.
     """
     factors = spans[0].up, spans[1].up, spans[2].up
+    return _matching_views(window, wide, factors, order, _skipped(box, spans))
+
+
+def _skipped(box: Box, spans: Spans) -> Size:
+    """Return how many places into its first group a box of wide cells starts, along each axis."""
     t, y, x = ((part.start + span.drop) % span.up for part, span in zip(box, spans, strict=True))
-    return _matching_views(window, wide, factors, order, skipped=(t, y, x))
+    return t, y, x
+
+
+def depth_to_space(window: Tensor, box: Box, spans: Spans, order: str) -> Tensor:
+    """Return the cells in `box` of the depth-to-space of `window`, in a way that autograd can follow."""
+    names = order.split()
+    lengths = {"dt": spans[0].up, "dy": spans[1].up, "dx": spans[2].up, "c": -1}
+    dt, dy, dx, c = (3 + names.index(name) for name in lengths)
+    groups = window.unflatten(3, [lengths[name] for name in names]).permute(0, dt, 1, dy, 2, dx, c)
+    wide = groups.reshape(*(cells * span.up for cells, span in zip(window.shape, spans, strict=False)), -1)
+    return wide[tuple(slice(lo, lo + extent(part)) for lo, part in zip(_skipped(box, spans), box, strict=True))]
 
 
 @dataclass(frozen=True)
@@ -101,6 +116,7 @@ class DepthToSpace(SimpleOp):
     reach: Spans
     order: str
 
+    linear = True
     launches = 3
 
     @property
@@ -110,6 +126,9 @@ class DepthToSpace(SimpleOp):
     def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
         for source, target in spread(windows[0], [into], box, self.reach, self.order):
             target.copy_(source)
+
+    def formula(self, lookup: Lookup, box: Box, *windows: Tensor) -> Tensor:
+        return depth_to_space(windows[0], box, self.reach, self.order)
 
 
 @dataclass(frozen=True)
@@ -123,6 +142,7 @@ class SpaceToDepth(SimpleOp):
     order: str
     averaged: int = 1
 
+    linear = True
     launches = 2
     passes = 4
 
@@ -139,6 +159,15 @@ class SpaceToDepth(SimpleOp):
         if deep is not into:
             into.copy_(deep.mean(4))
 
+    def formula(self, lookup: Lookup, box: Box, *windows: Tensor) -> Tensor:
+        t, h, w = map(extent, box)
+        dt, dy, dx = (span.stride for span in self.reach)
+        axes = {"dt": 1, "dy": 3, "dx": 5, "c": 6}
+        groups = (
+            windows[0].reshape(t, dt, h, dy, w, dx, -1).permute(0, 2, 4, *map(axes.__getitem__, self.order.split()))
+        )
+        return groups.reshape(t, h, w, self.channels, self.averaged).mean(4)
+
     def scratch_bytes(self, box_cells: Figure, window_cells: Figure, itemsize: int) -> Figure:
         return 0 if self.averaged == 1 else box_cells * self.channels * (self.averaged + 1) * max(4, itemsize)
 
@@ -154,6 +183,7 @@ class AddUpsampled(SimpleOp):
     table: Weight  # [dt * dy * dx * channels]: which channel of the skip goes to each place
 
     in_place = True
+    linear = True
     launches = 3
     passes = 5
 
@@ -167,6 +197,16 @@ class AddUpsampled(SimpleOp):
         picked = torch.gather(bits, 3, lookup(self.table).expand(*skip.shape[:3], -1)).view(skip.dtype)
         for source, base, target in spread(picked, [main, into], box, self.reach, "dt dy dx c"):
             torch.add(base, source, out=target)
+
+    def formula(self, lookup: Lookup, box: Box, *windows: Tensor) -> Tensor:
+        main, skip = windows
+        table = lookup(self.table)
+        # Each place picks its own copy of a channel. Otherwise a GPU would add their gradients up in no fixed order.
+        copies = math.ceil(len(table) / skip.shape[3])
+        repeated = skip[..., None].expand(*skip.shape, copies).flatten(3)
+        picks = table * copies + table.argsort().argsort() % copies
+        picked = repeated.gather(3, picks.expand(*skip.shape[:3], -1))
+        return main + depth_to_space(picked, box, self.reach, "dt dy dx c")
 
     def scratch_bytes(self, box_cells: Figure, window_cells: Figure, itemsize: int) -> Figure:
         return window_cells * self.table.elements * itemsize

@@ -1,0 +1,224 @@
+"""Choosing where to cut the graph, each segment's tile, and where the values at the cuts wait for the backward pass.
+
+More cuts make the tiles overlap less, but each costs the memory of a whole value.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...notices import note
+from ..device.copier import PINNED_BYTES, STAGING_BYTES
+from ..device.machine import Machine
+from ..device.memory import Memory
+from ..graph.graph import work_of
+from ..graph.span import extent
+from ..planning.plan import Plan, Segment
+from ..planning.request import Request
+from .adjoints import Adjoint
+from .costs import Costs, SegmentCost
+from .tiles import Tiles
+
+# The share of the time that twice the memory has to save.
+_PRICE_WITHIN_A_BUDGET = 0.002
+_PRICE_WITHOUT_A_BUDGET = 0.05
+_MOST_ROOM_BYTES = 2**40  # this stands for a dry run's unlimited memory
+# The ways to divide memory that are tried. Each is the share that the tiles, or the sums that wait, may take.
+_SHARES = (0.95, 0.85, 0.7, 0.5, 0.35, *(2.0**-power for power in range(2, 17)))
+_REMEMBERED_PLANS = 32  # an optimisation asks for the same plan at every step
+
+
+@dataclass(frozen=True)
+class GradientPlan:
+    """How a forward and a backward pass will run. `plan` has the segments, the kernels, and the figures for both."""
+
+    plan: Plan
+    adjoints: Mapping[int, Adjoint]  # by layer
+    parked: bool  # the values at the cuts, and the sums that wait, are in host memory
+    kept_items: int  # the last so many batch items keep their values. The backward pass computes the others' again
+    overlap_factor: float  # the work of all tiles, over that of one tile that covers everything
+
+
+class _Choice(NamedTuple):
+    """A segment, and its tile as an index into the grid of candidates."""
+
+    cost: SegmentCost
+    index: tuple[int, ...]
+
+
+class _Route(NamedTuple):
+    """Segments that lead from the graph's input to one of its cuts."""
+
+    seconds: float
+    kept_bytes: int  # of the values between them, for one batch item
+    choices: tuple[_Choice, ...]
+
+
+class _Division(NamedTuple):
+    """One way to divide the memory."""
+
+    parked: bool
+    tile_bytes: float  # unless they are parked, this includes the sums that wait
+    waiting_bytes: float
+    kept_bytes: float
+
+
+@functools.lru_cache(_REMEMBERED_PLANS)
+def within(request: Request, machine: Machine, memory: Memory, batch: int) -> GradientPlan | None:
+    """Return the best plan within this memory and the request's budget, or None if none fits."""
+    found = _Search(request, machine, memory, batch).best()
+    if found or request.at_most or not (request.tile_frames or request.tile_side):
+        return found
+    found = _Search(replace(request, at_most=True), machine, memory, batch).best()
+    smaller = note("The tiles asked for do not fit in memory, so smaller ones are used.")
+    return found and replace(found, plan=found.plan.with_notices(smaller))
+
+
+class _Search:
+    """The search for one request's plan."""
+
+    def __init__(self, request: Request, machine: Machine, memory: Memory, batch: int) -> None:
+        self.request = request
+        self.machine = machine
+        self.batch = batch
+        made_bytes = [
+            each.elements * (8 if each.indices else machine.itemsize) for each in request.graph.made_weights()
+        ]
+        # These are the made weights and their making, the norms' constants, and the check for NaN.
+        self.constant_bytes = sum(made_bytes) + 4 * max(made_bytes, default=0)
+        self.constant_bytes += 16 * len(request.graph.ops) + 24 * extent(request.box[0])
+        self.constant_host_bytes = request.output.host_bytes + request.input.copy_bytes
+        if machine.pinned_copies:
+            self.constant_bytes += STAGING_BYTES
+            self.constant_host_bytes += PINNED_BYTES
+        if not machine.separate_memory:
+            self.constant_bytes += request.input.copy_bytes
+
+        device_bytes = min(request.budget_bytes, memory.device_bytes - request.output.device_bytes, _MOST_ROOM_BYTES)
+        self.room_bytes = math.floor(device_bytes) * machine.usable_share - self.constant_bytes - 1
+        self.host_room_bytes = min(memory.host_bytes, _MOST_ROOM_BYTES) - self.constant_host_bytes
+
+    @functools.cached_property
+    def costs(self) -> Costs:
+        return Costs(self.request, self.machine, self.room_bytes)
+
+    def best(self) -> GradientPlan | None:
+        """Return the plan that best weighs time against memory. It keeps a whole batch's values if it can."""
+        if self.room_bytes <= 0 or self.host_room_bytes < 0:
+            return None
+        has_budget = self.request.budget_bytes < math.inf
+        exponent = math.log2(1 + (_PRICE_WITHIN_A_BUDGET if has_budget else _PRICE_WITHOUT_A_BUDGET))
+        scored = []
+        for division in self._divisions():
+            routes = self._routes(division)
+            for kept_items in {1, self.batch}:
+                route = next((each for each in routes if each.kept_bytes * kept_items <= division.kept_bytes), None)
+                if route:
+                    repeated_share = 1 - kept_items / self.batch  # of the forward passes, each a third of the work
+                    working_bytes, _ = self._memory_of(route, division.parked, kept_items)
+                    score = route.seconds * (1 + repeated_share / 3) * working_bytes**exponent
+                    scored.append((score, route, division.parked, kept_items))
+        if not scored:
+            return None
+        _, route, parked, kept_items = min(scored, key=lambda entry: entry[0])
+        return self._plan_of(route, parked, kept_items)
+
+    def _divisions(self) -> Iterator[_Division]:
+        """Yield ways to divide the device's memory between tiles and kept values, and the host's where they park."""
+        room_bytes = self.room_bytes
+        host_bytes = self.host_room_bytes
+        for share in _SHARES:
+            yield _Division(False, share * room_bytes, math.inf, (1 - share) * room_bytes)
+        if self.machine.separate_memory:
+            for share in 1 / 2, 1 / 8, 1 / 32, 0:
+                yield _Division(True, room_bytes, share * host_bytes, (1 - share) * host_bytes)
+            for share in _SHARES[3::2]:
+                yield _Division(True, share * room_bytes, host_bytes / 4, host_bytes * 3 / 4)
+
+    def _routes(self, division: _Division) -> list[_Route]:
+        """Return the routes through the whole graph, fastest first. Each keeps less than all that are faster."""
+        costs = self.costs
+        routes = {0: [_Route(0, 0, ())]}
+        for end, segments in costs.segments.items():
+            value_bytes = costs.value_bytes(end) if end < costs.graph.last else 0
+            found = []
+            for cost in segments:
+                earlier = routes[cost.layers.start - 1]
+                if earlier and (fastest := self._fastest_tile(cost, division)):
+                    seconds, choice = fastest
+                    found += [
+                        _Route(route.seconds + seconds, route.kept_bytes + value_bytes, (*route.choices, choice))
+                        for route in earlier
+                    ]
+            routes[end] = []
+            least_bytes = division.kept_bytes + 1
+            for route in sorted(found, key=lambda route: route[:2]):
+                if route.kept_bytes < least_bytes:
+                    routes[end].append(route)
+                    least_bytes = route.kept_bytes
+        return routes[costs.graph.last]
+
+    def _fastest_tile(self, cost: SegmentCost, division: _Division) -> tuple[float, _Choice] | None:
+        """Return the seconds of this segment's fastest tile that fits, and that tile. None means that none fits."""
+        machine = self.machine
+        if division.parked:
+            fits = (cost.tile_bytes <= division.tile_bytes) & (cost.waiting_bytes <= division.waiting_bytes)
+            moving_seconds = cost.moved_bytes / machine.bus_bytes_per_second
+        else:
+            fits = cost.tile_bytes + cost.waiting_bytes <= division.tile_bytes
+            moving_seconds = cost.moved_bytes * (4 / machine.memory_bytes_per_second)
+        if division.parked or machine.is_cpu:
+            moving_seconds = moving_seconds + self.costs.value_bytes(cost.layers[-1]) / machine.fresh_bytes_per_second
+        seconds = np.where(fits, cost.seconds + moving_seconds, np.inf)
+        index = tuple(map(int, np.unravel_index(seconds.argmin(), seconds.shape)))
+        return (float(seconds[index]), _Choice(cost, index)) if seconds[index] < np.inf else None
+
+    def _memory_of(self, route: _Route, parked: bool, kept_items: int) -> tuple[int, int]:
+        """Return a route's working memory, and the memory that it parks on the host."""
+        tile_bytes = np.array([cost.tile_bytes[index] for cost, index in route.choices])
+        waiting_bytes = np.array([cost.waiting_bytes[index] for cost, index in route.choices])
+        kept_bytes = kept_items * route.kept_bytes
+        if parked:
+            device_bytes = tile_bytes.max()
+            parked_bytes = kept_bytes + waiting_bytes.max()
+        else:
+            device_bytes = kept_bytes + (tile_bytes + waiting_bytes).max()
+            parked_bytes = 0
+        return math.ceil((device_bytes + self.constant_bytes) / self.machine.usable_share), math.ceil(parked_bytes)
+
+    def _plan_of(self, route: _Route, parked: bool, kept_items: int) -> GradientPlan:
+        costs = self.costs
+        request = self.request
+        graph = request.graph
+        segments = tuple(
+            Segment(cost.layers, cost.tile(index), (0, 1, 2), parked_slab=parked and cost.layers[-1] < graph.last)
+            for cost, index in route.choices
+        )
+        working_bytes, parked_bytes = self._memory_of(route, parked, kept_items)
+        plan = Plan(
+            graph,
+            self.machine.device,
+            self.machine.dtype,
+            segments,
+            chained=False,
+            overlap=None,
+            cell_pixels=request.cell_pixels,
+            working_bytes=working_bytes,
+            host_bytes=self.constant_host_bytes + parked_bytes,
+            parked_bytes=parked_bytes,
+            prepared_bytes=max(cost.prepared_bytes for cost, _ in route.choices),
+            flops=float(sum(cost.flops[index] for cost, index in route.choices)),
+            tiles=max(len(Tiles(graph, costs.boxes, each.values, each.tile)) for each in segments),
+            seconds=route.seconds,
+            kernels=costs.kernels,
+            keeps_buffers=False,
+            request=request,
+            machine=self.machine,
+            wiring=costs.wiring,
+        )
+        work = float(sum(cost.work[index] for cost, index in route.choices))
+        return GradientPlan(plan, costs.adjoints, parked, kept_items, work / work_of(graph, request.box))

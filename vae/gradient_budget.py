@@ -1,0 +1,96 @@
+"""Fitting a differentiable job into the memory that is free and allowed, or saying what it would fit in."""
+
+import math
+from dataclasses import replace
+
+from ..errors import BudgetError
+from ..tiling.device.machine import Machine
+from ..tiling.device.memory import GIB, Memory, gib_text, host_limit_bytes
+from ..tiling.gradients import planner
+from ..tiling.gradients.planner import GradientPlan
+from ..tiling.planning import policy
+from ..tiling.planning.request import Request
+from .source import Source
+
+WASTEFUL_OVERLAP = 2  # tiles that multiply the work by more than this call for more memory
+_ADVISED_SLOWDOWN = 1.5  # a budget that an error advises costs at most so many times the least work
+_SETTINGS = {"budget_bytes": "memory_gib", "host_budget_bytes": "host_gib"}  # by the field of `Request`
+
+
+class GradientBudget:
+    """The plans for one source on one machine, given what is free now."""
+
+    def __init__(self, source: Source, machine: Machine, free: Memory) -> None:
+        self._source = source
+        self._machine = machine
+        self._free = free
+        self._host_limit_bytes = host_limit_bytes()
+
+    def plan(self, request: Request) -> GradientPlan | None:
+        """Plan within a part of the free memory if that wastes little, else within all of it, else with swapping.
+
+        The loss needs memory too between the two passes. Rounding the part also gives the same job the same plan.
+        """
+        free = self._free
+        modest = Memory(_power_of_two_below(free.device_bytes / 2), _power_of_two_below(free.host_bytes))
+        if request.budget_bytes + request.output.device_bytes <= free.device_bytes:
+            modest = replace(modest, device_bytes=request.budget_bytes + request.output.device_bytes)
+        found = self._within(request, modest)
+        has_own_tiles = request.tile_frames or request.tile_side
+        if found and (found.overlap_factor <= WASTEFUL_OVERLAP or has_own_tiles):
+            return found
+        device_bytes = free.device_bytes if self._machine.separate_memory else self._host_limit_bytes
+        swapping = Memory(device_bytes, self._host_limit_bytes)
+        return self._within(request, free) or found or self._within(request, swapping)
+
+    def _within(self, request: Request, free: Memory) -> GradientPlan | None:
+        memory = policy.available(request, self._machine, free, self._host_limit_bytes)
+        return planner.within(request, self._machine, memory, self._source.batch)
+
+    def refusal(self, request: Request) -> BudgetError:
+        """Return the error for a request that nothing fits. It names the fewest settings that have to change."""
+        subject = f"this {self._source.verb} and its backward pass"
+        for fields in ["budget_bytes"], ["host_budget_bytes"], list(_SETTINGS):
+            workable = replace(request, **dict.fromkeys(fields, math.inf))  # type: ignore[arg-type]
+            if any(getattr(request, field) == math.inf for field in fields) or self.plan(workable) is None:
+                continue
+            for field in fields:
+                workable = self._with_a_small_budget(workable, field)
+            given = " and ".join(f"{_SETTINGS[field]} = {getattr(request, field) / GIB:g}" for field in fields)
+            advised = " and ".join(gib_text(getattr(workable, field)) for field in fields)
+            if len(fields) == 1:
+                remedy = f"A value that works is {advised}: raise it, or leave it automatic."
+            else:
+                remedy = f"Values that work are {advised}: raise them, or leave them automatic."
+            return BudgetError(f"No plan for {subject} fits in {given}.", remedy)
+        return BudgetError(
+            f"There is not enough memory for {subject}: {self._machine.device} has "
+            f"{gib_text(min(self._free.device_bytes, 2**50))} free, and this process can have "
+            f"{gib_text(self._host_limit_bytes)} of host memory.",
+            "Close other programs, or use a smaller clip. For a decode, a loss on some frames or a crop takes less.",
+        )
+
+    def _with_a_small_budget(self, request: Request, field: str) -> Request:
+        """Set one automatic budget of a request that fits to a small value, in which it still fits without much waste.
+
+        Each value is tried just as a user would type it in from the message.
+        """
+        best = self.plan(request)
+        assert best is not None
+        size_bytes = best.plan.working_bytes
+        if field == "host_budget_bytes":
+            size_bytes = best.plan.host_bytes + (0 if self._machine.separate_memory else size_bytes)
+        advised = None
+        for halvings in range(-1, 20):
+            typed_bytes = float(gib_text(max(1, size_bytes) / 2**halvings).split()[0]) * GIB
+            trial = replace(request, **{field: typed_bytes})  # type: ignore[arg-type]
+            found = self.plan(trial)
+            if advised and (found is None or found.overlap_factor > _ADVISED_SLOWDOWN * best.overlap_factor):
+                break
+            if found:
+                advised = trial
+        return advised or replace(request, **{field: size_bytes})  # type: ignore[arg-type]
+
+
+def _power_of_two_below(size_bytes: float) -> float:
+    return size_bytes if size_bytes == math.inf else 2.0 ** math.floor(math.log2(max(size_bytes, 1)))
