@@ -13,7 +13,6 @@ class MemoryProvider:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.weights_resident = True  # the weights are on the device, once `reserve` has been called
-        self.filters_channels_last = True  # the stored filters have the memory order that the kernels read
         self.allows_pinning = True  # host memory may be pinned, for faster copies
 
     def offer(self) -> Memory:

@@ -44,8 +44,7 @@ class Reservation:
 
     def _machine(self) -> Machine:
         """Return the machine as it is now known. Only reserving shows whether the weights reach the device."""
-        machine = replace(self._measured, filters_channels_last=self._provider.filters_channels_last)
-        return machine if self._provider.weights_resident else replace(machine, weights_resident=False)
+        return self._measured if self._provider.weights_resident else replace(self._measured, weights_resident=False)
 
     def _plan_and_reserve(self) -> Plan | None:
         """Plan for what is offered and reserve that. Plan again if less was granted, or the weights stayed behind."""

@@ -116,9 +116,9 @@ def _kept_or_measured(wanted: _Probe, machine: Machine, make_room: MakeRoom) -> 
 
 
 def _measure(wanted: _Probe, machine: Machine) -> dict[str, Any]:
-    """Run a probe under the torch settings of a real job, with its weights on the device."""
+    """Run a probe under the torch settings of a real job, with its weights on the device and ready to use."""
     with own_settings(machine.device):
-        return wanted.measure(replace(machine, weights_resident=True))
+        return wanted.measure(replace(machine, weights_resident=True, filters_channels_last=True))
 
 
 def _with_fields(machine: Machine, fields: dict[str, Any]) -> Machine:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...errors import warn_the_caller
-from ...notices import Notice, warning
+from ...errors import InputError, warn_the_caller
+from ...notices import warning
 from ...tiling.graph.span import whole
+from ..decoding import Latents
 from ..encoding import Pixels
 from ..families.layout import Layout
 from ..network import Network
@@ -36,43 +37,39 @@ def unsupported_argument(layout: Layout, values: Tensor, options: Mapping[str, A
 
 def moments(vae: Any, engine: Snapshot, x: Tensor) -> Tensor:
     """Encode clips [B, C, F, H, W] to the mean and the log-variance of their latents, [B, 2 * channels, t, h, w]."""
-    engine = replace(engine, layout=replace(engine.layout, moments=True))
-    if isinstance(x, Tensor) and x.ndim == 5:
-        x, notices = _fitted(vae, engine.layout, x)
-        warn_the_caller(notices)
-    if isinstance(x, Tensor) and any(side % engine.space_ratio for side in x.shape[3:]):
-        source = _RaggedPixels(engine.layout, x.movedim(1, 4))
-        result = engine.job(source, tiling=vae.tiling).run().movedim(4, 1)
-    else:
-        result = engine.encode(x, vae.tiling)
+    layout = replace(engine.layout, moments=True)
+    clips = _fitted(vae, layout, x).movedim(1, 4)
+    result = engine.run(_RaggedPixels(layout, clips.detach()), clips, vae.tiling)
     mean = result[:, : engine.latent_channels]
     log_variance = result[:, engine.latent_channels :]  # LTX has one variance for all channels
     return torch.cat([mean, log_variance.expand_as(mean)], dim=1)
 
 
-def _fitted(vae: Any, layout: Layout, x: Tensor) -> tuple[Tensor, list[Notice]]:
+def _fitted(vae: Any, layout: Layout, x: Tensor) -> Tensor:
     """Drop the frames past the last whole group. Where diffusers' code would fail, warn, and crop ragged sides too."""
+    if x.ndim != 5 or 0 in x.shape:
+        raise InputError(f"The clip has the shape {list(x.shape)}.", "Give [batch, channels, frames, height, width].")
     _, channels, frames, height, width = x.shape
     extra_frames = (frames - 1) % layout.time_ratio
     extra_rows = height % layout.space_ratio
     extra_columns = width % layout.space_ratio
     if not (extra_frames or extra_rows or extra_columns):
-        return x, []
+        return x
     x = x[:, :, : frames - extra_frames]
     short_frames = min(frames, 1 + layout.time_ratio + extra_frames)  # whole groups after the first tell nothing new
     if can_encode(vae, (1, channels, short_frames, height, width)):
-        return x, []
+        return x
     top = extra_rows // 2
     left = extra_columns // 2
     x = x[..., top : top + height - extra_rows, left : left + width - extra_columns]
-    return x, [
-        warning(
-            f"The clip was cut from {frames} frames of {width} x {height} pixels to {x.shape[2]} of {x.shape[4]} x "
-            f"{x.shape[3]}: this VAE takes {layout.time_ratio}n + 1 frames, and sides that are multiples of "
-            f"{layout.space_ratio}.",
-            "Resize or pad the clip to keep all of it.",
-        )
-    ]
+    cut = warning(
+        f"The clip was cut from {frames} frames of {width} x {height} pixels to {x.shape[2]} of {x.shape[4]} x "
+        f"{x.shape[3]}: this VAE takes {layout.time_ratio}n + 1 frames, and sides that are multiples of "
+        f"{layout.space_ratio}.",
+        "Resize or pad the clip to keep all of it.",
+    )
+    warn_the_caller([cut])
+    return x
 
 
 class _RaggedPixels(Pixels):
@@ -96,15 +93,11 @@ def sample(vae: Any, engine: Snapshot, z: Tensor, options: Mapping[str, Any]) ->
         output_channels=layout.output_channels * layout.output_scale**2,  # it leaves an upscaling head unshuffled
         output_scale=1,
     )
-    engine = replace(engine, layout=layout, contiguous_results=True)
-    if layout.takes_noise:
-        return engine.decode(z, vae.tiling, noise=_pixel_noise(layout, z, options.get("generator")))
-
-    # The pipeline has mixed its noise into the latent already.
-    clips = [
-        engine.decode(latents, vae.tiling, timestep=timestep, noise_scale=0)
-        for timestep, latents in _by_timestep(z, options.get("temb") if layout.timestep_conditioned else None)
-    ]
+    noise = _pixel_noise(layout, z, options.get("generator")) if layout.takes_noise else None
+    clips = []
+    for timestep, latents in _by_timestep(z, options.get("temb") if layout.timestep_conditioned else None):
+        conditioning = engine.conditioning(timestep, noise_scale=0)  # the pipeline has mixed its noise in already
+        clips.append(engine.run(Latents(layout, latents.detach(), conditioning, noise=noise), latents, vae.tiling))
     result = clips[0] if len(clips) == 1 else torch.cat(clips)
     if not layout.diffusers_clamps:
         return result
@@ -125,6 +118,8 @@ def _pixel_noise(layout: Layout, z: Tensor, generator: Any) -> Tensor:
     """Draw the noise [B, C, F, H, W] that diffusers' untiled decoder draws from this generator."""
     from diffusers.utils.torch_utils import randn_tensor
 
+    if z.ndim != 5:
+        raise InputError(f"The latent has the shape {list(z.shape)}.", "Give [batch, channels, frames, height, width].")
     batch, _, frames, height, width = z.shape
     size = layout.pixel_frames(frames), height * layout.space_ratio, width * layout.space_ratio
     return randn_tensor((batch, layout.output_channels, *size), generator, z.device, z.dtype)

@@ -45,7 +45,9 @@ def change_in(vae: Any, verb: str) -> str | None:
 
 def padding_modes(half: nn.Module | None) -> set[str]:
     """Return the padding modes of the 3-D convolutions in an encoder or a decoder."""
-    return {layer.padding_mode for layer in (half.modules() if half else ()) if isinstance(layer, nn.Conv3d)}
+    if half is None:
+        return set()
+    return {layer.padding_mode for layer in half.modules() if isinstance(layer, nn.Conv3d)}
 
 
 def _change_in_layer(maybe_compiled: nn.Module, built: nn.Module | None) -> str | None:

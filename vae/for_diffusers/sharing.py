@@ -3,6 +3,7 @@
 import copy
 import functools
 import types
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ def _copied_layer(layer: nn.Module) -> nn.Module:
 
 def _copied_attribute(value: Any, layer: nn.Module, twin: nn.Module) -> Any:
     """Return a container's copy, or a method that is bound to the twin in place of the layer, or else the value."""
-    if isinstance(value, dict | list | set):
+    if type(value) in (dict, OrderedDict, list, set):  # the config is a frozen dict, and is shared
         return copy.copy(value)
     if isinstance(value, types.MethodType) and value.__self__ is layer:
         return types.MethodType(value.__func__, twin)

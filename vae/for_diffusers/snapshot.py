@@ -5,24 +5,24 @@ One is made for each call. Nothing that is derived from the weights outlives it,
 
 import functools
 import json
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...errors import FileError, InputError
+from ...errors import FileError, InputError, warn_the_caller
+from ...tiling.device.machine import Machine
 from ...tiling.settings import Tiling
 from ..families.layout import Layout
 from ..files.checkpoint import Checkpoint
 from ..files.naming import in_original_names
-from ..job import Job
+from ..job import Compute
 from ..loading import recognise
-from ..memory_provider import MemoryProvider
-from ..source import Sink, Source
+from ..source import Source, needs_gradient
 from ..video_vae import VideoVAE
 from ..weights import Weights
-from .changes import padding_modes
+from .changes import change_in, padding_modes
 from .classes import is_used, pristine
 from .offloading import execution_device, stored_tensors
 
@@ -31,30 +31,31 @@ class UnknownBuildError(InputError):
     """The engine does not run a network like this one."""
 
 
-@dataclass(frozen=True, eq=False)
+class _SharedCompute(Compute):
+    """Computing with weights that stay where diffusers keeps them, in its dtype and its memory order."""
+
+    def machine(self) -> Machine:
+        """Return a machine whose plans count what it takes to upload, cast and transpose the weights."""
+        matrices = [tensor for tensor in self.weights.parameters() if tensor.ndim > 1 and not tensor.is_meta]
+        resident = all(tensor.device == self.device and tensor.dtype == self.dtype for tensor in matrices)
+        return replace(super().machine(), weights_resident=resident, filters_channels_last=False)
+
+
 class Snapshot(VideoVAE):
-    """A `VideoVAE` whose weights stay where diffusers keeps them, and in its memory order."""
+    """A `VideoVAE` whose weights belong to a diffusers VAE."""
 
-    contiguous_results: bool = False
+    @property
+    def _compute(self) -> Compute:
+        return _SharedCompute(*super()._compute)
 
-    def job(
-        self,
-        source: Source,
-        sink: Sink | None = None,
-        tiling: Tiling | None = None,
-        provider: MemoryProvider | None = None,
-        at_most: bool = False,
-    ) -> Job:
-        """Make a job whose plan counts what it takes to upload, cast and transpose the weights."""
-        provider = provider or MemoryProvider(self.device)
-        provider.filters_channels_last = False
-        provider.weights_resident = all(
-            (tensor.device, tensor.dtype) == (self.device, self.dtype)
-            for tensor in self.weights.parameters()
-            if tensor.ndim > 1 and not tensor.is_meta
-        )
-        source.channels_first = source.channels_first or self.contiguous_results
-        return super().job(source, sink, tiling, provider, at_most)
+    def run(self, source: Source, given: Tensor, tiling: Tiling | None) -> Tensor:
+        """Return a source's result, contiguous as diffusers' is. A gradient flows back to `given` if it needs one."""
+        source.channels_first = True
+        warn_the_caller(source.notices)
+        if not needs_gradient(given):
+            return self._result(source, None, tiling, None, None)
+        exact = tiling and replace(tiling, temporal_overlap=None)  # only the exact result has a gradient
+        return self._result(source, given, exact, None, None)
 
 
 def snapshot(vae: Any, verb: str, with_statistics: bool) -> Snapshot:
@@ -63,8 +64,11 @@ def snapshot(vae: Any, verb: str, with_statistics: bool) -> Snapshot:
     Without statistics, its latents are those of diffusers' `encode` and `decode`, which leave them to the pipeline.
     """
     device = execution_device(vae)
-    tensors = {name: tensor for name, tensor in pristine(vae).state_dict().items() if not is_used(name, verb)}
-    tensors |= {name: tensor for name, tensor in stored_tensors(vae).items() if is_used(name, verb)}
+    present = stored_tensors(vae)
+    other_verb = "encode" if verb == "decode" else "decode"
+    other_half = pristine(vae).state_dict() if change_in(vae, other_verb) else present
+    tensors = {name: tensor.to("meta") for name, tensor in other_half.items() if not is_used(name, verb)}
+    tensors |= {name: tensor for name, tensor in present.items() if is_used(name, verb)}
     layout = layout_of(vae, tensors)
     stored = in_original_names(Checkpoint.of_tensors("diffusers", tensors))
     weights = {name: stored.read(name).reshape(shape) for name, shape in _tensor_shapes(layout).items()}
