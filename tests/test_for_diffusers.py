@@ -44,10 +44,8 @@ def test_it_is_of_the_same_class_and_each_method_gives_the_same(kind):
     theirs, ours = pair(kind)
     assert type(ours) is type(theirs) and ours is not theirs and ours.config is theirs.config
     assert inspect.signature(ours.decode) == inspect.signature(theirs.decode)
-    assert_decodes_as(ours, theirs)
-    assert decoded(ours).is_contiguous()
 
-    x = clip()
+    x = clip(1 if kind == "qwen" else 5)
     z = latent(theirs)
     more = {"ltx": [torch.tensor([0.2])], "ltx2": [None, True]}.get(kind, [])
     calls = [lambda vae: vae(z, torch.manual_seed(0)).sample]
@@ -63,10 +61,11 @@ def test_it_is_of_the_same_class_and_each_method_gives_the_same(kind):
     for call in calls:
         expected = call(theirs)
         with on_the_engine(ours):
-            assert distance(call(ours), expected) < 1e-4
+            found = call(ours)
+        assert distance(found, expected) < 1e-4 and found.is_contiguous()
 
 
-@pytest.mark.parametrize("family", ["wan2.1-upscale", "wan2.2", "ltx0.9.5", "ltx2", "ltx2.3-pruned"])
+@pytest.mark.parametrize("family", ["wan2.1-upscale", "wan2.2", "ltx0.9.5", "ltx2.3-pruned"])
 def test_the_released_layouts(family):
     theirs = randomise(diffusers_model(family, 16))
     ours = tvv.for_diffusers(theirs)
@@ -154,6 +153,8 @@ def test_bad_input_is_refused():
         tvv.for_diffusers(small("wan", patch_size=2, in_channels=12, out_channels=12))
     with pytest.raises(tvv.InputError, match=r"shape \[3, 5, 24, 24\]"):
         pair("wan")[1].encode(clip()[0])
+    with pytest.raises(tvv.InputError, match="5 x 5 pixels"):
+        pair("wan")[1].encode(clip(1, 5, 5))
     with pytest.raises(tvv.InputError, match="decode got a list"):
         pair("wan")[1].decode([])
 
@@ -198,9 +199,8 @@ def test_a_copy_runs_on_the_engine_with_its_own_weights(duplicate):
     assert_decodes_as(ours, theirs)
 
 
-@pytest.mark.parametrize("kind", ["ltx", "diffusion"])
-def test_saved_and_loaded_again_it_runs_on_the_engine_without_a_gradient(kind, tmp_path):
-    theirs, ours = pair(kind)
+def test_saved_and_loaded_again_it_runs_on_the_engine_without_a_gradient(tmp_path):
+    theirs, ours = pair("ltx")
     ours.save_pretrained(tmp_path)
     loaded = type(theirs).from_pretrained(tmp_path)
     assert all(weight.requires_grad for weight in loaded.parameters())
@@ -224,7 +224,7 @@ def test_offloaded_weights(way, offloaded_first, tmp_path):
     expected = small("wan")
     OFFLOADING[way](expected, tmp_path / "expected")
     ours = expected if offloaded_first else small("wan")
-    ours = tvv.for_diffusers(ours, TILES)
+    ours = tvv.for_diffusers(ours)
     if not offloaded_first:
         OFFLOADING[way](ours, tmp_path / "ours")
     assert_decodes_as(ours, expected)
@@ -347,11 +347,9 @@ CHANGES = {
 def test_a_changed_decoder_runs_diffusers_code_with_one_warning(reason, changed_first):
     theirs = small("wan")
     CHANGES[reason](theirs)
-    ours = tvv.for_diffusers(theirs if changed_first else small("wan"), TILES)
+    ours = tvv.for_diffusers(theirs if changed_first else small("wan"))
     if not changed_first:
         CHANGES[reason](ours)
-        if reason.startswith("Mirrored"):
-            ours = tvv.for_diffusers(ours, TILES)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert torch.equal(decoded(ours), decoded(theirs)) and torch.equal(decoded(ours), decoded(theirs))

@@ -101,6 +101,9 @@ class _TiledMethod:
     name: str
     replacement: Callable[..., Any] | None
 
+    def __post_init__(self) -> None:
+        self.__name__ = self.name  # decorators and profilers read it
+
     @property
     def verb(self) -> str:
         return self.name.lstrip("_")

@@ -59,6 +59,8 @@ def _fitted(vae: Any, layout: Layout, x: Tensor) -> Tensor:
     short_frames = min(frames, 1 + layout.time_ratio + extra_frames)  # whole groups after the first tell nothing new
     if can_encode(vae, (1, channels, short_frames, height, width)):
         return x
+    if min(height, width) < layout.space_ratio:
+        raise InputError(f"The clip is {width} x {height} pixels.", f"Give at least {layout.space_ratio} a side.")
     top = extra_rows // 2
     left = extra_columns // 2
     x = x[..., top : top + height - extra_rows, left : left + width - extra_columns]
