@@ -295,6 +295,18 @@ def test_a_call_that_only_lacks_no_grad_stays_on_the_engine():
         assert_decodes_as(tvv.for_diffusers(theirs, TILES), theirs)
 
 
+def test_the_result_of_such_a_call_is_read_and_saved_without_detach(tmp_path):
+    tiled = tvv.for_diffusers(small("wan").requires_grad_(), TILES)
+    with pytest.warns(tvv.TiledVAEWarning):
+        sample = tiled.decode(torch.ones(1, 16, 2, 2, 2)).sample
+    frames = (sample / 2 + 0.5).cpu().movedim(1, 4).float()
+    torch.save(frames, tmp_path / "frames.pt")
+    for copied in torch.from_numpy(frames.numpy()), torch.load(tmp_path / "frames.pt"), copy.deepcopy(frames):
+        assert type(copied) is torch.Tensor and torch.equal(copied, frames)
+    frames.sum().backward()
+    assert tiled.decoder.conv_in.weight.grad.any()
+
+
 # What the engine cannot reproduce
 
 

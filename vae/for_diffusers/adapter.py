@@ -21,7 +21,7 @@ from .classes import pristine, stock_class
 from .offloading import bring_to_device, execution_device, stored_tensors
 from .sharing import sharing_copy, stop_sharing
 from .snapshot import Snapshot, UnknownBuildError, layout_of, snapshot
-from .training import OriginalInBackward, trained_weights
+from .training import OriginalInBackward, Readable, trained_weights
 
 _METHODS = "encode", "_encode", "decode", "_decode"
 _COMMON_KEYWORDS = "temb", "causal"  # every class takes these here, whether or not it does in diffusers
@@ -141,7 +141,8 @@ class _TiledMethod:
         if self.vae.training or needs_gradient(values) or draws_noise:
             return self._hand_over(_TRAINED, arguments, keywords)
         self._warn_once(f"A backward pass will run diffusers' own code, because {_TRAINED}. {_FREEZE}", stacklevel=3)
-        return self._result(OriginalInBackward.apply(on_the_engine, in_diffusers, values, *weights), options)
+        result = OriginalInBackward.apply(on_the_engine, in_diffusers, values, *weights)
+        return self._result(result.as_subclass(Readable), options)
 
     def _engine(self) -> Snapshot | str:
         """Return the engine for the VAE as it is now, or a clause that says why it would not give the same result."""

@@ -40,3 +40,19 @@ class OriginalInBackward(torch.autograd.Function):
             result = ctx.original(values)
         found = torch.autograd.grad(result, weights, gradients, create_graph=torch.is_grad_enabled(), allow_unused=True)
         return None, None, None, *found
+
+
+class Readable(Tensor):
+    """A result that leads back to the weights, but converts to numpy and is saved as one that does not.
+
+    What is computed from it is a `Readable` too, so a program that never meant to train needs no `detach`.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.__array__, Tensor.__deepcopy__, Tensor.detach):
+            return func(args[0].as_subclass(Tensor).detach(), *args[1:], **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
