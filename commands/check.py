@@ -16,8 +16,10 @@ from ..measuring.measure import measure
 from ..tiling.device import records
 from ..tiling.device.abilities import describe
 from ..tiling.device.machine import MIB, Machine
+from ..tiling.graph.ops.pointwise import Add
 from ..tiling.kernels import speeds
 from ..tiling.kernels.triton_support import with_triton
+from ..tiling.planning.plan import Plan
 from ..tiling.settings import Tiling
 from ..vae.decoding import Latents
 from ..vae.encoding import Pixels
@@ -43,6 +45,7 @@ class _Case(NamedTuple):
     latent_size: tuple[int, int, int]
     tiling: Tiling
     stressed: bool = False  # streamed, with tails and slabs parked, and with memory running out part of the way
+    backward: bool = False  # the gradient of its decode is checked too
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -73,6 +76,9 @@ def run(args: Namespace) -> data.Data:
         for source in _sources(case):
             checks.append({"name": f"{case.label} {source.verb}"} | _check(case, vae, source, limit))
             print(_table_row(checks[-1]), flush=True)
+        if case.backward:
+            checks.append({"name": f"{case.label} gradient"} | _check_gradient(case, vae, limit))
+            print(_table_row(checks[-1]), flush=True)
     failures = sum(bool(check["fault"]) for check in checks)
     if failures:
         print(f"\n{failures} checks FAILED. Try --kernels plain, and please send this report with a bug report.")
@@ -84,9 +90,11 @@ def run(args: Namespace) -> data.Data:
 def _cases(families: list[str]) -> Iterator[_Case]:
     """Yield a small case for each family, and then the cases that provoke particular faults."""
     small_tiles = Tiling(tile_frames=2, tile_size=96)
+    differentiable = next((family for family in families if not RELEASED[family].takes_noise), None)
     for family in families:
         cells = 128 // RELEASED[family].space_ratio
-        yield _Case(family, RELEASED[family].narrowed(8), (3, cells, cells + 1), small_tiles)
+        layout = RELEASED[family].narrowed(8)
+        yield _Case(family, layout, (3, cells, cells + 1), small_tiles, backward=family == differentiable)
     first = RELEASED[families[0]].narrowed(8)
     cells = 128 // first.space_ratio
     yield _Case("streamed, parked, short of memory", first, (5, cells, cells + 1), small_tiles, stressed=True)
@@ -124,10 +132,44 @@ def _check(case: _Case, vae: VideoVAE, source: Source, limit: float) -> data.Dat
             vae.job(source, tiling=case.tiling).run()  # cuBLAS takes a workspace at its first use, and keeps it
         result, _, working_bytes = measure(call, vae.device)
     except Exception as error:  # whatever the backend does belongs in the report
-        first_line = str(error).partition("\n")[0]
-        return {"fault": f"{type(error).__name__}: {first_line}"}
+        return _raised(error)
     if case.stressed and vae.device.type == "cpu":
         working_bytes += result.nbytes  # `measure` takes off the output, which here was allocated before the call
+    return _verdict(result, expected, limit, planned_bytes, working_bytes)
+
+
+def _check_gradient(case: _Case, vae: VideoVAE, limit: float) -> data.Data:
+    """Do what `_check` does for the gradient of a decode, which is taken in the case's tiles."""
+    source, _ = _sources(case)
+    assert isinstance(source, Latents)
+    output_gradient = torch.randn(source.output_shape, generator=torch.Generator().manual_seed(0)).movedim(4, 1)
+    plans: list[Plan] = []
+
+    def gradient(model: VideoVAE, tiling: Tiling) -> Tensor:
+        latent = source.latent.clone().requires_grad_()
+        clip = model.decode(latent, tiling, on_plan=plans.append, differentiable=True)
+        return torch.autograd.grad(clip, latent, output_gradient)[0]
+
+    expected = gradient(replace(random_vae(case.layout, "cpu", torch.float32), kernels="plain"), ONE_TILE)
+    try:
+        if vae.device.type != "cpu":
+            gradient(vae, case.tiling)  # autograd's thread gets a cuBLAS workspace of its own
+        result, _, working_bytes = measure(lambda: gradient(vae, case.tiling), vae.device)
+    except Exception as error:
+        return _raised(error)
+    if vae.device.type == "cpu":
+        working_bytes -= output_gradient.nbytes  # the size of the decoded clip
+    # A ReLU's slope jumps where rounding changes a sign, so a gradient's error is about the root of a value's.
+    has_relu = any(isinstance(op, Add) and op.relu for op in source.graph.ops.values())
+    return _verdict(result, expected, limit**0.5 if has_relu else 2 * limit, plans[-1].working_bytes, working_bytes)
+
+
+def _raised(error: Exception) -> data.Data:
+    first_line = str(error).partition("\n")[0]
+    return {"fault": f"{type(error).__name__}: {first_line}"}
+
+
+def _verdict(result: Tensor, expected: Tensor, limit: float, planned_bytes: int, working_bytes: int) -> data.Data:
     distance = float((result - expected).norm() / expected.norm())
     faults = []
     if not distance <= limit:  # NaN fails too

@@ -65,7 +65,7 @@ class Counter(TorchDispatchMode):
 
     def _count_flops(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Add an operation's FLOPs, and record its shapes if it is a convolution."""
-        if "convolution" in func.name() and "reorder" not in func.name():
+        if "convolution" in func.name() and "reorder" not in func.name() and "backward" not in func.name():
             window, filters = args[:2]
             self.conv_shapes.add((window.shape, filters.shape))
             self.flops += 2 * result.numel() * math.prod(filters.shape[1:])

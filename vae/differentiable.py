@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any
@@ -34,7 +34,8 @@ from .weights import Weights
 _RETRY_SHARE = 0.6  # of the memory that turned out not to fit
 _BOTH_PASSES = note("These figures cover the backward pass too. Repeated frames are each computed.")
 
-_Pass = Callable[[Passes], tuple[int, Iterator[None]]]  # gives its number of tiles, and yields after each
+_Tiles = Generator[None, None, None]  # it yields after each tile
+_Pass = Callable[[Passes], tuple[int, _Tiles]]  # it gives the number of its tiles too
 
 
 def wants_gradient(weights: Weights, values: object, noise: object = None) -> bool:
@@ -79,9 +80,8 @@ class DifferentiableJob:
         provider = MemoryProvider(compute.device)
         with abilities.own_settings(compute.device):
             machine = compute.machine()
-            request = _with_the_gradient(
-                request_for(source, Sink(source.device, source.dtype), tiling, machine, False), source
-            )
+            request = request_for(source, Sink(source.device, source.dtype), tiling, machine, at_most=False)
+            request = _with_the_gradient(request, source)
             machine = speeds.measured_for(source.graph, machine, request.budget_bytes, provider.make_room)
         self._budget = GradientBudget(source, machine, provider.offer())
         plan = self._budget.plan(request)
@@ -112,7 +112,7 @@ class DifferentiableJob:
         order = (0, 4, 1, 2, 3) if source.channels_first else (0, 1, 2, 3, 4)
         output = torch.empty_permuted(source.output_shape, order, dtype=source.dtype, device=source.device)
 
-        def tiles(passes: Passes) -> Iterator[None]:
+        def tiles(passes: Passes) -> _Tiles:
             for item in source.items:
                 self._kept[item] = {}
                 yield from passes.forward(source.reader(item, self._compute.dtype), self._kept[item], output[item])
@@ -132,7 +132,7 @@ class DifferentiableJob:
         )
         graph_gradient = source.graph_input_in(gradient.zero_())
 
-        def tiles(passes: Passes) -> Iterator[None]:
+        def tiles(passes: Passes) -> _Tiles:
             for item in reversed(source.items):
                 reader = source.reader(item, self._compute.dtype)
                 if item not in self._kept:
@@ -141,7 +141,7 @@ class DifferentiableJob:
                 yield from passes.backward(reader, self._kept.pop(item), output_gradient[item], graph_gradient[item])
                 del reader
 
-        def counted(passes: Passes) -> tuple[int, Iterator[None]]:
+        def counted(passes: Passes) -> tuple[int, _Tiles]:
             missing = source.batch - len(self._kept)
             return source.batch * sum(passes.tile_counts) + missing * sum(passes.tile_counts[:-1]), tiles(passes)
 
@@ -168,13 +168,12 @@ class DifferentiableJob:
     def _attempt(self, one_pass: _Pass, progress: Progress) -> None:
         machine = self.plan.plan.machine
         lookup = Tensors(self._compute.weights.tensor, asdict(self._source.conditioning), machine)
-        with torch.inference_mode(False), torch.no_grad(), abilities.own_settings(machine.device):
-            with closing(copier_for(machine)) as copier:
-                total, tiles = one_pass(Passes(self.plan, lookup, copier))
-                with closing(tiles):  # type: ignore[type-var]
-                    progress(0, total)
-                    for done, _ in enumerate(tiles, start=1):
-                        progress(done, total)
+        with abilities.own_settings(machine.device), closing(copier_for(machine)) as copier:
+            total, tiles = one_pass(Passes(self.plan, lookup, copier))
+            with closing(tiles):
+                progress(0, total)
+                for done, _ in enumerate(tiles, start=1):
+                    progress(done, total)
 
     def _shrink_plan(self, shortage: Shortage) -> None:
         """Replace the plan by one that takes less of the memory that ran out, or raise if there is none."""
@@ -227,4 +226,5 @@ class _Tiled(torch.autograd.Function):
             )
         # The job reads the input again. Unpacking it makes torch raise if it has been changed in place, or was freed.
         _ = ctx.saved_tensors
-        return ctx.job.backward(output_gradient), None
+        with torch.inference_mode(False), torch.no_grad():  # some layers use autograd, which inference mode forbids
+            return ctx.job.backward(output_gradient), None

@@ -50,7 +50,7 @@ class GradientBudget:
     def refusal(self, request: Request) -> BudgetError:
         """Return the error for a request that nothing fits. It names the fewest settings that have to change."""
         subject = f"this {self._source.verb} and its backward pass"
-        for fields in ["budget_bytes"], ["host_budget_bytes"], list(_SETTINGS):
+        for fields in ["host_budget_bytes"], ["budget_bytes"], list(_SETTINGS):
             workable = replace(request, **dict.fromkeys(fields, math.inf))  # type: ignore[arg-type]
             if any(getattr(request, field) == math.inf for field in fields) or self.plan(workable) is None:
                 continue

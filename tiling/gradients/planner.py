@@ -25,7 +25,7 @@ from .tiles import Tiles
 
 # The share of the time that twice the memory has to save.
 _PRICE_WITHIN_A_BUDGET = 0.002
-_PRICE_WITHOUT_A_BUDGET = 0.05
+_PRICE_WITHOUT_A_BUDGET = 0.1
 _MOST_ROOM_BYTES = 2**40  # this stands for a dry run's unlimited memory
 # The ways to divide memory that are tried. Each is the share that the tiles, or the sums that wait, may take.
 _SHARES = (0.95, 0.85, 0.7, 0.5, 0.35, *(2.0**-power for power in range(2, 17)))
