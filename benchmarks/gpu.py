@@ -2,8 +2,8 @@
 
 python benchmarks/gpu.py      It needs no ComfyUI, gguf or PyAV. Fails if a result is inexact or passes its plan.
 
-It times a decode and an image-to-video encode. The reference is ComfyUI's own code where this Python can run it, else
-diffusers on cuDNN, else one tile with plain kernels.
+It times a decode, an image-to-video encode and a backward pass. The reference is ComfyUI's own code where this Python
+can run it, else diffusers on cuDNN, else one tile with plain kernels.
 """
 
 import argparse
@@ -22,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))  # an isolated or porta
 
 import common
 import contestants
+import gradient
 from common import GIB
 from support.models import METADATA, clip, image_to_video, latent, released_config
 from tiled_video_vae import BudgetError, Tiling
@@ -89,6 +90,12 @@ def pixel_size(vae, cells):
     return f"{vae.layout.pixel_frames(cells[0])} x {cells[1] * vae.space_ratio} x {cells[2] * vae.space_ratio}"
 
 
+def short_size(vae, args):
+    """A size in pixels at which a float32 decode, or a backward pass, takes little time."""
+    frames, height, width = args.size
+    return min(frames, 17), *(max(2 * vae.space_ratio, side // 2) for side in (height, width))
+
+
 def compiler_settings(vae):
     """By label, a function that gives a context to run in."""
     without = {"none": lambda: mock.patch.object(compilers, "works", return_value=False)}
@@ -104,8 +111,7 @@ def errors(result, truth, limit=1):
 
 def report_exactness(vae, args):
     """Returns the number of faults."""
-    frames, height, width = args.size
-    cells, faults, plans = cells_of(vae, min(frames, 17), height // 2, width // 2), 0, []
+    cells, faults, plans = cells_of(vae, *short_size(vae, args)), 0, []
     z = latent(vae, *cells, dtype=torch.float32)
     tiles = Tiling(tile_frames=2, tile_size=math.ceil(max(cells[1:]) / 3) * vae.space_ratio)
     wide = random_vae(vae.layout, vae.device, torch.float32)
@@ -230,7 +236,10 @@ def main():
         tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
         faults = report_exactness(vae, args)
         torch.backends.cudnn.allow_tf32 = tf32
-        return faults + report_speeds(vae, args)
+        faults += report_speeds(vae, args)
+    if not vae.layout.takes_noise:  # that decoder has no gradient
+        faults += gradient.report_gradient(vae, args.family, short_size(vae, args), args.budgets, args.divisor)
+    return faults
 
 
 if __name__ == "__main__":

@@ -34,9 +34,9 @@ def output_of(python, device, missing, preparation=""):
     script = SCRIPT.format(missing=missing, device=device, preparation=preparation.format(device=device))
     finished = subprocess.run([python, "-c", script], cwd=ROOT / "benchmarks", capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    for text in "RMS error / the reference's", "smallest that works", "image-to-video encode":
+    for text in "RMS error / the reference's", "smallest that works", "image-to-video encode", "and backward":
         assert text in finished.stdout
-    assert finished.stdout.count("Ours in 0.1 GiB") >= 2
+    assert finished.stdout.count("Ours in 0.1 GiB") >= 3
     return finished.stdout
 
 
