@@ -161,7 +161,7 @@ def _check_gradient(case: _Case, vae: VideoVAE, limit: float) -> data.Data:
         working_bytes -= output_gradient.nbytes  # the size of the decoded clip
     # A ReLU's slope jumps where rounding changes a sign, so a gradient's error is about the root of a value's.
     has_relu = any(isinstance(op, Add) and op.relu for op in source.graph.ops.values())
-    return _verdict(result, expected, limit**0.5 if has_relu else 2 * limit, plans[-1].working_bytes, working_bytes)
+    return _verdict(result, expected, limit**0.5 if has_relu else limit, plans[-1].working_bytes, working_bytes)
 
 
 def _raised(error: Exception) -> data.Data:

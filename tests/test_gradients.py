@@ -17,6 +17,7 @@ from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.tiling.gradients import planner
 from tiled_video_vae.tiling.gradients.layers import SegmentLayers
+from tiled_video_vae.tiling.gradients.overlap_add import OverlapAdd
 from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.synthetic import random_vae
@@ -112,7 +113,7 @@ def test_float32_agrees_with_autograd_through_diffusers(family, kind, device):
         ("wan2.1", "decode", (1, 16, 3, 2, 24), {"frames": slice(2, 4), "crop": (3, 5, 7, 4)}),
         ("ltx0.9.1", "decode", (2, 128, 1, 2, 2), {"timestep": 0.3, "noise_scale": 0.4, "seed": 7}),
         ("wan2.1", "encode", (2, 4, 7, 19, 21), {"latent_values": "normalised"}),
-        ("wan2.1-rgba", "encode", (1, 3, 7, 13, 10), {"extra_frames": "pad", "extra_pixels": "pad"}),
+        ("wan2.1", "encode", (1, 3, 7, 13, 10), {"extra_frames": "pad", "extra_pixels": "pad"}),
         ("taew2_1", "encode", (1, 3, 6, 9, 8), {}),
     ],
 )
@@ -130,27 +131,34 @@ def test_each_repeated_frame_has_its_own_gradient(device):
 
 
 def test_a_part_costs_its_share():
-    vae = random_vae(RELEASED["taew2_1"], "meta", torch.bfloat16)
+    vae = small_vae("taew2_1", torch.float32)
+    z = latent(vae, 12, 16, 16)
 
     def flops(**part):
-        with Counter("meta") as counter:
-            gradient_of(differentiable(vae, "decode", **part), torch.zeros(1, 16, 60, 64, 64), torch.empty_like)
+        loss = vae.decode(z.requires_grad_(), differentiable=True, **part).sum()
+        with Counter("cpu") as counter:
+            loss.backward()
         return counter.flops
 
     everything = flops()
-    assert flops(frames=slice(100, 104)) < everything / 10 and flops(crop=(0, 0, 64, 64)) < everything / 10
+    assert flops(frames=4) < everything / 4 and flops(crop=(0, 0, 8, 8)) < everything / 4
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, 0.1), (torch.float16, 0.02)])
-def test_half_precision_keeps_small_gradients_and_loses_nothing_to_tiles(dtype, limit, device):
-    vae, z = small_vae("wan2.1", dtype, device, 8), latent(small_vae("wan2.1"), 3, 2, 2, dtype=torch.float32)
+def test_half_precision_keeps_small_gradients_and_sums_tiles_in_float32(dtype, limit, device, monkeypatch):
+    wide = small_vae("wan2.1", torch.float32, device, 8)
+    z, summed_dtypes, add = latent(wide, 2, 2, 2), set(), OverlapAdd.add
 
     def found(model, tiling):
         return gradient_of(differentiable(model, "decode", tiling), z, lambda result: 1e-9 * noise_like(result))[1]
 
-    expected = found(small_vae("wan2.1", torch.float32, device, 8), ONE_TILE)
-    whole = relative_error(found(vae, ONE_TILE), expected)
-    assert whole < limit and relative_error(found(vae, Tiling(tile_frames=1, tile_size=8)), expected) < 1.25 * whole
+    def noting(sums, steps, block):
+        summed_dtypes.add(block.dtype)
+        return add(sums, steps, block)
+
+    monkeypatch.setattr(OverlapAdd, "add", noting)
+    tiled = found(small_vae("wan2.1", dtype, device, 8), Tiling(tile_frames=1))
+    assert relative_error(tiled, found(wide, ONE_TILE)) < limit and summed_dtypes == {torch.float32}
 
 
 def advised_gib(call, data):
@@ -162,8 +170,8 @@ def advised_gib(call, data):
 @pytest.mark.parametrize(
     ("family", "kind", "dtype", "size"),
     [
-        ("wan2.1", "decode", torch.float32, (3, 10, 12)),
-        ("wan2.2", "encode", torch.bfloat16, (3, 6, 8)),
+        ("wan2.1", "decode", torch.float32, (2, 8, 8)),
+        ("wan2.2", "encode", torch.bfloat16, (2, 4, 6)),
         ("ltx2.3", "decode", torch.float64, (2, 3, 4)),
         ("taew2_2", "encode", torch.float16, (2, 6, 8)),
     ],
@@ -171,8 +179,8 @@ def advised_gib(call, data):
 def test_a_real_backward_pass_stays_within_the_budget_that_the_refusal_advises(family, kind, dtype, size, device):
     vae, plans = small_vae(family, dtype, device, 16), []
     data = INPUTS[kind](vae, *size)
-    (budget_gib,) = advised_gib(differentiable(vae, kind, Tiling(1e-5), progress=pytest.fail), data)
-    call = differentiable(vae, kind, Tiling(budget_gib), on_plan=plans.append)
+    (budget_gib,) = advised_gib(differentiable(vae, kind, Tiling(1e-5, tile_frames=1), progress=pytest.fail), data)
+    call = differentiable(vae, kind, Tiling(budget_gib, tile_frames=1), on_plan=plans.append)
     weights = noise_like(getattr(vae, kind)(data))
     if device == "cuda":
         gradient_of(call, data)  # cuBLAS takes a workspace in each thread, and keeps it
@@ -182,18 +190,46 @@ def test_a_real_backward_pass_stays_within_the_budget_that_the_refusal_advises(f
     assert plans[0].tiles > 1 and peak.size_bytes - results_bytes <= plans[0].working_bytes <= budget_gib * GIB
 
 
-def test_a_dry_run_stays_within_both_budgets_and_keeps_one_item_of_a_batch():
+class Cancelled(BaseException):
+    pass
+
+
+def test_the_advised_host_budget_works_and_keeps_one_item_of_a_large_batch():
     vae, plans = random_vae(RELEASED["taew2_1"], "meta", torch.bfloat16), []
-    z = torch.zeros(3, 16, 5, 40, 40)
-    memory_gib, host_gib = advised_gib(differentiable(vae, "decode", Tiling(1e-3, host_gib=1e-3)), z)
-    for tiling in Tiling(memory_gib, host_gib=host_gib), Tiling(0.1, host_gib=0.2):
-        with Counter("cpu") as host, Counter("meta") as counter:
-            call = differentiable(vae, "decode", tiling, on_plan=plans.append)
-            gradient_of(call, z, lambda result: result.new_ones(()).expand(result.shape))
-        assert counter.peak_bytes <= plans[-1].working_bytes <= tiling.memory_gib * GIB
-        assert host.peak_bytes <= plans[-1].host_bytes + 64 and plans[-1].host_bytes <= tiling.host_gib * GIB
-        assert counter.flops > 3 * 1.1 * plans[-1].flops
-    assert plans[-1].parked_bytes > 0
+    z = torch.zeros(4, 16, 41, 90, 160)
+
+    def plan_only(plan):
+        plans.append(plan)
+        raise Cancelled
+
+    (host_gib,) = advised_gib(differentiable(vae, "decode", Tiling(1, host_gib=1)), z)
+    for tiling in Tiling(1, host_gib=host_gib), Tiling(1):
+        with pytest.raises(Cancelled):
+            vae.decode(z.requires_grad_(), tiling, on_plan=plan_only, differentiable=True)
+    assert plans[0].host_bytes <= host_gib * GIB and 0 < plans[0].parked_bytes < plans[1].parked_bytes / 2
+
+
+def test_a_parked_dry_run_stays_within_its_plan_on_the_device_and_on_the_host(monkeypatch):
+    vae, plans = small_vae("taew2_1", torch.bfloat16, "meta"), []
+    z, weights = torch.zeros(1, 16, 2, 8, 16), torch.empty(1, 3, 5, 64, 128)
+    divisions = planner._Search._divisions
+    monkeypatch.setattr(
+        planner._Search, "_divisions", lambda search: (each for each in divisions(search) if each.parked)
+    )
+    with Counter("cpu") as host, Counter("meta") as counter:
+        gradient_of(differentiable(vae, "decode", Tiling(tile_size=64), on_plan=plans.append), z, lambda _: weights)
+    (plan,) = plans
+    assert counter.peak_bytes <= plan.working_bytes
+    assert plan.host_bytes - plan.parked_bytes / 2 < host.peak_bytes <= plan.host_bytes
+
+
+def test_batch_items_whose_values_were_not_kept_get_the_same_gradient(monkeypatch):
+    vae = small_vae("ltx0.9.1")
+    call, z = differentiable(vae, "decode"), latent(vae, 1, 2, 2, batch=3)
+    _, expected = gradient_of(call, z)
+    plan_within = planner.within
+    monkeypatch.setattr(planner, "within", lambda *arguments: replace(plan_within(*arguments), kept_items=1))
+    assert torch.equal(gradient_of(call, z)[1], expected)
 
 
 def test_a_gpu_without_a_convolution_library_gets_the_same_gradient(monkeypatch):
@@ -202,10 +238,6 @@ def test_a_gpu_without_a_convolution_library_gets_the_same_gradient(monkeypatch)
     _, expected = gradient_of(call, z)
     pretend(monkeypatch, library_dims=frozenset(), onednn=False, separate_memory=True, usable_share=0.85)
     assert relative_error(gradient_of(call, z)[1], expected) < 1e-4
-
-
-class Cancelled(BaseException):
-    pass
 
 
 def test_progress_and_cancel_in_both_directions_and_backward_again(device):

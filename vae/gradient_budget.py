@@ -13,7 +13,7 @@ from ..tiling.planning.request import Request
 from .source import Source
 
 WASTEFUL_OVERLAP = 2  # tiles that multiply the work by more than this call for more memory
-_ADVISED_SLOWDOWN = 1.5  # a budget that an error advises costs at most so many times the least work
+_ADVISED_SLOWDOWN = 2  # a budget that an error advises is predicted to take at most so many times as long as none
 _SETTINGS = {"budget_bytes": "memory_gib", "host_budget_bytes": "host_gib"}  # by the field of `Request`
 
 
@@ -85,7 +85,7 @@ class GradientBudget:
             typed_bytes = float(gib_text(max(1, size_bytes) / 2**halvings).split()[0]) * GIB
             trial = replace(request, **{field: typed_bytes})  # type: ignore[arg-type]
             found = self.plan(trial)
-            if advised and (found is None or found.overlap_factor > _ADVISED_SLOWDOWN * best.overlap_factor):
+            if advised and (found is None or found.plan.seconds > _ADVISED_SLOWDOWN * best.plan.seconds):
                 break
             if found:
                 advised = trial

@@ -47,7 +47,7 @@ class _Choice(NamedTuple):
     """A segment, and its tile as an index into the grid of candidates."""
 
     cost: SegmentCost
-    index: tuple[int, ...]
+    tile_index: tuple[int, ...]
 
 
 class _Route(NamedTuple):

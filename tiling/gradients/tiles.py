@@ -7,7 +7,6 @@ computes all the cells that its part of the segment's output depends on, and nei
 import itertools
 import math
 from collections.abc import Iterator
-from fractions import Fraction
 
 import numpy as np
 
@@ -18,12 +17,14 @@ from ..graph.span import Box, Size
 
 def cells_per_unit(graph: Graph, value: int, axis: int) -> int:
     """Return how many cells of a value one latent cell stands for, along one axis."""
-    cells = Fraction(graph.cells_per_unit[axis])
+    cells = graph.cells_per_unit[axis]
+    units = 1
     while value > 0:
         edge = graph.edges[graph.inputs[value][0]]
-        cells *= Fraction(edge.spans[axis].up, edge.spans[axis].stride)
+        cells *= edge.spans[axis].up
+        units *= edge.spans[axis].stride
         value = edge.source
-    return math.ceil(cells)
+    return math.ceil(cells / units)
 
 
 def steps_of(part: slice, tile_cells: int) -> Range:
