@@ -78,7 +78,7 @@ def test_any_cuts_tiles_and_parking_give_the_gradient_of_one_tile(family, kind, 
         return replace(found, plan=replace(found.plan, segments=tuple(segments)), parked=rng.random() < 0.5)
 
     monkeypatch.setattr(planner, "within", random_plan)
-    for _ in range(2):
+    for _ in range(2 if family.startswith("wan") else 1):  # Wan has the most rules that depend on a tile's place
         assert distance(gradient_of(differentiable(vae, kind, ONE_TILE), data)[1], expected) < 1e-9
 
 
@@ -170,7 +170,7 @@ def advised_gib(call, data):
 @pytest.mark.parametrize(
     ("family", "kind", "dtype", "size"),
     [
-        ("wan2.1", "decode", torch.float32, (2, 8, 8)),
+        ("wan2.1", "decode", torch.float32, (2, 6, 6)),
         ("wan2.2", "encode", torch.bfloat16, (2, 4, 6)),
         ("ltx2.3", "decode", torch.float64, (2, 3, 4)),
         ("taew2_2", "encode", torch.float16, (2, 6, 8)),

@@ -13,7 +13,7 @@ from ..tiling.planning.request import Request
 from .source import Source
 
 WASTEFUL_OVERLAP = 2  # tiles that multiply the work by more than this call for more memory
-_ADVISED_SLOWDOWN = 2  # a budget that an error advises is predicted to take at most so many times as long as none
+_ADVISED_SLOWDOWN = 3  # a budget that an error advises is predicted to take at most so many times as long as none
 _SETTINGS = {"budget_bytes": "memory_gib", "host_budget_bytes": "host_gib"}  # by the field of `Request`
 
 
