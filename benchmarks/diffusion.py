@@ -78,7 +78,8 @@ def report_memory(args):
 
 
 def report_speed(args):
-    from support.diffusion import DiffusionReference, noise_for
+    from support.diffusion import DiffusionReference
+    from support.models import noise_for
 
     device, dtype, theirs, plans = usable_device(args.device), DTYPES[args.precision], DiffusionReference(), []
     vae, (frames, height, width) = theirs.ours(dtype, device), args.size

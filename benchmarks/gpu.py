@@ -20,9 +20,10 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # an isolated or portable Python leaves this folder out
 
+import gradient
+
 import common
 import contestants
-import gradient
 from common import GIB
 from support.models import METADATA, clip, image_to_video, latent, released_config
 from tiled_video_vae import BudgetError, Tiling

@@ -29,7 +29,10 @@ from tiled_video_vae.vae.synthetic import random_vae
 
 DRY_SIZE = 81, 480, 832
 MAX_DEVICE_GIB, MAX_DECODES, MAX_HOST_GIB = 4, 4, 16
-HAS_DIFFUSERS = importlib.util.find_spec("diffusers") is not None
+
+
+def has_diffusers():
+    return importlib.util.find_spec("diffusers") is not None
 
 
 def latent_for(vae, size):
@@ -68,7 +71,7 @@ def report_dry_run():
     vae = random_vae(RELEASED["wan2.1"], "meta", torch.bfloat16)
     z, output_gradient = latent_for(vae, DRY_SIZE), torch.empty(1, 3, *DRY_SIZE)
     ours = count(our_decode(vae, Tiling(MAX_DEVICE_GIB)), z, output_gradient)
-    plain = count(plain_decode(vae, "wan2.1"), z, output_gradient) if HAS_DIFFUSERS else [None] * 3
+    plain = count(plain_decode(vae, "wan2.1"), z, output_gradient) if has_diffusers() else [None] * 3
     title = f"{vae.name} decode and backward, {' x '.join(map(str, DRY_SIZE))}, bfloat16 dry run"
     common.print_header(title, "Plain autograd", "Ours", "Limit")
     labels = "GiB on the device", "Work, in plain decodes", "GiB on the host, beside the result and its gradient"
@@ -100,7 +103,7 @@ def report_gradient(vae, family, size, budgets_gib, divisor=1):
     del clip
     times = "First call s", "Second s", "Time / plain autograd"
     common.print_header(title, "Tiles", "Planned GiB", "Peak GiB", *times, "Relative distance")
-    if HAS_DIFFUSERS and family.startswith("wan"):
+    if has_diffusers() and family.startswith("wan"):
         call = functools.partial(gradient_of, plain_decode(vae, family, divisor), z, output_gradient)
         try:
             plain, plain_seconds = run_twice(call, device)

@@ -15,9 +15,9 @@ from diffusers import LTX2VideoDiffusionDecoderModel
 
 import tiled_video_vae as tvv
 from support import CONFIGS
-from support.diffusion import ODD, SMALL, DiffusionReference, noise_for
+from support.diffusion import ODD, SMALL, DiffusionReference
 from support.files import read_video, save, save_gguf, write_video
-from support.models import clip, distance, latent, small_vae
+from support.models import clip, distance, latent, noise_for, small_vae
 from support.plans import LateCopier, pretend, random_plan
 from support.references import from_tensors, randomise
 from tiled_video_vae import FileError, InputError, Tiling

@@ -58,8 +58,3 @@ class DiffusionReference:
         model, decoder = self.model, self.model.decoder
         z = z * model.latents_std.view(-1, 1, 1, 1) + model.latents_mean.view(-1, 1, 1, 1)
         return decoder.denoise(decoder.forward_stage_4(decoder.forward_stages_1_to_3(z)), noise, 1)
-
-
-def noise_for(vae, z, seed=1):
-    size = vae.layout.pixel_frames(z.shape[2]), *(side * vae.space_ratio for side in z.shape[3:])
-    return torch.randn(len(z), 3, *size, generator=torch.Generator().manual_seed(seed)).to(z.dtype)

@@ -93,3 +93,8 @@ def our_block_noise(original_names, seed):
 def image_to_video(x):
     """A clip [B, C, F, H, W] as Wan's image-to-video nodes make it: its first frame, and then grey."""
     return torch.cat([x[:, :, :1], torch.zeros_like(x[:, :, 1:])], dim=2)
+
+
+def noise_for(vae, z, seed=1):
+    size = vae.layout.pixel_frames(z.shape[2]), *(side * vae.space_ratio for side in z.shape[3:])
+    return torch.randn(len(z), 3, *size, generator=torch.Generator().manual_seed(seed)).to(z.dtype)

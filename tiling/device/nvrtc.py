@@ -48,7 +48,7 @@ def _compile(source: str, capability: tuple[int, int]) -> ctypes.Array[ctypes.c_
     nvrtc = _compiler()
     program = _Handle()
     size_bytes = ctypes.c_size_t()
-    option = ctypes.c_char_p(f"--gpu-architecture=sm_{capability[0]}{capability[1]}".encode())
+    option = ctypes.c_char_p(f"-arch=sm_{capability[0]}{capability[1]}".encode())
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"program.cu", 0, None, None)
     try:
         if status := nvrtc.nvrtcCompileProgram(program, 1, ctypes.byref(option)):

@@ -9,8 +9,7 @@ import comfy.sd
 import nodes
 import torch
 
-from support.diffusion import noise_for
-from support.models import distance, latent, small_vae
+from support.models import distance, latent, noise_for, small_vae
 from tiled_video_vae import Tiling
 from tiled_video_vae.nodes.decode import TiledTemporalDecode
 from tiled_video_vae.nodes.encode import TiledSpatialEncode
