@@ -11,11 +11,11 @@ from support.models import CORE_FAMILIES, distance, job_for, small_vae
 from support.plans import with_half_convolutions
 from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.tiling.device import abilities
-from tiled_video_vae.tiling.graph.ops.attention import FrameAttention
+from tiled_video_vae.tiling.graph.ops.attention import Attention
 from tiled_video_vae.tiling.graph.ops.conv import Conv, PairedConv, channels_last, fold_upsampling
 from tiled_video_vae.tiling.graph.ops.noise import NOISE
 from tiled_video_vae.tiling.graph.ops.norm import NormSiLU
-from tiled_video_vae.tiling.graph.span import POINT, Span, whole
+from tiled_video_vae.tiling.graph.span import POINT, GlobalSpan, Span, whole
 from tiled_video_vae.tiling.graph.weight import Weight
 from tiled_video_vae.tiling.kernels import KERNELS, norm, offers
 from tiled_video_vae.tiling.kernels.base import Lengths, Work
@@ -161,16 +161,20 @@ def test_norms(monkeypatch, device, dtype, vectors):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_attention(device, dtype):
+@pytest.mark.parametrize(
+    ("time", "sees"),
+    [(POINT, torch.eq), (GlobalSpan(3, causal=True), torch.ge), (GlobalSpan(3), lambda a, b: a + b >= 0)],
+)
+def test_attention(device, dtype, time, sees):
     stored = Stored()
-    block = noise(2, 5, 7, 16).bfloat16().double()
-    op = FrameAttention(
-        16, 1e-20, stored.add(16), (stored.add(48, 16), stored.add(48)), (stored.add(16, 16), stored.add(16))
-    )
+    block = noise(3, 5, 7, 16).bfloat16().double()
+    weights = stored.add(16), (stored.add(48, 16), stored.add(48)), (stored.add(16, 16), stored.add(16))
+    op = Attention(16, 1e-20, *weights, time)
     gain, *qkv, project, project_bias = stored.values()
-    tokens = functional.rms_norm(block, [16], gain, 1e-20).flatten(1, 2)
-    queries, keys, values = functional.linear(tokens, *qkv).chunk(3, 2)
-    mixed = (queries @ keys.mT / 4).softmax(2) @ values
+    tokens = functional.rms_norm(block, [16], gain, 1e-20).flatten(0, 2)
+    frames = torch.arange(3).repeat_interleave(5 * 7)
+    mask = sees(frames[:, None], frames)
+    mixed = functional.scaled_dot_product_attention(*functional.linear(tokens, *qkv).chunk(3, 1), mask)
     expected = block + functional.linear(mixed, project, project_bias).view_as(block)
     machine = machine_for(device, dtype)
     assert len(assert_all_give(expected, op, stored, machine, block)) == 1 + machine.fused_attention

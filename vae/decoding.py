@@ -101,10 +101,8 @@ class Latents(Source):
                 "temporal_overlap cannot be used with a range of frames or a crop, which are parts of the exact "
                 "result. Set temporal_overlap to -1, or decode the whole clip."
             )
-        if self.layout.causal:
-            return None, [warning("temporal_overlap is ignored: this VAE never looks at later frames.")]
-        if self.layout.takes_noise:
-            return None, [warning("temporal_overlap is ignored: it is for the convolutional LTX decoders.")]
+        if reason := self.layout.why_no_overlap:
+            return None, [warning(f"temporal_overlap is ignored: {reason}.")]
         return asked, []
 
     def note_unused(self, timestep_given: bool, seed_given: bool) -> None:

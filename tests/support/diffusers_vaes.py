@@ -55,12 +55,14 @@ _DIFFUSION = {
     "spatial_compression_ratio": 8,
     "temporal_compression_ratio": 4,
 }
-# All of them shrink time by 4 and space by 8.
+_HUNYUAN = {"latent_channels": 4, "block_out_channels": (8, 8, 8, 16, 16), "layers_per_block": 1}
+# All of them shrink time by 4, and space by 8 or, in HunyuanVideo 1.5, by 16.
 _RECIPES = {
     "wan": ("AutoencoderKLWan", _WAN),
     "qwen": ("AutoencoderKLQwenImage", _WAN),
     "ltx": ("AutoencoderKLLTXVideo", _LTX | {"timestep_conditioning": True}),
     "ltx2": ("AutoencoderKLLTX2Video", _LTX2),
+    "hunyuan": ("AutoencoderKLHunyuanVideo15", _HUNYUAN),
     "diffusion": ("LTX2VideoDiffusionDecoderModel", _DIFFUSION),
 }
 KINDS = list(_RECIPES)

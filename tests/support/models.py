@@ -19,7 +19,7 @@ from tiled_video_vae.vae.synthetic import random_vae
 
 FAMILIES = list(RELEASED)
 # Between them, they have every operation.
-CORE_FAMILIES = ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3", "taew2_2", "ltx2.5-diffusion"]
+CORE_FAMILIES = ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3", "taew2_2", "ltx2.5-diffusion", "hunyuan1.5"]
 ORDERS = list(itertools.permutations(range(3)))
 METADATA = {
     "ltx0.9.0": "ltxv-0.9.0",

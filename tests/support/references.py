@@ -4,7 +4,7 @@ import functools
 import json
 
 import torch
-from diffusers import AutoencoderKLLTX2Video, AutoencoderKLLTXVideo, AutoencoderKLWan
+from diffusers import AutoencoderKLHunyuanVideo15, AutoencoderKLLTX2Video, AutoencoderKLLTXVideo, AutoencoderKLWan
 from diffusers.models.autoencoders.autoencoder_kl_ltx2 import LTX2VideoResnetBlock3d
 
 from support import CONFIGS
@@ -35,7 +35,7 @@ _LTX_095 = {
     "decoder_inject_noise": (False,) * 4,
 }
 _LTX_090 = {"decoder_block_out_channels": (128, 256, 512, 512), "decoder_layers_per_block": (4, 3, 3, 3, 4)}
-# family: the class, the released config, and what differs from that
+# family: the class, the released config unless that is its defaults, and what differs from that
 _RECIPES = {
     "wan2.1": (AutoencoderKLWan, "wan-2.1", {}),
     "wan2.1-rgba": (AutoencoderKLWan, "wan-2.1", {"in_channels": 4, "out_channels": 4}),
@@ -47,6 +47,7 @@ _RECIPES = {
     "ltx2": (AutoencoderKLLTX2Video, "ltx-2.0", {}),
     "ltx2.3": (AutoencoderKLLTX2Video, "ltx-2.5-conv", {}),
     "ltx2.3-pruned": (AutoencoderKLLTX2Video, "ltx-2.5-conv", {"decoder_block_out_channels": (128, 256, 384, 1024)}),
+    "hunyuan1.5": (AutoencoderKLHunyuanVideo15, None, {"block_out_channels": (128, 256, 512, 1024, 1024)}),
 }
 REFERENCES = list(_RECIPES)
 
@@ -66,7 +67,7 @@ def from_tensors(tensors, config=None, dtype=torch.float32, device="cpu", name="
 
 def diffusers_model(family, divisor=1):
     model_class, released, changes = _RECIPES[family]
-    config = {**json.loads((CONFIGS / f"{released}.diffusers.json").read_text()), **changes}
+    config = (json.loads((CONFIGS / f"{released}.diffusers.json").read_text()) if released else {}) | changes
     for key in {"base_dim", "decoder_base_dim"} & set(config):
         config[key] //= divisor
     for key in {"block_out_channels", "decoder_block_out_channels"} & set(config):
@@ -98,14 +99,14 @@ class Reference:
 
     def encode(self, x):
         z = self.model.encode(x).latent_dist.mode()
-        if self.family.startswith("wan"):
+        if not self.family.startswith("ltx"):
             return z
         mean, deviation = self._statistics()
         return (z - mean) / deviation
 
     def decode(self, z, timestep=0.05, noise_scale=0.025, seed=0):
         """Wan's is clamped."""
-        if self.family.startswith("wan"):
+        if not self.family.startswith("ltx"):
             x = self.model.decode(z).sample
             return torch.pixel_shuffle(x.transpose(1, 2), 2).transpose(1, 2) if x.shape[1] == 12 else x
         conditioned = self.config["timestep_conditioning"]

@@ -117,6 +117,30 @@ class RepeatingSpan(Span):
         return source if np.ndim(output) else int(source)  # type: ignore[return-value]
 
 
+@dataclass(frozen=True)
+class GlobalSpan(Span):
+    """A span in which each output reads all `taps` cells of the axis or, if it is causal, all up to its own."""
+
+    causal: bool = False
+
+    def endless(self) -> Span:
+        return Span(self.taps, before=self.taps - 1 if self.causal else 0)
+
+    def size(self, inputs: Index) -> Index:
+        return inputs
+
+    def ready(self, inputs: Index) -> Index:
+        """Give out one output for each further input. All at once would make every later block as long as the clip."""
+        return inputs if self.causal else inputs - (self.taps - 1)
+
+    def needs(self, lo: Index, hi: Index) -> tuple[Index, Index]:
+        start = 0 * lo  # an array, if `lo` is one
+        return start, hi if self.causal else start + self.taps
+
+    def window(self, outputs: Index) -> Index:
+        return 0 * outputs + self.taps
+
+
 Spans = tuple[Span, Span, Span]
 POINT = Span()
 POINTWISE: Spans = (POINT, POINT, POINT)

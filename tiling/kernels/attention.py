@@ -1,4 +1,4 @@
-"""Attention within each frame of a block, with the queries in chunks."""
+"""Attention over whole frames, with the queries in chunks."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -11,26 +11,26 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..device.machine import Machine, Rate
-from ..graph.ops.attention import FrameAttention
+from ..graph.ops.attention import Attention
 from ..graph.ops.base import Figure, Op
-from ..graph.span import Box
+from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
 from .base import Cost, Kernel, Work
-from .norm import norm_constants, normalise
+from .norm import NormConstants, norm_constants, normalise
 from .patch_conv import matmul_rate, matmul_scratch_bytes
 
 _MAX_QUERIES = 16384
 
 
 @dataclass(frozen=True)
-class _Attention(Kernel[FrameAttention]):
-    """The norm, the linear maps and the skip connection of frame attention. A subclass supplies the attending."""
+class _Attention(Kernel[Attention]):
+    """The norm, the linear maps and the skip connection of attention. A subclass supplies the attending."""
 
     scratch_bytes: float  # what one chunk of queries may take
     dtype: torch.dtype  # the dtype that it computes in
 
     @classmethod
-    def _variants(cls, op: FrameAttention, machine: Machine, scratch_bytes: float) -> Iterator[Any]:
+    def _variants(cls, op: Attention, machine: Machine, scratch_bytes: float) -> Iterator[Any]:
         """Yield the kernel in the machine's dtype, and also in float32 for half precision on a CPU or emulated."""
         chunk_bytes = min(scratch_bytes, machine.chunk_bytes)
         yield cls(op, chunk_bytes, machine.dtype)
@@ -44,85 +44,101 @@ class _Attention(Kernel[FrameAttention]):
         return norm_constants(self.op.channels, self.op.eps, machine.device, machine.wide)
 
     @abstractmethod
-    def _query_bytes(self, frame_cells: Figure) -> Figure:
-        """Return the memory that each query of a chunk takes."""
+    def _query_bytes(self, key_cells: Figure) -> Figure:
+        """Return the memory that each query of a chunk takes, if it attends to so many cells."""
 
     @abstractmethod
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Return the attention of `queries` [n, channels], which may be overwritten, to one frame's keys and values."""
+    def _attend(self, queries: Tensor, tokens: Tensor) -> Tensor:
+        """Return the weighted means of `tokens` [m, channels] for `queries` [n, channels], which may be overwritten."""
 
     def _queries_per_chunk(self, frame_cells: Figure) -> Figure:
-        return np.clip(self.scratch_bytes // self._query_bytes(frame_cells), 1, np.minimum(frame_cells, _MAX_QUERIES))
+        fitting = self.scratch_bytes // self._query_bytes(frame_cells * self.op.time.taps)
+        return np.clip(fitting, 1, np.minimum(frame_cells, _MAX_QUERIES))
+
+    def _chunk_bytes(self, frame_cells: Figure) -> Figure:
+        return self._queries_per_chunk(frame_cells) * self._query_bytes(frame_cells * self.op.time.taps)
 
     def _library_bytes(self, frame_cells: Figure, machine: Machine) -> Figure:
         """Return what torch's libraries allocate inside their calls."""
-        largest_operand_elements = np.maximum(frame_cells, 2 * self.op.channels) * self.op.channels
+        largest_operand_elements = np.maximum(frame_cells * self.op.time.taps, self.op.channels) * self.op.channels
         return matmul_scratch_bytes(machine, self.dtype, largest_operand_elements)
 
     def cost(self, work: Work, machine: Machine) -> Cost:
-        channels = self.op.channels
+        op = self.op
+        channels = op.channels
+        itemsize = self.dtype.itemsize
         _, height, width = work.lengths
         frame_cells = height.most * width.most
-        queries = self._queries_per_chunk(frame_cells)
-        chunk_count = work.cells / frame_cells * np.ceil(frame_cells / queries)
-        widened_elements = sum(weight.elements for weight in self.op.weights) if self.dtype != machine.dtype else 0
-        held_elements = 3 * frame_cells * channels + widened_elements  # a frame's tokens, keys and values are held
-        flops = work.cells * (8 * channels**2 + 4 * frame_cells * channels)
+        normed_cells = frame_cells * op.time.taps
+        normed_again_cells = work.calls * (normed_cells - frame_cells)  # each call norms its whole window
+        first_lo, first_hi = op.time.needs(0, 1)
+        mean_key_cells = frame_cells * (first_hi - first_lo + op.time.taps) / 2  # of the first frame and the last
+        chunk_count = work.cells / frame_cells * np.ceil(frame_cells / self._queries_per_chunk(frame_cells))
+        widened_elements = sum(weight.elements for weight in op.weights) if self.dtype != machine.dtype else 0
+        held_elements = (normed_cells + frame_cells) * channels + widened_elements  # the tokens, and a frame's results
+        flops = work.cells * (8 * channels**2 + 4 * mean_key_cells * channels)
         return Cost(
-            scratch_bytes=held_elements * self.dtype.itemsize
-            + queries * self._query_bytes(frame_cells)
+            scratch_bytes=held_elements * itemsize
+            + self._chunk_bytes(frame_cells)
             + self._library_bytes(frame_cells, machine)
             + 4 * channels
             + 64,
             flops=flops,
             work=flops,
-            weight_bytes=chunk_count * (2 * channels**2 + 2 * frame_cells * channels) * self.dtype.itemsize,
-            launches=12 * chunk_count,
-            traffic_bytes=work.cells * self._query_bytes(frame_cells) * 2,
+            weight_bytes=chunk_count * (4 * channels**2 + 2 * mean_key_cells * channels) * itemsize,
+            launches=12 * chunk_count + 8 * normed_again_cells / frame_cells,
+            traffic_bytes=work.cells * self._query_bytes(mean_key_cells) * 2 + normed_again_cells * channels * 32,
         )
 
     def run(self, lookup: Lookup, prepared: Any, box: Box, into: Tensor | None, *windows: Tensor) -> Tensor:
         op = self.op
-        (block,) = windows
-        _, height, width, channels = block.shape
-        into = block.new_empty(block.shape) if into is None else into
+        (window,) = windows
+        _, height, width, channels = window.shape
+        into = window.new_empty(*size_of(box), channels) if into is None else into
         gain = lookup(op.gain).view(-1).to(prepared.floor.dtype)
-        qkv, qkv_bias, project, project_bias = (lookup(weight).to(self.dtype) for weight in (*op.qkv, *op.project))
-        to_query = qkv[:channels].flatten(1), qkv_bias[:channels]
-        to_key_and_value = qkv[channels:].flatten(1), qkv_bias[channels:]
+        projections = op.projections(lookup, self.dtype)
+        queries_per_chunk = int(self._queries_per_chunk(height * width))
+        results = window.new_empty(height * width, channels, dtype=self.dtype)
 
-        # `tokens` holds one frame: first its input, then its norm, and then, chunk by chunk, its result.
-        tokens = block.new_empty(height * width, channels, dtype=self.dtype)
-        token_chunks = tokens.split(int(self._queries_per_chunk(len(tokens))))
-        for frame, target in zip(block, into, strict=True):
-            tokens.view(frame.shape).copy_(frame)
-            for chunk in token_chunks:
-                wide = chunk.to(gain.dtype)
-                normalise(wide, wide, prepared, gain, None)
-                chunk.copy_(wide)
-                del wide
-            keys, values = functional.linear(tokens, *to_key_and_value).chunk(2, dim=1)
-            for chunk in token_chunks:
-                attended = self._attend(functional.linear(chunk, *to_query), keys, values)
-                torch.addmm(project_bias, attended, project.flatten(1).T, out=chunk)
-                del attended
-            del keys, values
-            target.copy_(tokens.view(frame.shape)).add_(frame)
+        is_within_frames = op.time.taps == 1  # then only one frame's tokens are held at a time
+        tokens = None if is_within_frames else self._normed(window, prepared, gain)
+        for (frame, attended), target in zip(op.frames_in_window(box), into, strict=True):
+            if tokens is None:
+                keys = own = self._normed(window[attended], prepared, gain)[0]
+            else:
+                keys = tokens[attended].flatten(0, 1)
+                own = tokens[frame]
+            for chunk, result in zip(own.split(queries_per_chunk), results.split(queries_per_chunk), strict=True):
+                projections.results(self._attend(projections.queries(chunk), keys), into=result)
+            del keys, own, chunk
+            target.copy_(results.view(target.shape)).add_(window[frame])
         return into
+
+    def _normed(self, frames: Tensor, constants: NormConstants, gain: Tensor) -> Tensor:
+        """Return the norm of [T, H, W, C] as tokens [T, H * W, C]. It is worked out in the gain's wider dtype."""
+        _, height, width, channels = frames.shape
+        tokens = frames.new_empty(frames.shape, dtype=self.dtype).copy_(frames).flatten(1, 2)
+        cells_per_chunk = int(self._chunk_bytes(height * width)) // ((channels + 1) * gain.itemsize)
+        for chunk in tokens.flatten(0, 1).split(cells_per_chunk):
+            wide = chunk.to(gain.dtype)
+            normalise(wide, wide, constants, gain, None)
+            chunk.copy_(wide)
+            del wide
+        return tokens
 
 
 @dataclass(frozen=True)
 class FusedAttention(_Attention):
-    """Frame attention by torch's fused operation, which holds no matrix of scores."""
+    """Attention by torch's fused operation, which holds no matrix of scores."""
 
     name = "fused attention"
 
     @classmethod
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["FusedAttention"]:
-        if isinstance(op, FrameAttention) and machine.fused_attention and op.channels % 8 == 0:
+        if isinstance(op, Attention) and machine.fused_attention and op.channels % 8 == 0:
             yield from cls._variants(op, machine, scratch_bytes)
 
-    def _query_bytes(self, frame_cells: Figure) -> Figure:
+    def _query_bytes(self, key_cells: Figure) -> Figure:
         return self.op.channels * (2 * self.dtype.itemsize + 4) + 16  # CUDA sums a wide head in float32
 
     def _library_bytes(self, frame_cells: Figure, machine: Machine) -> Figure:
@@ -132,29 +148,31 @@ class FusedAttention(_Attention):
         # On a CPU each thread holds the scores of up to 256 queries and 512 keys, and half precision packs the keys.
         channels = self.op.channels
         queries = np.minimum(self._queries_per_chunk(frame_cells), 256)
-        keys = np.minimum(frame_cells, 512)
+        key_cells = frame_cells * self.op.time.taps
+        keys = np.minimum(key_cells, 512)
         thread_bytes = queries * (2 * keys + 2 * channels + 4) * machine.wide.itemsize
-        packed_bytes = (2 * frame_cells + machine.threads * keys + 64) * channels * 2 if self.dtype.itemsize < 4 else 0
+        packed_bytes = (2 * key_cells + machine.threads * keys + 64) * channels * 2 if self.dtype.itemsize < 4 else 0
         return matmul_bytes + (machine.threads * thread_bytes + packed_bytes)
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        return functional.scaled_dot_product_attention(queries[None, None], keys[None, None], values[None, None])[0, 0]
+    def _attend(self, queries: Tensor, tokens: Tensor) -> Tensor:
+        head = tokens[None, None]
+        return functional.scaled_dot_product_attention(queries[None, None], head, head)[0, 0]
 
 
 @dataclass(frozen=True)
 class ChunkedAttention(_Attention):
-    """Frame attention by matrix products and a softmax, which holds the scores of one chunk of queries at a time."""
+    """Attention by matrix products and a softmax, which holds the scores of one chunk of queries at a time."""
 
     name = "chunked attention"
 
     @classmethod
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["ChunkedAttention"]:
-        if isinstance(op, FrameAttention):
+        if isinstance(op, Attention):
             yield from cls._variants(op, machine, scratch_bytes)
 
-    def _query_bytes(self, frame_cells: Figure) -> Figure:
-        return 2 * (frame_cells + self.op.channels) * self.dtype.itemsize + 16
+    def _query_bytes(self, key_cells: Figure) -> Figure:
+        return 2 * (key_cells + self.op.channels) * self.dtype.itemsize + 16
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def _attend(self, queries: Tensor, tokens: Tensor) -> Tensor:
         queries.mul_(self.op.channels**-0.5)
-        return (queries @ keys.T).softmax(dim=1) @ values
+        return (queries @ tokens.T).softmax(dim=1) @ tokens

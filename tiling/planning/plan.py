@@ -102,7 +102,7 @@ class Plan:
     def _segment_text(self, segment: Segment) -> str:
         first, last = segment.values[0], segment.values[-1]
         if first == last and self.graph.ops[first].whole_frames:
-            return f"Layer {first}: attention, frame by frame"
+            return f"Layer {first}: attention, in whole frames"
         frames, height, width = segment.tile
         size = f"{frames} latent frames x {height * self.cell_pixels} x {width * self.cell_pixels} px"
         axes = [("time", "height", "width")[axis] for axis in segment.order]

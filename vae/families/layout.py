@@ -91,6 +91,11 @@ class Layout(ABC):
         return False
 
     @property
+    def why_no_overlap(self) -> str | None:
+        """Why `temporal_overlap` does not apply to this decoder, as a clause, or None if it does."""
+        return "this VAE never looks at later frames" if self.causal else None
+
+    @property
     def diffusers_clamps(self) -> bool:
         """Whether diffusers' class clamps the decoded pixels to [-1, 1]."""
         return False

@@ -148,6 +148,10 @@ class DiffusionLayout(LTXLayout):
     def stock_class_name(self) -> str:
         return "CausalDiffusionVAE"
 
+    @property
+    def why_no_overlap(self) -> str | None:
+        return "it is for the convolutional LTX decoders"
+
     def facts(self) -> dict[str, str]:
         descriptions = []
         for stage in self.stages:

@@ -35,6 +35,8 @@ def from_diffusers_names(names: list[str]) -> dict[str, str] | None:
     """
     if not any(re.match(r"decoder\.mid_block\.resnets\.\d+\.conv\d\.conv\.", name) for name in names):
         return None
+    if any(re.match(r"decoder\.mid_block\.resnets\.\d+\.norm1\.", name) for name in names):  # LTX's have no weights
+        return None
     matches = {name: match for name in names if (match := _PART.match(name))}
     positions = {
         half: sorted({_position(match) for match in matches.values() if match["half"] == half}) for half in _PART_ORDER

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...errors import FileError
-from ...tiling.graph.ops.attention import FrameAttention
+from ...tiling.graph.ops.attention import Attention
 from ...tiling.graph.ops.norm import NormSiLU
 from ...tiling.graph.ops.pointwise import Add
 from ...tiling.graph.ops.resample import AddUpsampled, DepthToSpace, SpaceToDepth
@@ -164,7 +164,7 @@ def _middle(net: Network, x: int, half: str) -> int:
     """Append a half's layers at the lowest resolution: a res block, attention within each frame, and a res block."""
     width = net.width(x)
     x = _res_block(net, x, f"{half}.middle.0", width)
-    attention = FrameAttention(
+    attention = Attention(
         width,
         _eps(width),
         net.take(f"{half}.middle.1.norm.gamma", width, 1, 1),

@@ -132,7 +132,8 @@ def _image_vae_error(nested: bool) -> FileError:
 
 def from_diffusers_names(names: list[str]) -> dict[str, str] | None:
     """Map diffusers' names for Wan's tensors to the original ones, or return None if these are other names."""
-    if not any(".mid_block.resnets." in name and name.endswith(".gamma") for name in names):
+    has_rms_norms = any(".mid_block.resnets." in name and name.endswith(".gamma") for name in names)
+    if not has_rms_norms or any(".conv1.conv." in name for name in names):  # other families wrap their convolutions
         return None
     nested = any(".upsampler." in name for name in names)
     block_numbers = {name.split(".")[4] for name in names if name.startswith("decoder.up_blocks.0.resnets.")}
