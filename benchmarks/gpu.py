@@ -37,7 +37,7 @@ from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.loading import DTYPES, usable_device
 from tiled_video_vae.vae.synthetic import random_vae
 
-FAMILIES = "wan2.1", "wan2.2", "ltx2", "ltx2.3", "ltx2.5-diffusion"
+FAMILIES = "wan2.1", "wan2.2", "ltx2", "ltx2.3", "ltx2.5-diffusion", "hunyuan1.5"
 FLOAT32_LIMIT, HALF_LIMIT = 5e-4, 1.25  # the largest error; and the RMS error over the reference's own
 TIMED_SECONDS = 150  # for all timed decodes, if each took as long as the reference's
 DIFFUSERS, OURSELVES = "diffusers", "one tile with plain kernels"
@@ -232,6 +232,8 @@ def main():
     forbid_spilling(device)
     vae = random_vae(RELEASED[args.family].narrowed(args.divisor), device, DTYPES[args.precision])
     args.reference = reference_name(vae)
+    like_the_reference = vae.layout.as_stock_loads_it(None) if args.reference.startswith("ComfyUI") else vae.layout
+    vae = replace(vae, layout=like_the_reference)
     print(f"Random weights, {args.precision}; {common.machine(device)}. The reference is {args.reference}.")
     with torch.inference_mode():
         tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False

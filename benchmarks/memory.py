@@ -43,6 +43,9 @@ JOBS = [  # family, kind, frames x height x width, budget in GiB
     ("ltx2", "decode", LTX_1080P, 0.25),
     ("ltx2.3", "stream", (1201, 1088, 1920), 0.75),
     ("wan2.1", "decode", (81, 2160, 3840), 1.0),
+    ("hunyuan1.5", "decode", (121, 720, 1280), 1.5),
+    ("hunyuan1.5", "decode", (121, 1088, 1920), 3),
+    ("hunyuan1.5", "encode", (121, 720, 1280), 1.5),
 ]
 MAX_FLOPS_RATIO, MAX_MB_PER_TFLOP, MAX_LAUNCHES_PER_TFLOP = 1.02, 50, 500
 # The grey frames of encodes that have some, and the most FLOPs that they may take against a moving clip.
@@ -76,6 +79,11 @@ def untiled_flops(vae, source):
     return count(job).flops
 
 
+def fused_attention(queries, keys, values, *_, **__):
+    """As on a card. On the meta device torch would hold all the scores."""
+    return torch.ops.aten._scaled_dot_product_efficient_attention(queries, keys, values, None, False)[0]
+
+
 def count_stock(vae, family, kind, source):
     """As on a card of 6 GiB, where ComfyUI chooses its smallest chunks."""
     management = "comfy.model_management"
@@ -86,6 +94,8 @@ def count_stock(vae, family, kind, source):
             lambda _=None, torch_free_too=False: (6 * GIB, 0) if torch_free_too else 6 * GIB,
         ),
         mock.patch(f"{management}.get_total_memory", return_value=6 * GIB),
+        mock.patch(f"{management}.pytorch_attention_enabled_vae", return_value=True),
+        mock.patch("torch.nn.functional.scaled_dot_product_attention", fused_attention),
         torch.inference_mode(),
     ):
         with torch.device("meta"):
@@ -103,7 +113,7 @@ def main():
     common.print_header("Job", *memory, "Tiles", *rates, "Shapes", "Planning")
     for row in JOBS:
         family, kind, size, budget_gib = row
-        vae = random_vae(RELEASED[family], "meta", torch.bfloat16)
+        vae = random_vae(RELEASED[family].as_stock_loads_it(None), "meta", torch.bfloat16)
         source, started = source_for(vae, kind, size), time.perf_counter()
         job = vae.job(source, Sink(stream=kind == "stream"), Tiling(budget_gib))
         planning, plan, counter = time.perf_counter() - started, job.plan, count(job)
@@ -123,9 +133,10 @@ def main():
         sizes = (f"{size_bytes / GIB:.2f}" for size_bytes in (plan.working_bytes, counter.peak_bytes, beside_output))
         figures = f"{rates[0]:.3f}", f"{rates[1]:.0f}", f"{rates[2]:.0f}", len(counter.conv_shapes), f"{planning:.2f} s"
         common.print_row(label + ("" if holds else " MISSED"), budget_gib, *sizes, plan.tiles, *figures)
-        if version and kind != "stream" and (0.25 < budget_gib <= 1 or row == ROOMY):
+        if version and kind != "stream" and (0.25 < budget_gib <= 1 or row == ROOMY or family == "hunyuan1.5"):
             stock_counts[label] = stock_counts.get(label) or count_stock(vae, family, kind, source)
             pairs[label, budget_gib] = counter, stock_counts[label]
+            misses += counter.flops > MAX_FLOPS_RATIO * stock_counts[label].flops
 
     if pairs:
         common.print_header(f"Ours / ComfyUI {version} plain", "GiB", "TFLOP", "GB transferred", "Thousand launches")

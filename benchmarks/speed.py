@@ -39,7 +39,7 @@ from tiled_video_vae.vae.synthetic import random_vae
 
 KINDS = "decode", "encode", "image-to-video"
 IMAGE_TO_VIDEO_SIZE = 81, 64, 96  # for Wan 2.1 alone: the other families' nodes encode no grey frames
-SIZES = {"wan2.1": (17, 128, 192), "wan2.2": (17, 96, 128), "ltx2.3": (25, 256, 384)}
+SIZES = {"wan2.1": (17, 128, 192), "wan2.2": (17, 96, 128), "ltx2.3": (25, 256, 384), "hunyuan1.5": (17, 96, 128)}
 
 
 class Result(NamedTuple):
@@ -222,7 +222,12 @@ def entrants(args, device, dtype):
         return
     for family in args.family or SIZES:
         config = released_config(family) if family in METADATA else None
-        yield random_vae(RELEASED[family], device, dtype), family, config, args.size or SIZES[family]
+        yield (
+            random_vae(RELEASED[family].as_stock_loads_it(None), device, dtype),
+            family,
+            config,
+            args.size or SIZES[family],
+        )
 
 
 def main():

@@ -45,7 +45,7 @@ def test_it_is_of_the_same_class_and_each_method_gives_the_same(kind):
     assert type(ours) is type(theirs) and ours is not theirs and ours.config is theirs.config
     assert inspect.signature(ours.decode) == inspect.signature(theirs.decode)
 
-    x = clip(1 if kind == "qwen" else 5)
+    x = clip(1 if kind == "qwen" else 5, 32, 32)
     z = latent(theirs)
     more = {"ltx": [torch.tensor([0.2])], "ltx2": [None, True]}.get(kind, [])
     calls = [lambda vae: vae(z, torch.manual_seed(0)).sample]

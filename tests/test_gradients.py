@@ -93,7 +93,7 @@ def test_gradcheck(family, kind, device):
 
 
 @pytest.mark.parametrize("kind", INPUTS)
-@pytest.mark.parametrize("family", ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3"])
+@pytest.mark.parametrize("family", ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3", "hunyuan1.5"])
 def test_float32_agrees_with_autograd_through_diffusers(family, kind, device):
     theirs = reference(family)
     vae = theirs.ours(device=device)

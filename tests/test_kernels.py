@@ -163,7 +163,7 @@ def test_norms(monkeypatch, device, dtype, vectors):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("time", "sees"),
-    [(POINT, torch.eq), (GlobalSpan(3, causal=True), torch.ge), (GlobalSpan(3), lambda a, b: a + b >= 0)],
+    [(POINT, torch.eq), (GlobalSpan(3, causal=True), torch.ge), (GlobalSpan(3), None)],
 )
 def test_attention(device, dtype, time, sees):
     stored = Stored()
@@ -173,7 +173,7 @@ def test_attention(device, dtype, time, sees):
     gain, *qkv, project, project_bias = stored.values()
     tokens = functional.rms_norm(block, [16], gain, 1e-20).flatten(0, 2)
     frames = torch.arange(3).repeat_interleave(5 * 7)
-    mask = sees(frames[:, None], frames)
+    mask = sees and sees(frames[:, None], frames)
     mixed = functional.scaled_dot_product_attention(*functional.linear(tokens, *qkv).chunk(3, 1), mask)
     expected = block + functional.linear(mixed, project, project_bias).view_as(block)
     machine = machine_for(device, dtype)

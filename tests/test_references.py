@@ -83,13 +83,13 @@ def assert_no_worse_in(dtype, family, device, tiling):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3"])
+@pytest.mark.parametrize("family", ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3", "hunyuan1.5"])
 def test_half_precision_is_no_worse(device, family, dtype):
     assert_no_worse_in(dtype, family, device, Tiling(tile_frames=1))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3"])
+@pytest.mark.parametrize("family", ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3", "hunyuan1.5"])
 def test_winograd_along_time_is_no_worse_in_every_layer_that_allows_it(monkeypatch, device, family, dtype):
     with_half_convolutions(monkeypatch)
     pretend(monkeypatch, rates={"time Winograd": Rate(1e30), "library": Rate(1e10)}, memory_bytes_per_second=1e30)

@@ -12,6 +12,8 @@ def test_exact_against_the_hosts_model(server, family):
         server.check("exact_wan", family)
     elif family != "ltx-slim" and server.version < NEWER:
         pytest.skip("this ComfyUI cannot build that model")
+    elif family == "hunyuan1.5":
+        server.check("exact_hunyuan")
     elif family.startswith("tae"):
         server.check("exact_tiny", family)
     else:

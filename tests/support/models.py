@@ -11,6 +11,7 @@ import torch
 from support import CONFIGS
 from tiled_video_vae.vae.decoding import Latents
 from tiled_video_vae.vae.encoding import Pixels
+from tiled_video_vae.vae.families.hunyuan import HunyuanLayout
 from tiled_video_vae.vae.families.ltx import LTXLayout
 from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.noise import block_noise, latent_noise
@@ -36,13 +37,15 @@ def released_config(family):
 
 @functools.cache
 def small_vae(family, dtype=torch.float64, device="cpu", divisor=32, shallow=True):
-    """`shallow` keeps one res block of each LTX stack, which has every operation at a third of the time."""
+    """`shallow` keeps one res block of each stack, which has every operation at a third of the time."""
     layout = RELEASED[family].narrowed(min(divisor, 16) if family.startswith(("ltx", "tae")) else divisor)
     if shallow and isinstance(layout, LTXLayout):
         halves = {half: getattr(layout, half) for half in ("encoder_blocks", "decoder_blocks")}
         layout = replace(
             layout, **{half: tuple(replace(b, depth=1) for b in blocks) for half, blocks in halves.items()}
         )
+    if shallow and isinstance(layout, HunyuanLayout):
+        layout = replace(layout, depth=0)
     if shallow and layout.takes_noise:
         layout = replace(layout, stages=tuple(replace(s, depth=1 + (s.factors == (1, 1, 1))) for s in layout.stages))
     return random_vae(layout, device, dtype)

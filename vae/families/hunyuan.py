@@ -82,7 +82,7 @@ class HunyuanLayout(Layout):
         divisor = min(divisor, self.widths[-1] // (2 * self.latent_channels))  # the encoder's last skip only averages
         return replace(self, widths=tuple(width // divisor for width in self.widths))
 
-    def as_stock_loads_it(self, takes_raw_latents: bool) -> "HunyuanLayout":
+    def as_stock_loads_it(self, scaled_as: str | None) -> "HunyuanLayout":
         note = "As in ComfyUI, each frame's attention sees later frames too. In its makers' code it does not."
         return replace(self, causal=False, assumptions=(note,))
 
@@ -95,6 +95,10 @@ class HunyuanLayout(Layout):
     @property
     def latent_format(self) -> LatentFormat:
         return replace(HUNYUAN_15, channels=self.latent_channels)
+
+    def ignores(self, tensor_name: str) -> bool:
+        """Say whether this is a timestep projection, which ComfyUI's middle blocks have, and save, but never use."""
+        return ".temb_proj." in tensor_name
 
     @property
     def why_no_overlap(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import TestCase, mock
@@ -15,6 +16,7 @@ import torch
 from comfy.ldm.lightricks.vae import causal_video_autoencoder as ltx
 from comfy.ldm.wan import vae as wan21
 from comfy.ldm.wan import vae2_2 as wan22
+from comfy.model_patcher import ModelPatcher
 
 from support.models import clip, distance, latent, our_block_noise, small_vae, with_latent_noise
 from tiled_video_vae import BudgetError, FileError, InputError, Tiling, load
@@ -23,6 +25,8 @@ from tiled_video_vae.nodes.host import adoption, progress
 from tiled_video_vae.nodes.host.bounded_vae import BoundedVAE
 from tiled_video_vae.nodes.host.obstacle import Obstacle
 from tiled_video_vae.nodes.to_video import TiledDecodeToVideo
+from tiled_video_vae.vae.families.registry import RELEASED
+from tiled_video_vae.vae.synthetic import random_vae
 
 from . import stock
 
@@ -62,6 +66,31 @@ def exact_wan(family):
     holder = comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)}, device=CPU, dtype=torch.float32)
     holder.first_stage_model, holder.latent_dim = model, 3
     assert adoption.routed(holder, "decode", None)[1] is None and adoption.bounded(holder)[0].layout == vae.layout
+
+
+def exact_hunyuan():
+    """The stock loader builds only the released widths, of 2.5 GB. So it does that with no values, and the numbers are
+    from a narrow network of its classes."""
+    released = random_vae(RELEASED["hunyuan1.5"], "meta", torch.float32)
+    with torch.device("meta"):
+        holder = comfy.sd.VAE(sd=released.weights.plain_tensors(), device=CPU, dtype=torch.float32)
+    assert adoption.routed(holder, "decode", None)[1] is None and adoption.routed(holder, "encode", None)[1] is None
+    assert adoption.bounded(holder)[0].layout == released.layout.as_stock_loads_it(None)
+
+    vae = load(path_of("hunyuan1.5.safetensors"), CPU)
+    model = holder.first_stage_model
+    config = {"block_out_channels": vae.layout.widths, "num_res_blocks": 2, "z_channels": 32}
+    config |= {"in_channels": 3, "out_channels": 3, "ffactor_spatial": 16, "ffactor_temporal": 4}
+    model.encoder, model.decoder = type(model.encoder)(**config), type(model.decoder)(**config)
+    assert not model.load_state_dict(vae.weights.plain_tensors(), strict=False).unexpected_keys
+    holder.patcher = ModelPatcher(model, CPU, CPU)
+    assert_exact(replace(vae, layout=vae.layout.as_stock_loads_it(None)), model.decode, model.encode)
+
+    switched = adoption.behind_the_switch(holder, Tiling(tile_frames=1, tile_size=32), "auto", must_be_tiled=True)
+    z, pixels = latent(vae, 4, 2, 3), torch.rand(11, 40, 50, 3)
+    assert 0 < distance(switched.decode(z), holder.decode(z)) < 5e-4
+    assert 0 < distance(switched.encode(pixels), holder.encode(pixels)) < 5e-4
+    assert distance(ours("hunyuan1.5.safetensors").decode(z), holder.decode(z)) > 0.01  # it follows the makers
 
 
 def exact_ltx(name):
