@@ -11,8 +11,8 @@ INPUTS = {
     "run VAEs on the CPU.",
     "kernels": "With auto, the fastest code for this device runs. With plain, only torch's own code runs, without "
     "compiled norms or Winograd. Try plain after a crash or a wrong picture.",
-    "latent_scaling": "This matters only for tiny Wan VAEs: taew files take normalised latents, and lighttae files "
-    "take raw ones. Change it if the colours come out washed or burnt.",
+    "latent_scaling": "This matters only for tiny Wan and HunyuanVideo VAEs: taew and taehv files take normalised "
+    "latents, and lighttae files take raw ones. Change it if the colours come out washed or burnt.",
     "when_not_tiled": "This decides what happens to a video VAE that cannot be tiled. With warn, it runs its own code "
     "with no memory limit, and the summary says why. With stop, the run ends with an error.",
     # Memory

@@ -38,25 +38,28 @@ def prefixed(prefix, tensors):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_file_forms(tmp_path, family):
+    stem = family if "tae" in family else "plain"  # only a tiny VAE needs its name
     tensors, config = tensors_of(family), released_config(family) if family in METADATA else None
     made = small_vae(family, torch.float32, shallow=False)
-    plain = load(save(tmp_path / "plain.safetensors", tensors, config))
+    plain = load(save(tmp_path / f"{stem}.safetensors", tensors, config))
     z, x = latent(plain, 2, 2, 2), clip(plain, 2, 2, 2)
     assert torch.equal(plain.decode(z), made.decode(z)) and torch.equal(plain.encode(x), made.encode(x))
 
     others = {"model.diffusion_model.x.weight": torch.ones(2), "audio_vae.decoder.conv_in.conv.weight": torch.ones(2)}
-    assert_same(load(save(tmp_path / "Stripped Métadata.SFT", tensors)), plain)
+    assert_same(load(save(tmp_path / f"{stem} Stripped Métadata.SFT", tensors)), plain)
     for prefix in "vae.", "first_stage_model.":
-        assert_same(load(save(tmp_path / "full.safetensors", prefixed(prefix, tensors) | others, config)), plain)
+        assert_same(
+            load(save(tmp_path / f"{stem} full.safetensors", prefixed(prefix, tensors) | others, config)), plain
+        )
     for stored, options in (
         (tensors, {}),
         ({"model_state": prefixed("model.", tensors)}, {"_use_new_zipfile_serialization": False}),
     ):
-        torch.save(stored, tmp_path / "weights.pth", **options)
-        assert_same(load(tmp_path / "weights.pth"), plain)
+        torch.save(stored, tmp_path / f"{stem}.pth", **options)
+        assert_same(load(tmp_path / f"{stem}.pth"), plain)
     for dtype in torch.bfloat16, torch.float8_e4m3fn:
         narrow = {name: tensor.to(dtype) if tensor.ndim else tensor for name, tensor in tensors.items()}
-        assert_same(load(save(tmp_path / "narrow.safetensors", narrow)), from_tensors(narrow))
+        assert_same(load(save(tmp_path / f"{stem} narrow.safetensors", narrow)), from_tensors(narrow, name=stem))
     for kind, options in (
         ("F32", {}),
         ("F16", {"merge": True}),
@@ -64,8 +67,10 @@ def test_file_forms(tmp_path, family):
         ("Q8_0", {"merge": True}),
         ("Q4_0", {"note_shapes": True}),
     ):
-        held = save_gguf(tmp_path / f"{kind}.gguf", prefixed("vae." * ("merge" in options), tensors), kind, **options)
-        assert_same(load(tmp_path / f"{kind}.gguf"), from_tensors(held))
+        held = save_gguf(
+            tmp_path / f"{stem}-{kind}.gguf", prefixed("vae." * ("merge" in options), tensors), kind, **options
+        )
+        assert_same(load(tmp_path / f"{stem}-{kind}.gguf"), from_tensors(held, name=stem))
 
 
 @pytest.mark.parametrize("family", REFERENCES)
@@ -141,10 +146,39 @@ def test_a_tiny_vaes_latent_scaling(tmp_path, family):
     assert torch.equal(load(light, latent_scaling="normalised").decode(z), normalised.decode(z))
 
 
-def test_another_models_tiny_vae_is_not_taken_for_wans(tmp_path):
-    with pytest.raises(tvv.FileError, match="taehv.safetensors is, by its name, the tiny VAE of HunyuanVideo"):
-        load(save(tmp_path / "taehv.safetensors", tensors_of("taew2_1")))
-    assert load(save(tmp_path / "taehv_taew2_1.safetensors", tensors_of("taew2_1"))).latent_channels == 16
+@pytest.mark.parametrize(
+    ("file_name", "family"),
+    [
+        ("TAEHV (1)", "taehv"),
+        ("hunyuan_video_tiny", "taehv"),
+        ("taehv_taew2_1", "taew2_1"),
+        ("preview", "taew2_1"),
+        ("Copy of TAEHV-1.5", "taehv1_5"),
+        ("lighttae_hy1_5", "lighttaehy1_5"),
+        ("LightTAEhv1_5", "lighttaehy1_5"),
+    ],
+)
+def test_tiny_vaes_of_the_same_shapes_are_told_apart_by_name(tmp_path, file_name, family):
+    assert_same(load(save(tmp_path / f"{file_name}.safetensors", tensors_of(family))), small_vae(family, torch.float32))
+
+
+def test_a_tiny_vae_of_32_channels_with_no_telling_name_says_what_it_is_taken_for(tmp_path):
+    vae = load(save(tmp_path / "preview.safetensors", tensors_of("lighttaehy1_5")))
+    assert_same(vae, small_vae("lighttaehy1_5", torch.float32).with_scaling("normalised"))
+    assert "If it is taehv1_5, give it that name" in str(vae.plan_decode((1, 32, 2, 2, 2)))
+
+
+def test_latent_scaling_leaves_a_file_named_taehv_to_hunyuan_video(tmp_path):
+    path = save(tmp_path / "taehv.safetensors", tensors_of("taehv"))
+    normalised, raw = load(path, latent_scaling="normalised"), load(path, latent_scaling="raw")
+    z = latent(raw, 2, 2, 2)
+    assert distance(normalised.decode(z), raw.decode(z * 0.476986)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["taecvx", "taeos1_3"])
+def test_another_models_tiny_vae_is_not_taken_for_wans(tmp_path, name):
+    with pytest.raises(tvv.FileError, match=f"{name}.safetensors is, by its name, the tiny VAE of CogVideoX or Open"):
+        load(save(tmp_path / f"{name}.safetensors", tensors_of("taew2_1")))
 
 
 def test_the_tiny_ltx_vae_has_the_true_ratios():
@@ -179,7 +213,7 @@ def wrong_files():
         ({**wan, "decoder.head.2.weight": wan["decoder.head.2.weight"][:, :, :1]}, "Qwen-Image 2.1"),
         ({**wan, "decoder.conv1.scale_weight": one}, "also holds decoder.conv1.scale_weight"),
         ({**wan, "conv2.weight": wan["conv2.weight"].to(torch.int8)}, "not as floats"),
-        ({**tiny, "decoder.1.weight": tiny["decoder.1.weight"].repeat(1, 2, 1, 1)}, "32 latent channels"),
+        ({**tiny, "decoder.1.weight": tiny["decoder.1.weight"].repeat(1, 4, 1, 1)}, "64 latent channels"),
         ({"shared.weight": one}, "not a VAE that this pack knows. It knows Wan 2.1"),
     ]
 

@@ -32,7 +32,7 @@ def load(
     """Load a Wan, LTX or tiny VAE from a safetensors, GGUF or PyTorch file, or from a diffusers folder.
 
     `device` defaults to the best one present; "meta" is a dry run. `dtype` defaults to bfloat16 on a GPU that has
-    it, else float32. `latent_scaling` ("auto", "raw" or "normalised") says which latents a tiny Wan VAE takes.
+    it, else float32. `latent_scaling` ("auto", "raw" or "normalised") says which latents a tiny VAE takes.
     `kernels="plain"` turns off compiled norms, Winograd and all else that torch would not run by itself.
     """
     device = usable_device(device)

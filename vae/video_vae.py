@@ -227,7 +227,7 @@ class VideoVAE:
     def with_scaling(self, latent_scaling: str) -> "VideoVAE":
         """Return a VAE with the same weights that takes "raw" or "normalised" latents.
 
-        Only a tiny Wan VAE leaves that choice open.
+        Only a tiny VAE for Wan or HunyuanVideo leaves that choice open.
         """
         check_choice("latent_scaling", latent_scaling, LATENT_SCALINGS)
         return self if latent_scaling == "auto" else replace(self, layout=self.layout.with_scaling(latent_scaling))

@@ -16,7 +16,7 @@ from ...vae.families.latent_format import LatentFormat
 from ...vae.families.layout import Layout
 from ...vae.loading import opened, recognise
 from ...vae.video_vae import KERNELS, LATENT_SCALINGS
-from . import changes, reports, stock_network, versions
+from . import changes, other_vaes, reports, stock_network, versions
 from .bounded_vae import BoundedVAE, to_clamped_image
 from .managed_model import ManagedModel, managed
 from .model_view import model_behind
@@ -24,9 +24,6 @@ from .obstacle import NOT_A_VIDEO_VAE, Obstacle
 from .report import Report
 
 _USE_A_PLAIN_LOADER = "If it is a Wan or LTX VAE, load its file with Load Tiled Video VAE to have it tiled."
-_MAY_BE_TAEHV = Obstacle(
-    "ComfyUI takes it for HunyuanVideo's tiny VAE", "If it is Wan's taew2_1, load it with Load Tiled Video VAE."
-)
 
 
 def from_file(
@@ -141,12 +138,6 @@ def behind_the_switch(vae: Any, tiling: Tiling, kernels: str, must_be_tiled: boo
     check_choice("kernels", kernels, KERNELS)
     if not _is_for_video(vae):
         return vae
-    # Video VAE Tiling takes such a VAE for Wan's, because the user chose it. The switch reaches every VAE unasked.
-    if not isinstance(vae, BoundedVAE) and stock_network.may_be_another_models(getattr(vae, "first_stage_model", None)):
-        if must_be_tiled:
-            raise _MAY_BE_TAEHV.as_error()
-        reports.tell(_MAY_BE_TAEHV.warning)
-        return vae
     obstacles = [routed(vae, verb, None)[1] for verb in ("decode", "encode")]
     if must_be_tiled and obstacles[0] and obstacles[1]:  # now, and not after an hour of sampling
         raise obstacles[0].as_error()
@@ -168,6 +159,8 @@ def behind_the_switch(vae: Any, tiling: Tiling, kernels: str, must_be_tiled: boo
 
 def _is_for_video(vae: Any) -> bool:
     """Some image VAEs have a time axis too, and ComfyUI marks those as `not_video`."""
+    if other := other_vaes.recognised(model_behind(getattr(vae, "first_stage_model", None))):
+        return other.is_for_video
     if getattr(vae, "latent_dim", None) != 3:
         return False
     return not getattr(vae, "not_video", False) or latent_format_of(vae) is not None

@@ -30,7 +30,7 @@ def conditioning(layout: Layout, model: Any, seed: int = 0) -> Conditioning:
 
 def decode(layout: Layout, make_job: Callable[[Source], Job], z: Tensor, conditioning: Conditioning) -> Tensor:
     """Decode a latent to pixels [B, C, F, H, W], in the range that ComfyUI's network for this family gives."""
-    if layout.stock_takes_unit_range:  # that network also takes frames first, with or without a batch
+    if layout.stock_takes_frames_first:
         if z.ndim == 4:
             z = z[None]
         if z.shape[1] != layout.latent_channels:

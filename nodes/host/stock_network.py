@@ -17,7 +17,7 @@ from ...vae.files.checkpoint import Checkpoint
 from ...vae.loading import recognise
 from ...vae.modules import layers
 from ...vae.weights import fingerprint
-from . import changes, memory, versions
+from . import changes, memory, other_vaes, versions
 from .managed_model import managed
 from .obstacle import NOT_A_VIDEO_VAE, Obstacle
 
@@ -88,20 +88,16 @@ def built_by_comfyui(tensors: Mapping[str, Tensor], config: Any, device: torch.d
 def layout_of(model: nn.Module) -> Layout:
     """Return a network's layout, or raise a `FileError` if this pack does not know the network."""
     layout = _architecture_of(model).layout
-    takes_raw_latents = getattr(model, "latent_format", None) is None
-    return layout.as_stock_loads_it(takes_raw_latents)
-
-
-def may_be_another_models(model: Any) -> bool:
-    """Say whether the stock loader took this network for HunyuanVideo's taehv, which has the tensors of taew2_1."""
-    latent_format = getattr(model, "latent_format", None)
-    return getattr(latent_format, "__name__", "") == "HunyuanVideo"
+    latent_format = getattr(model, "latent_format", None)  # a class, which only the tiny VAEs have
+    return layout.as_stock_loads_it(getattr(latent_format, "__name__", None))
 
 
 def obstacle(model: Any, patcher: Any, verb: str) -> Obstacle | None:
     """Return why the engine would not give this network's result, or None if it would."""
     if not isinstance(model, nn.Module):
         return NOT_A_VIDEO_VAE
+    if other := other_vaes.recognised(model):
+        return other.obstacle
     if change := changes.change_in_patcher(patcher, verb, weights_too=True):
         return Obstacle.from_another_node(change)
     if getattr(patcher, "object_patches_backup", None) or getattr(patcher, "backup", None):

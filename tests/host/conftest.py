@@ -48,7 +48,7 @@ def models(tmp_path_factory):
             if family in METADATA
             else None
         )
-        vae = small_vae(family, torch.float32, divisor=1 if family.startswith("tae") else 16, shallow=False)
+        vae = small_vae(family, torch.float32, divisor=1 if "tae" in family else 16, shallow=False)
         save(folder / "vae" / f"{family}.safetensors", vae.weights.plain_tensors(), config)
     wide = folder / "vae" / "wan2.1-wide.safetensors"  # older stock loaders build no other width
     save(wide, random_vae(RELEASED["wan2.1"], "cpu", torch.bfloat16).weights.plain_tensors())
@@ -62,6 +62,8 @@ def models(tmp_path_factory):
         folder / "vae_approx" / "Tiny é" / "lighttaew2_1.safetensors",
         small_vae("taew2_1", torch.float32).weights.plain_tensors(),
     )
+    half = small_vae("taehv", torch.float16, divisor=1).weights.plain_tensors()
+    save(folder / "vae" / "tiny-float16.safetensors", half)  # the stock loader takes it for taehv
     save_gguf(folder / "vae" / "wan2.1.GGUF", small_vae("wan2.1", torch.float32, divisor=16).weights.plain_tensors())
     yield folder
     wide.unlink()

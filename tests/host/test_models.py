@@ -12,7 +12,7 @@ def test_exact_against_the_hosts_model(server, family):
         server.check("exact_wan", family)
     elif family != "ltx-slim" and server.version < NEWER:
         pytest.skip("this ComfyUI cannot build that model")
-    elif family.startswith("tae"):
+    elif "tae" in family:
         server.check("exact_tiny", family)
     else:
         server.check("exact_ltx", f"{family}.safetensors")

@@ -26,7 +26,7 @@ def ours(name):
 
 
 def stock(name):
-    if name in ("ltx-slim", "ltx-quiet"):
+    if name in ("ltx-slim", "ltx-quiet", "lighttaehy1_5"):  # Load VAE looks for the last in vae_approx only
         return node("ProbeCheckpointVAE", name=f"{name}.safetensors")
     return node("VAELoader", vae_name=f"{name}.safetensors")
 
@@ -42,6 +42,8 @@ def samples_for(server, family, *size, **options):
 def stock_knows(server, name):
     if server.version < NEWER:
         return name.endswith(("-wide", "-slim"))
+    if name in ("taehv", "taehv1_5"):  # it takes the first for Wan's in float32, and the second for lighttaehy1_5
+        return False
     return name not in ("wan2.2", "ltx2.3-pruned", "ltx2.5-diffusion")
 
 
@@ -56,8 +58,9 @@ def test_every_family_through_the_three_nodes(server, name):
     )
     loaders = [ours(name)]
     if stock_knows(server, name):  # that loader cannot tell a tiny VAE's scaling
+        scaling = "raw" if name.startswith("light") else "normalised"
         loaders.append(
-            node("VideoVAETiling", vae=stock(name), latent_scaling="normalised") if "tae" in name else stock(name)
+            node("VideoVAETiling", vae=stock(name), latent_scaling=scaling) if "tae" in name else stock(name)
         )
     samples, pixels = server.given({"samples": z}), server.given(images(x))
     for loader in loaders:

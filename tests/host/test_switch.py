@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from support.comfyui import NEWER
-from support.files import save
-from support.models import distance, small_vae
+from support.models import distance
 from support.server import Failed, Rejected, node, prompt_for
 
 SETTING = "/settings/TiledVideoVAE.TileEveryRun"
@@ -107,15 +106,57 @@ def test_a_video_vae_that_cannot_be_tiled_warns_or_stops_the_run(server, kind):
         job.run(switch(when_not_tiled="stop"))
 
 
-def test_a_tiny_vae_that_may_be_hunyuan_videos_gives_stocks_picture(server):
+@pytest.mark.parametrize(
+    ("name", "frames", "side"),
+    [
+        ("CogVideoX's VAE", 5, 32),
+        ("the Cosmos tokenizer", 9, 32),
+        ("Mochi's VAE", 7, 16),
+        ("SeedVR2's VAE", 5, 32),
+        ("Stable Video Diffusion's VAE", 2, 32),
+        ("HunyuanVideo 1.0's VAE", 5, 32),
+        ("MiniMax H3's VAE", 5, 32),
+    ],
+)
+def test_a_video_vae_that_stays_out_gives_stocks_result_and_is_named(server, name, frames, side):
+    if server.version < (0, 32) and name.startswith(("CogVideoX", "SeedVR2", "MiniMax")):
+        pytest.skip("this ComfyUI may lack that model")
+    pixels = server.given(torch.rand(frames, side, side, 3))
+    vae, saved = node("ProbeNarrowVAE", name=name), uuid.uuid4().hex
+    decode = node("VAEDecode", samples=node("VAEEncode", pixels=pixels, vae=vae), vae=vae)
+    results = []
+    for more in {}, switch():
+        outputs = server.run(prompt_for(node("ProbeSave", value=decode, name=saved)) | more)
+        results.append(torch.load(server.base / f"{saved}.pt"))
+    assert results[0].std() > 0.01 and torch.equal(*results)
+    reason = "which cuts its own tiles" if "MiniMax" in name else "whose group norms"
+    *_, encoded, decoded = outputs["switch"]["text"][0].splitlines()
+    assert f"encode, handed over because it is {name}, {reason}" in encoded
+    assert f"decode, handed over because it is {name}, {reason}" in decoded
+
+
+@pytest.mark.parametrize(
+    "check", ["every_vae_that_is_not_for_video_passes_the_switch_untouched", "the_refiner_vae_keeps_stocks_result"]
+)
+def test_the_other_vaes_of_comfyui(server, check):
+    if server.version < (0, 32):
+        pytest.skip("the checks list the VAEs of ComfyUI 0.32")
+    server.check(check)
+
+
+@pytest.mark.parametrize(
+    ("check", "arguments"),
+    [
+        ("a_tiny_vae_behind_the_switch_gives_stocks_result", ["tiny-float16.safetensors", "HunyuanVideo 1.0"]),
+        ("a_tiny_vae_behind_the_switch_gives_stocks_result", ["lighttaehy1_5.safetensors", "HunyuanVideo 1.5"]),
+        ("latent_scaling_takes_a_float16_tiny_vae_for_wans", ["tiny-float16.safetensors"]),
+        ("the_gradients_of_a_leaky_tiny_vae_are_autograds", ["lighttaehy1_5.safetensors"]),
+    ],
+)
+def test_hunyuan_videos_tiny_vaes(server, check, arguments):
     if server.version < NEWER:
         pytest.skip("this ComfyUI has no tiny video VAEs")
-    tensors = small_vae("taew2_1", torch.float16, divisor=1, shallow=False).weights.plain_tensors()
-    save(server.base / "models" / "vae" / "taehv-like.safetensors", tensors)
-    job = Job(server, node("VAELoader", vae_name="taehv-like.safetensors"), frames=4)
-    stock = job.run()
-    assert torch.equal(job.run(switch()), stock)
-    assert "takes it for HunyuanVideo's tiny VAE" in job.summary()[0]
+    server.check(check, *arguments)
 
 
 def test_a_job_that_comfyui_would_refuse_is_refused_in_the_same_words(server):

@@ -20,6 +20,7 @@ from tiled_video_vae.vae.synthetic import random_vae
 FAMILIES = list(RELEASED)
 # Between them, they have every operation.
 CORE_FAMILIES = ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3", "taew2_2", "ltx2.5-diffusion"]
+CORE_FAMILIES += ["lighttaehy1_5"]  # for the leaky ReLU
 ORDERS = list(itertools.permutations(range(3)))
 METADATA = {
     "ltx0.9.0": "ltxv-0.9.0",
@@ -37,7 +38,7 @@ def released_config(family):
 @functools.cache
 def small_vae(family, dtype=torch.float64, device="cpu", divisor=32, shallow=True):
     """`shallow` keeps one res block of each LTX stack, which has every operation at a third of the time."""
-    layout = RELEASED[family].narrowed(min(divisor, 16) if family.startswith(("ltx", "tae")) else divisor)
+    layout = RELEASED[family].narrowed(min(divisor, 16) if family.startswith(("ltx", "tae", "lighttae")) else divisor)
     if shallow and isinstance(layout, LTXLayout):
         halves = {half: getattr(layout, half) for half in ("encoder_blocks", "decoder_blocks")}
         layout = replace(

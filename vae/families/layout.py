@@ -53,8 +53,11 @@ class Layout(ABC):
         """Return this layout, completed with what only the file's name can tell."""
         return self
 
-    def as_stock_loads_it(self, takes_raw_latents: bool) -> "Layout":
-        """Return this layout, completed with what ComfyUI's loader made of the file, whose name that loader hides."""
+    def as_stock_loads_it(self, scaled_as: str | None) -> "Layout":
+        """Return this layout, completed with what ComfyUI's loader made of the file, whose name that loader hides.
+
+        `scaled_as` names the class in `comfy.latent_formats` by which that network scales its latents, if any.
+        """
         return self
 
     def with_scaling(self, scaling: str) -> "Layout":
@@ -62,8 +65,8 @@ class Layout(ABC):
 
         Every other family only adds a note that the setting is ignored.
         """
-        notes = dict.fromkeys((*self.assumptions, "latent_scaling is ignored: it applies to tiny Wan VAEs only."))
-        return replace(self, assumptions=tuple(notes))
+        note = "latent_scaling is ignored: it applies to tiny Wan and HunyuanVideo VAEs only."
+        return replace(self, assumptions=tuple(dict.fromkeys((*self.assumptions, note))))
 
     def without_noise(self) -> "Layout":
         """Return a layout that adds no noise between the decoder's layers."""
@@ -103,6 +106,11 @@ class Layout(ABC):
     @property
     def stock_takes_unit_range(self) -> bool:
         """Whether the pixels of ComfyUI's network for this family are in [0, 1], not in [-1, 1]."""
+        return False
+
+    @property
+    def stock_takes_frames_first(self) -> bool:
+        """Whether ComfyUI's network also decodes a latent [B, t, C, h, w], with or without the batch axis."""
         return False
 
     @property

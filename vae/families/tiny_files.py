@@ -1,14 +1,41 @@
 """Recognising the files of the tiny VAEs, and their released layouts."""
 
+from dataclasses import replace
+
 from ...errors import FileError
 from .family import Family
+from .hunyuan_latents import HUNYUAN_10, HUNYUAN_15
+from .latent_format import LatentFormat
 from .layout import Config, Layout, Shapes, agreed_width, elements
-from .tiny import MODELS, TinyLayout
+from .ltx import LTX_LATENTS
+from .tiny import TinyLayout, name_for
+from .wan_latents import WAN_21, WAN_22
 
+
+def _released(made_for: LatentFormat, time_ratio: int, space_ratio: int) -> TinyLayout:
+    return TinyLayout(
+        name=name_for(made_for),
+        made_for=made_for,
+        latent_channels=made_for.channels,
+        time_ratio=time_ratio,
+        space_ratio=space_ratio,
+    )
+
+
+# Shapes tell only these apart. `TinyLayout.named` finds the others, which have the shapes of one of these.
+_BY_CHANNELS = {
+    16: _released(WAN_21, 4, 8),
+    32: _released(HUNYUAN_15, 4, 16),
+    48: _released(WAN_22, 4, 16),
+    128: _released(LTX_LATENTS, 8, 32),
+}
 _RELEASED: dict[str, Layout] = {
-    "taew2_1": TinyLayout(name="Tiny VAE for Wan 2.1", latent_channels=16, time_ratio=4, space_ratio=8),
-    "taew2_2": TinyLayout(name="Tiny VAE for Wan 2.2", latent_channels=48, time_ratio=4, space_ratio=16),
-    "taeltx": TinyLayout(name="Tiny VAE for LTX", latent_channels=128, time_ratio=8, space_ratio=32),
+    "taew2_1": _BY_CHANNELS[16],
+    "taew2_2": _BY_CHANNELS[48],
+    "taeltx": _BY_CHANNELS[128],
+    "taehv": _BY_CHANNELS[16].for_model(HUNYUAN_10),
+    "taehv1_5": _BY_CHANNELS[32],
+    "lighttaehy1_5": replace(_BY_CHANNELS[32].as_lighttaehy(), normalised=False),
 }
 
 
@@ -18,25 +45,21 @@ def matches(shapes: Shapes) -> bool:
 
 
 def recognise(shapes: Shapes, config: Config) -> TinyLayout:
-    """Read a tiny VAE's layout from tensor shapes. Its latent channels tell which model it is made for."""
+    """Read a tiny VAE's layout from tensor shapes. Its latent channels tell which models it may be made for."""
 
     def block_width(name: str) -> int:
         return agreed_width(shapes, *(f"{name}.conv.{number}.bias" for number in (0, 2, 4)))
 
-    remedy = "Use taew2_1, taew2_2, taeltx_2, taeltx2_3 or a lighttae file."
+    remedy = "Use taew2_1, taew2_2, taeltx_2, taeltx2_3, taehv, taehv1_5 or a lighttae file."
     if "decoder.0.weight" in shapes or shapes.get("decoder.1.weight", (0,))[0] >= 1024:
         raise FileError("is a 'super' or 'wide' tiny VAE, whose blocks this pack does not have.", remedy)
     widths = [block_width(f"decoder.{number}") for number in (3, 9, 15)]
     channels = elements(shapes, "decoder.1.weight") // (3 * 3 * widths[0])
-    if channels not in MODELS:
-        raise FileError(f"is a tiny VAE with {channels} latent channels, made for neither Wan nor LTX.", remedy)
-    latent_format, time_ratio, patch = MODELS[channels]
+    if channels not in _BY_CHANNELS:
+        raise FileError(f"is a tiny VAE with {channels} latent channels, not for Wan, LTX or HunyuanVideo.", remedy)
     has_encoder = any(name.startswith("encoder.") for name in shapes)
-    return TinyLayout(
-        name=f"Tiny VAE for {latent_format.family}",
-        latent_channels=channels,
-        time_ratio=time_ratio,
-        space_ratio=8 * patch,
+    return replace(
+        _BY_CHANNELS[channels],
         has_encoder=has_encoder,
         encoder_width=block_width("encoder.4") if has_encoder else 0,
         decoder_widths=(*widths, elements(shapes, "decoder.20.weight") // (3 * 3 * widths[-1])),
@@ -44,8 +67,9 @@ def recognise(shapes: Shapes, config: Config) -> TinyLayout:
 
 
 FAMILY = Family(
-    description="their tiny VAEs (taew, taeltx, lighttae)",
+    description="their tiny VAEs (taew, taeltx, taehv, lighttae)",
     matches=matches,
     recognise=recognise,
     released=_RELEASED,
+    latent_formats=(HUNYUAN_10,),
 )

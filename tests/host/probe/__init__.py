@@ -68,6 +68,13 @@ def ProbeOtherVAE(kind):
     return vae
 
 
+@probe(output="VAE", name="STRING")
+def ProbeNarrowVAE(name):
+    from .stock_vaes import narrow_vae
+
+    return narrow_vae(name)
+
+
 @probe()
 def ProbeUpsampler():
     """The stock LTX latent upsampler, narrow and with random weights."""
@@ -127,7 +134,7 @@ def ProbeCheck(name, args):
     if "tiled_video_vae" not in sys.modules:
         sys.path.append(str(TESTS))
         importlib.import_module("support")
-    from . import checks, memory_checks, recent_checks, switch_checks, use_checks
+    from . import checks, memory_checks, recent_checks, stock_vaes, switch_checks, tiny_checks, use_checks
 
-    modules = checks, memory_checks, recent_checks, switch_checks, use_checks
+    modules = checks, memory_checks, recent_checks, stock_vaes, switch_checks, tiny_checks, use_checks
     next(getattr(module, name) for module in modules if hasattr(module, name))(*json.loads(args))

@@ -97,14 +97,25 @@ def exact_ltx(name):
 
 
 def exact_tiny(family):
-    """The stock wrapper leaves out the Wan statistics, so they are applied here, by the host's latent formats."""
+    """The stock network, with the scaling, the pixel range and the activation that each file's makers give it."""
     import comfy.latent_formats as formats
     from comfy.taesd.taehv import TAEHV
 
     vae = load(path_of(f"{family}.safetensors"), CPU)
     model = TAEHV(vae.latent_channels)
     model.load_state_dict(vae.weights.plain_tensors())
-    space = {"taew2_1": formats.Wan21, "taew2_2": formats.Wan22, "taeltx": formats.LTXV}[family]()
+    if family == "lighttaehy1_5":
+        assert_exact(vae, model.decode, model.encode)
+        return
+    if family == "taehv1_5":  # ComfyUI makes every network of 32 channels leaky, and its layers share one activation
+        model.decoder[2].negative_slope = 0.0
+    space = {
+        "taew2_1": formats.Wan21,
+        "taew2_2": formats.Wan22,
+        "taeltx": formats.LTXV,
+        "taehv": formats.HunyuanVideo,
+        "taehv1_5": formats.HunyuanVideo15,
+    }[family]()
     assert_exact(
         vae, lambda z: model.decode(space.process_in(z)) * 2 - 1, lambda x: space.process_out(model.encode((x + 1) / 2))
     )

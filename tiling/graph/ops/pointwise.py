@@ -73,6 +73,7 @@ class Add(SimpleOp):
 
     relu: bool = False
     bias: Weight | None = None  # only a fused kernel adds it: see `Wiring`
+    negative_slope: float = 0  # above 0, the ReLU is leaky
 
     in_place = True
     passes = 3
@@ -86,13 +87,16 @@ class Add(SimpleOp):
         return not self.relu
 
     def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
-        torch.add(windows[0], windows[1], out=into)
-        if self.relu:
-            into.relu_()
+        self._activated(torch.add(windows[0], windows[1], out=into))
 
     def formula(self, lookup: Lookup, box: Box, *windows: Tensor) -> Tensor:
-        total = windows[0] + windows[1]
-        return total.relu_() if self.relu else total
+        return self._activated(windows[0] + windows[1])
+
+    def _activated(self, total: Tensor) -> Tensor:
+        """Apply any ReLU in place."""
+        if not self.relu:
+            return total
+        return functional.leaky_relu_(total, self.negative_slope) if self.negative_slope else total.relu_()
 
 
 @dataclass(frozen=True)
