@@ -30,7 +30,8 @@ from tiled_video_vae.vae.synthetic import random_vae
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dropped the last")
 EXACT = 1e-9
-ENCODERS = [family for family in FAMILIES if family not in ("ltx0.9.1", "ltx2", "ltx2.3-pruned", "ltx2.5-diffusion")]
+LIKE_ANOTHER = "ltx0.9.1", "ltx2", "ltx2.3-pruned", "ltx2.5-diffusion", "taehv", "taehv1_5"  # in their encoders' layers
+ENCODERS = [family for family in FAMILIES if family not in LIKE_ANOTHER]
 
 
 def with_runs(x, *runs):

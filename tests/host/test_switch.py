@@ -149,6 +149,7 @@ def test_the_other_vaes_of_comfyui(server, check):
     [
         ("a_tiny_vae_behind_the_switch_gives_stocks_result", ["tiny-float16.safetensors", "HunyuanVideo 1.0"]),
         ("a_tiny_vae_behind_the_switch_gives_stocks_result", ["lighttaehy1_5.safetensors", "HunyuanVideo 1.5"]),
+        ("compare_has_a_stock_plain_decode_of_lighttaehy", ["lighttaehy1_5.safetensors"]),
         ("latent_scaling_takes_a_float16_tiny_vae_for_wans", ["tiny-float16.safetensors"]),
         ("the_gradients_of_a_leaky_tiny_vae_are_autograds", ["lighttaehy1_5.safetensors"]),
     ],

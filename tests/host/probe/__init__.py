@@ -42,6 +42,13 @@ def probe(output="*", **inputs):
 NODE_CLASS_MAPPINGS = {}
 
 
+def import_the_pack():
+    """Give the pack the name under which the checks import it."""
+    if "tiled_video_vae" not in sys.modules:
+        sys.path.append(str(TESTS))
+        importlib.import_module("support")
+
+
 def stock(name):
     """As a checkpoint loader builds its VAE. Older VAE loaders ignore the file's config."""
     tensors, metadata = comfy.utils.load_torch_file(
@@ -70,6 +77,7 @@ def ProbeOtherVAE(kind):
 
 @probe(output="VAE", name="STRING")
 def ProbeNarrowVAE(name):
+    import_the_pack()
     from .stock_vaes import narrow_vae
 
     return narrow_vae(name)
@@ -131,9 +139,7 @@ def ProbeSampled(latent):
 
 @probe(name="STRING", args="STRING")
 def ProbeCheck(name, args):
-    if "tiled_video_vae" not in sys.modules:
-        sys.path.append(str(TESTS))
-        importlib.import_module("support")
+    import_the_pack()
     from . import checks, memory_checks, recent_checks, stock_vaes, switch_checks, tiny_checks, use_checks
 
     modules = checks, memory_checks, recent_checks, stock_vaes, switch_checks, tiny_checks, use_checks

@@ -8,6 +8,11 @@ from unittest import mock
 import comfy.sd
 import torch
 
+from tiled_video_vae.nodes.decode import TiledTemporalDecode
+from tiled_video_vae.nodes.encode import TiledSpatialEncode
+
+from .use_checks import switched
+
 REFINER = "HunyuanImage 2.1's refiner VAE"
 
 
@@ -33,7 +38,11 @@ WITH_A_TIME_AXIS = {
     "Mochi's VAE": (
         {"decoder.blocks.2.blocks.3.stack.5.weight": ()},
         halves(
-            "genmo.vae.model", "Encoder Decoder", base_channels=32, channel_multipliers=[1, 2, 1, 2], num_res_blocks=[1] * 5
+            "genmo.vae.model",
+            "Encoder Decoder",
+            base_channels=32,
+            channel_multipliers=[1, 2, 1, 2],
+            num_res_blocks=[1] * 5,
         ),
     ),
     "SeedVR2's VAE": (
@@ -55,7 +64,7 @@ WITH_A_TIME_AXIS = {
     ),
 }
 SD_TENSORS = {"decoder.conv_in.weight": (512, 4, 3, 3), "encoder.down.2.downsample.conv.weight": ()}
-# The tensors by which the loader knows each of its other VAEs. LTX's audio VAE needs its file's config as well.
+# The tensors by which the loader knows each of its other VAEs.
 NOT_FOR_VIDEO = {
     "Stable Diffusion": SD_TENSORS | {"post_quant_conv.weight": (4, 4)},
     "Flux": SD_TENSORS,
@@ -69,6 +78,7 @@ NOT_FOR_VIDEO = {
     "Stable Audio": {"decoder.layers.1.layers.0.beta": ()},
     "Stable Audio 3": {"decoder.layers.3.transformers.0.pre_norm.alpha": ()},
     "ACE-Step": {"vocoder.backbone.channel_layers.0.0.bias": ()},
+    "LTX's audio": {"vocoder.resblocks.0.convs1.0.weight": ()},
     "MMAudio": {"vocoder.activation_post.downsample.lowpass.filter": ()},
     "MiniMax H3's audio": {"pre_block.attn.zero_k_bias": ()},
     "Hunyuan3D": {"geo_decoder.cross_attn_decoder.ln_1.bias": ()},
@@ -76,10 +86,11 @@ NOT_FOR_VIDEO = {
 }
 
 
-def built(shapes):
+def built(shapes, metadata=None):
     """Have the stock loader build the VAE that it knows by these tensors, and load no weights."""
     with mock.patch.object(torch.nn.Module, "load_state_dict", return_value=([], [])):
-        return comfy.sd.VAE(sd={name: torch.empty(shape) for name, shape in shapes.items()}, dtype=torch.float32)
+        tensors = {name: torch.empty(shape) for name, shape in shapes.items()}
+        return comfy.sd.VAE(sd=tensors, dtype=torch.float32, metadata=metadata)
 
 
 def narrowed(constructor, overrides):
@@ -107,22 +118,17 @@ def reseed(*_):
 
 
 def every_vae_that_is_not_for_video_passes_the_switch_untouched():
-    from .tiny_checks import switched
+    from comfy.ldm.lightricks.vae.causal_audio_autoencoder import CausalAudioAutoencoder
 
-    real_linspace = functools.partial(torch.linspace, device="cpu")  # some constructors read its values
+    ltx_audio = {"config": {"audio_vae": CausalAudioAutoencoder.get_default_config(None), "vocoder": {}}}
     for name, shapes in NOT_FOR_VIDEO.items():
-        with torch.device("meta"), mock.patch("torch.linspace", real_linspace):
-            vae = built(shapes)
+        with torch.device("cpu" if name == "ACE-Step" else "meta"):  # its constructor reads tensors' values
+            vae = built(shapes, ltx_audio)
         assert vae.first_stage_model is not None and switched(vae) is vae, name
 
 
 def the_refiner_vae_keeps_stocks_result():
     """It has the classes of HunyuanVideo 1.5's VAE, but group norms."""
-    from tiled_video_vae.nodes.decode import TiledTemporalDecode
-    from tiled_video_vae.nodes.encode import TiledSpatialEncode
-
-    from .tiny_checks import switched
-
     vae, x = narrow_vae(REFINER), torch.rand(2, 32, 32, 3)
     assert switched(vae) is vae
     z, encoded = TiledSpatialEncode.execute(x, vae).args

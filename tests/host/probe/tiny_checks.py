@@ -1,26 +1,23 @@
 """Checks of the tiny VAEs that the stock loader takes for HunyuanVideo's."""
 
+import re
+
 import comfy.latent_formats
 import torch
 
 from support.models import clip, distance, latent
 from tiled_video_vae import Tiling, load
+from tiled_video_vae.nodes.compare import CompareVideoVAEDecode
 from tiled_video_vae.nodes.host import adoption
-from tiled_video_vae.nodes.switch import TiledVideoVAEAdapter
 
 from . import stock
 from .checks import CPU, path_of
-from .use_checks import assert_same, tiling, z_for
-
-
-def switched(vae):
-    """A call that is handed over raises an error, so every result is the engine's."""
-    return TiledVideoVAEAdapter.execute(vae, when_not_tiled="stop", tile_frames=1).args[0]
+from .use_checks import assert_same, switched, tiling, z_for
 
 
 def a_tiny_vae_behind_the_switch_gives_stocks_result(name, family):
     theirs = stock(name)
-    z, x = z_for(theirs), torch.rand(5, 32, 32, 3, generator=torch.Generator().manual_seed(0))
+    z, x = z_for(theirs), torch.rand(7, 32, 32, 3, generator=torch.Generator().manual_seed(0))
     frames_first = z[0].movedim(0, 1)
 
     def results(vae):
@@ -33,6 +30,12 @@ def a_tiny_vae_behind_the_switch_gives_stocks_result(name, family):
     assert_same(tiling(theirs).decode(z), expected[0], "behind Video VAE Tiling")
     assert switched(theirs).layout.family == family
     assert "as ComfyUI takes it" in str(adoption.described(tiling(theirs)))
+
+
+def compare_has_a_stock_plain_decode_of_lighttaehy(name):
+    vae = stock(name)
+    _, report = CompareVideoVAEDecode.execute({"samples": z_for(vae)}, vae, include_plain=True).args
+    assert re.search(r"Stock plain: .* difference 0\.0/255", report), report
 
 
 def latent_scaling_takes_a_float16_tiny_vae_for_wans(name):

@@ -27,6 +27,7 @@ from tiled_video_vae.nodes.encode import TiledSpatialEncode
 from tiled_video_vae.nodes.host import reports
 from tiled_video_vae.nodes.host.memory import FreeMemoryOnly
 from tiled_video_vae.nodes.loaders import VideoVAETiling
+from tiled_video_vae.nodes.switch import TiledVideoVAEAdapter
 from tiled_video_vae.nodes.to_video import TiledDecodeToVideo
 from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.vae.job import Job
@@ -49,6 +50,11 @@ def fresh(name):
 
 def tiling(vae, **settings):
     return VideoVAETiling.execute(vae, **{"tile_frames": 1} | settings).args[0]
+
+
+def switched(vae):
+    """Behind the switch, which is set so that a call that is handed over raises an error."""
+    return TiledVideoVAEAdapter.execute(vae, when_not_tiled="stop", tile_frames=1).args[0]
 
 
 def z_for(vae, frames=2):
