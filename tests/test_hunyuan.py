@@ -10,7 +10,7 @@ from support.files import save
 from support.models import clip, distance, image_to_video, job_for, latent, small_vae
 from support.plans import random_plan
 from support.references import diffusers_model, from_tensors, reference
-from tiled_video_vae import FileError, TiledVAEWarning, Tiling, load
+from tiled_video_vae import FileError, Tiling, load
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.vae.families.registry import RELEASED
@@ -96,8 +96,9 @@ def test_no_tensor_holds_all_the_scores():
 def test_an_overlap_is_ignored():
     vae = as_in_comfyui(small_vae("hunyuan1.5"))
     z = latent(vae, 3, 1, 1)
-    with pytest.warns(TiledVAEWarning, match="attention spans the clip"):
-        assert distance(vae.decode(z, Tiling(tile_frames=2, temporal_overlap=1)), vae.decode(z)) < 1e-9
+    plans = []
+    found = vae.decode(z, Tiling(tile_frames=2, temporal_overlap=1), on_plan=plans.append)
+    assert distance(found, vae.decode(z)) < 1e-9 and "attention spans the clip" in plans[0].warnings[0]
 
 
 def test_a_file_that_comfyui_saved_holds_unused_projections(tmp_path):

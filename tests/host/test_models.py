@@ -14,7 +14,7 @@ def test_exact_against_the_hosts_model(server, family):
         pytest.skip("this ComfyUI cannot build that model")
     elif family == "hunyuan1.5":
         server.check("exact_hunyuan")
-    elif family.startswith("tae"):
+    elif "tae" in family:
         server.check("exact_tiny", family)
     else:
         server.check("exact_ltx", f"{family}.safetensors")

@@ -78,6 +78,8 @@ def diffusers_model(family, divisor=1):
     if family == "ltx2.3-pruned":  # the class gives its width-changing blocks the wrong widths for this layout
         for block, widths in zip(model.decoder.up_blocks[1:3], ((512, 384), (384, 256)), strict=True):
             block.conv_in = LTX2VideoResnetBlock3d(*(width // divisor for width in widths))
+    if model_class is AutoencoderKLHunyuanVideo15:  # its attention's mask has the wrong shape for a batch
+        model.enable_slicing()
     if model_class is AutoencoderKLLTXVideo:  # it has no option for the padding that ComfyUI uses
         for layer in model.decoder.modules():
             if isinstance(layer, torch.nn.Conv3d):
