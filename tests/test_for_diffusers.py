@@ -54,7 +54,7 @@ def test_it_is_of_the_same_class_and_each_method_gives_the_same(kind):
             lambda vae: vae._encode(x),
             lambda vae: vae.encode(x=x).latent_dist.sample(torch.manual_seed(0)),
             lambda vae: vae.encode(x, return_dict=False)[0].kl().log(),
-            lambda vae: vae._decode(z, *more).sample,
+            lambda vae: vae._decode(z) if kind == "hunyuan" else vae._decode(z, *more).sample,
             lambda vae: vae.decode(z, *more, False)[0],
             lambda vae: vae(x, *more[:1], sample_posterior=True, generator=torch.manual_seed(0)).sample,
         ]

@@ -44,7 +44,7 @@ def stock_knows(server, name):
         return name.endswith(("-wide", "-slim"))
     if name in ("taehv", "taehv1_5"):  # it takes the first for Wan's in float32, and the second for lighttaehy1_5
         return False
-    return name not in ("wan2.2", "ltx2.3-pruned", "ltx2.5-diffusion")
+    return name not in ("wan2.2", "ltx2.3-pruned", "ltx2.5-diffusion", "hunyuan1.5")
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "ltx-slim"])
