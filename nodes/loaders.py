@@ -45,7 +45,7 @@ class TiledVideoVAELoader(io.ComfyNode):
             display_name="Load Tiled Video VAE",
             search_aliases=["vae loader", "tiled vae", "gguf vae", "wan", "ltx"],
             category=inputs.CATEGORY,
-            description="Loads a Wan, LTX or tiny video VAE. Every node that takes it then tiles exactly, by itself.",
+            description="Loads a Wan, LTX, HunyuanVideo 1.5 or tiny VAE. Every node that takes it then tiles exactly.",
             inputs=[
                 io.Combo.Input("vae_name", options=list(_vae_files()), tooltip=INPUTS["vae_name"]),
                 *inputs.optional("precision", "device", "latent_scaling", "kernels"),
@@ -79,7 +79,8 @@ class VideoVAETiling(io.ComfyNode):
             display_name="Video VAE Tiling",
             search_aliases=["tiled vae", "vae out of memory", "low vram", "wan", "ltx"],
             category=inputs.CATEGORY,
-            description="Gives any Wan or LTX VAE exact tiling within a memory budget, in every node that takes it.",
+            description="Gives any Wan, LTX or HunyuanVideo 1.5 VAE exact tiling within a memory budget, in every node "
+            "that takes it.",
             inputs=[
                 *inputs.required("vae"),
                 *inputs.optional(*inputs.TILING, "latent_scaling", "kernels", "host_gib"),

@@ -39,8 +39,8 @@ class TileEveryVideoVAE(_SumsUp):
             display_name="Tile Every Video VAE",
             search_aliases=["tiled vae", "vae out of memory", "low vram", "wan", "ltx"],
             category=inputs.CATEGORY,
-            description="Put it anywhere, with no wires. Every Wan and LTX VAE of the workflow then tiles exactly, "
-            "also inside subgraphs. After a run it lists each encode and decode.",
+            description="Put it anywhere, with no wires. Every Wan, LTX and HunyuanVideo 1.5 VAE of the workflow then "
+            "tiles exactly, also inside subgraphs. After a run it lists each encode and decode.",
             inputs=inputs.optional(*_SETTINGS),
             is_output_node=True,
         )

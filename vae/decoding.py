@@ -228,7 +228,7 @@ def wrong_channels(vae_name: str, wanted: int, shape: list[int], facts: ClipFact
     """Make the error for a latent of this shape and a VAE that takes `wanted` channels."""
     channels = shape[1]
     found = likely_format(channels, facts)
-    advice = found.right_vae if found else "It is not a Wan or LTX video latent: use the VAE of the model that made it."
+    advice = found.right_vae if found else "It is no latent that this pack knows: use the VAE of the model it is from."
     # Wan's own code leaves out the batch, taehv puts frames first, and some tools put channels last.
     other_axes = [0 if len(shape) == 4 else 2]
     if found is None:

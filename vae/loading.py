@@ -29,7 +29,7 @@ def load(
     latent_scaling: str = "auto",
     kernels: str = "auto",
 ) -> VideoVAE:
-    """Load a Wan, LTX or tiny VAE from a safetensors, GGUF or PyTorch file, or from a diffusers folder.
+    """Load a VAE from a safetensors, GGUF or PyTorch file, or from a diffusers folder.
 
     `device` defaults to the best one present; "meta" is a dry run. `dtype` defaults to bfloat16 on a GPU that has
     it, else float32. `latent_scaling` ("auto", "raw" or "normalised") says which latents a tiny VAE takes.

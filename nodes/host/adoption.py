@@ -23,7 +23,7 @@ from .model_view import model_behind
 from .obstacle import NOT_A_VIDEO_VAE, Obstacle
 from .report import Report
 
-_USE_A_PLAIN_LOADER = "If it is a Wan or LTX VAE, load its file with Load Tiled Video VAE to have it tiled."
+_USE_A_PLAIN_LOADER = "If it is a Wan, LTX or HunyuanVideo 1.5 VAE, load its file with Load Tiled Video VAE."
 
 
 def from_file(
