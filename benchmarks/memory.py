@@ -43,6 +43,7 @@ JOBS = [  # family, kind, frames x height x width, budget in GiB
     ("ltx2", "decode", LTX_1080P, 0.25),
     ("ltx2.3", "stream", (1201, 1088, 1920), 0.75),
     ("wan2.1", "decode", (81, 2160, 3840), 1.0),
+    ("qwen-image-2.1", "decode", (1, 4096, 4096), 1.5),
 ]
 MAX_FLOPS_RATIO, MAX_MB_PER_TFLOP, MAX_LAUNCHES_PER_TFLOP = 1.02, 50, 500
 # The grey frames of encodes that have some, and the most FLOPs that they may take against a moving clip.

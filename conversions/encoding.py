@@ -63,8 +63,9 @@ def encode_file(
         source.with_file_facts(footage.facts, footage.notices)
         warn_the_caller(source.notices)
         job = vae.job(source, Sink(stream=True), tiling)
-        batch, *size, channels = source.output_shape
-        shape = batch, channels, *size
+        batch, frames, *sides, channels = source.output_shape
+        is_image = frames == 1 and not vae.layout.latent_format.has_frames
+        shape = (batch, channels, *sides) if is_image else (batch, channels, frames, *sides)
         slabs = (slab.movedim(4, 1) for slab in job.stream(progress, on_plan))
         stored = {**metadata, **source.facts.as_metadata(), "source": path_digest(video)}
         with guarded(output, None):

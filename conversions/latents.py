@@ -90,7 +90,7 @@ def read_latent(path: str | os.PathLike[str], key: str | None = None, rescale: b
 
 def _lacks_batch_axis(samples: Tensor, key: str) -> bool:
     """Say whether a tensor is one clip [C, t, h, w]. Under ComfyUI's key, stills [B, C, h, w] win where both fit."""
-    if samples.ndim != 4 or not formats_with(samples.shape[0]):
+    if samples.ndim != 4 or not any(each.has_frames for each in formats_with(samples.shape[0])):
         return False
     return key != TENSOR or not formats_with(samples.shape[1])
 

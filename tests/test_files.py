@@ -176,7 +176,7 @@ def wrong_files():
         ({"patch_embedding.weight": one, "blocks.0.self_attn.q.weight": one}, "diffusion model.*wan_2.1_vae"),
         ({"conv_in_x_t.weight": one}, "diffusion decoder without its statistics"),
         (encoder, "no decoder"),
-        ({**wan, "decoder.head.2.weight": wan["decoder.head.2.weight"][:, :, :1]}, "Qwen-Image 2.1"),
+        ({**wan, "decoder.head.2.weight": wan["decoder.head.2.weight"][:, :, :1]}, "misshapen.*head.2.weight"),
         ({**wan, "decoder.conv1.scale_weight": one}, "also holds decoder.conv1.scale_weight"),
         ({**wan, "conv2.weight": wan["conv2.weight"].to(torch.int8)}, "not as floats"),
         ({**tiny, "decoder.1.weight": tiny["decoder.1.weight"].repeat(1, 2, 1, 1)}, "32 latent channels"),
@@ -279,10 +279,3 @@ def test_a_path_that_is_not_utf_8_opens_or_is_named_as_the_cause(tmp_path, write
         assert load((tmp_path / "vae").rename(tmp_path / NOT_UNICODE)).latent_channels == 16
     except tvv.FileError as error:
         assert "not UTF-8" in str(error)
-
-
-def test_a_2d_conversion_is_pointed_to_its_original():
-    flat = {name: tensor[:, :, -1] if tensor.ndim == 5 else tensor for name, tensor in tensors_of("wan2.1").items()}
-    with pytest.raises(tvv.FileError, match="2-D conversion.*qwen_image_vae") as caught:
-        from_tensors(flat)
-    assert "stock" not in str(caught.value)

@@ -161,17 +161,14 @@ def _possible_mistakes(layout: Layout, latent: Tensor, facts: ClipFacts, latent_
     """Yield a warning for each sign that this decode is not the one that the user means."""
     if needs_gradient(latent):
         yield NO_GRADIENT
-    if facts.family and not layout.takes_latents_of(facts.family):
-        yield warning(
-            f"The latent was encoded with a VAE of {facts.family}, but this one is of {layout.family}. If the picture "
-            "is wrong, use the other."
-        )
+    if doubt := layout.doubt_about(facts.family, latent.shape[2] if latent.ndim == 5 else 1):
+        yield warning(doubt)
     if layout.latent_format.normalises and facts.latent_values not in (None, latent_values):
         yield warning(
             f"The latent was encoded with {facts.latent_values} values, but is decoded as {latent_values}. If the "
             "picture is washed out or burnt, change latent_values."
         )
-    if latent.ndim == 4 and len(latent) == layout.latent_channels:
+    if layout.has_time_axis and latent.ndim == 4 and len(latent) == layout.latent_channels:
         yield warning(
             f"The latent {list(latent.shape)} has four axes, and is read as {len(latent)} still images. If it is one "
             "clip [channels, frames, height, width], put a batch axis in front."

@@ -53,8 +53,11 @@ def _fresh_patcher(*arguments: Any, **_: Any) -> Any:
     return from_file(*arguments).patcher
 
 
-def from_patcher(patcher: Any) -> BoundedVAE:
-    """Build a `BoundedVAE` around the patcher of a `ManagedModel`, with the attributes that stock nodes read."""
+def from_patcher(patcher: Any, for_clips: bool = False) -> BoundedVAE:
+    """Build a `BoundedVAE` around the patcher of a `ManagedModel`, with the attributes that stock nodes read.
+
+    With `for_clips`, they say that its latents have frames, even where ComfyUI's for this model have none.
+    """
     video_vae = patcher.model.vae
     layout = video_vae.layout
     # This is the one state dict that sets each ComfyUI version's defaults without building a network.
@@ -65,7 +68,7 @@ def from_patcher(patcher: Any) -> BoundedVAE:
     vae.patcher = patcher
     vae.size = None
     vae.disable_offload = True  # ComfyUI cannot cast our layers one by one, so it must load them all
-    vae.latent_dim = 3
+    vae.not_video = not layout.has_time_axis
     vae.latent_channels = layout.latent_channels
     vae.output_channels = layout.input_channels
     vae.conv_out_channels = layout.output_channels
@@ -76,7 +79,12 @@ def from_patcher(patcher: Any) -> BoundedVAE:
         vae.process_output = _clamped
     else:
         vae.process_output = to_clamped_image
-    _set_ratios(vae, layout, layout.output_scale)
+    if layout.latent_format.has_frames or for_clips:
+        vae.latent_dim = 3
+        _set_ratios(vae, layout, layout.output_scale)
+    else:
+        vae.latent_dim = 2
+        vae.downscale_ratio = vae.upscale_ratio = layout.space_ratio
     return vae
 
 
@@ -167,10 +175,14 @@ def behind_the_switch(vae: Any, tiling: Tiling, kernels: str, must_be_tiled: boo
 
 
 def _is_for_video(vae: Any) -> bool:
-    """Some image VAEs have a time axis too, and ComfyUI marks those as `not_video`."""
-    if getattr(vae, "latent_dim", None) != 3:
-        return False
-    return not getattr(vae, "not_video", False) or latent_format_of(vae) is not None
+    """Say whether this is a video VAE, or an image VAE that is built like one that the engine runs.
+
+    Some image VAEs have a time axis too, and ComfyUI marks those as `not_video`.
+    """
+    latent_dim = getattr(vae, "latent_dim", None)
+    if latent_dim == 3 and not getattr(vae, "not_video", False):
+        return True
+    return latent_dim in (2, 3) and latent_format_of(vae) is not None
 
 
 def _wrapped_if_possible(vae: Any) -> BoundedVAE | None:

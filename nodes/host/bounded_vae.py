@@ -29,7 +29,7 @@ from ...vae.memory_provider import MemoryProvider
 from ...vae.network import Conditioning
 from ...vae.source import Sink, Source, needs_gradient
 from . import changes, handover, network_calls, reports, stock_network, versions
-from .latents import video_part
+from .latents import in_stock_shape, video_part
 from .managed_model import ManagedModel
 from .memory import ComfyMemory, FreeMemoryOnly, MemoryForEstimates
 from .model_view import NO_LAYERS, model_behind, view_of
@@ -142,8 +142,8 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
             return found
         if changes.is_replaced(self.model, verb):
             return Obstacle.from_another_node(f"replaced its network's {verb}")
-        if self.latent_dim != 3:
-            return Obstacle("it is set up as an image VAE")
+        if (self.latent_dim == 3) != self.layout.latent_format.has_frames:
+            return Obstacle(f"it is set up as {'a video' if self.latent_dim == 3 else 'an image'} VAE")
         if verb == "encode" and getattr(self, "format_encoded", None):
             return Obstacle("its latents are reformatted after encoding")
         if verb == "encode" and isinstance(values, Tensor):
@@ -227,7 +227,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         if verb == "encode":
             return network_calls.encode(self.layout, make_job, values).to(options.get("device") or values.device)
         pixels = network_calls.decode(self.layout, make_job, values, self._conditioning())
-        pixels = self._unshuffled_if_adopted(pixels.movedim(1, 4)).movedim(4, 1)
+        pixels = self._unshuffled_if_adopted(pixels.movedim(1, -1)).movedim(-1, 1)
         output_buffer = options.get("output_buffer")
         return pixels if output_buffer is None else output_buffer.copy_(pixels)
 
@@ -251,12 +251,13 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         job = self._job_for_a_stock_node(self.latents(latent), tile_frames, tile_sides)
         rescue.save_if_risky(job)
         bar = Bar()
-        return self.processed(self._unshuffled_if_adopted(network_calls.run_and_report(job, bar, bar.show)))
+        clips = self.processed(self._unshuffled_if_adopted(network_calls.run_and_report(job, bar, bar.show)))
+        return clips if job.source.layout.latent_format.has_frames else clips.flatten(0, 1)
 
     @reports.errors_for_the_editor()
     def _encode(self, pixels: Tensor, tile_frames: int | None, tile_sides: list[int]) -> Tensor:
         job = self._job_for_a_stock_node(self.pixels(pixels), tile_frames, tile_sides)
-        return network_calls.run_and_report(job, Bar()).movedim(4, 1)
+        return in_stock_shape(network_calls.run_and_report(job, Bar()).movedim(4, 1), job.source.layout)
 
     def _unshuffled_if_adopted(self, pixels: Tensor) -> Tensor:
         """Undo the pixel shuffle of an adopted VAE with a 2x head, in pixels [B, F, H, W, C].
@@ -264,7 +265,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         ComfyUI does not shuffle such a head's channels, and the nodes that are made for it expect that.
         """
         scale = self.layout.output_scale if self.is_adopted else 1
-        return einops.rearrange(pixels, "b f (h y) (w x) c -> b f h w (c y x)", y=scale, x=scale)
+        return einops.rearrange(pixels, "... (h y) (w x) c -> ... h w (c y x)", y=scale, x=scale)
 
     def processed(self, pixels: Tensor) -> Tensor:
         """Pass the engine's pixels [B, F, H, W, C] through `process_output`, in place where that allows."""
@@ -295,7 +296,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         custom_crop = not changes.is_stock(self.vae_encode_crop_pixels)
         custom_alpha = getattr(self, "pad_channel_value", 1) != 1 and clip.shape[-1] < layout.input_channels
         is_customised = custom_input or custom_crop or custom_alpha
-        frames_are_stills = getattr(self, "not_video", False)
+        frames_are_stills = getattr(self, "not_video", False) and layout.has_time_axis  # an image VAE takes them so
         if isinstance(clip, Footage) and not (is_customised or frames_are_stills):
             return Pixels(layout, clip, **options).with_file_facts(clip.facts, clip.notices)
 
@@ -377,7 +378,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
     def _working_bytes(self, verb: str, shape: torch.Size, dtype: torch.dtype) -> int:
         """Estimate the working memory for an input of this shape. ComfyUI passes `dtype`, which is not needed."""
         values = placeholder(shape)
-        source = self.latents(values) if verb == "decode" else Pixels(self.layout, values.movedim(1, -1))
+        source = self.latents(values) if verb == "decode" else network_calls.pixels(self.layout, values)
         return self.job(source, Tiling(), provider=MemoryForEstimates).plan.working_bytes
 
 

@@ -26,7 +26,7 @@ from ...vae.source import Sink, Source
 from . import adoption, changes, handover, memory, stock_decoders, versions
 from .bounded_vae import BoundedVAE
 from .decode_settings import DecodeSettings
-from .latents import facts_of, padding_warnings, video_part, without_padding
+from .latents import facts_of, in_stock_shape, padding_warnings, video_part, without_padding
 from .model_view import model_behind
 from .obstacle import Obstacle
 from .progress import Bar, check_cancel
@@ -160,7 +160,7 @@ class _TiledDecode(Decode):
                 report,
                 stock_vae,
                 has_plain,
-                source.latent,
+                in_stock_shape(source.latent, source.layout) if has_plain else source.latent,
                 source.layout.output_scale,
                 source.layout.takes_noise,
                 decode_otherwise,

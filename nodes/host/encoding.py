@@ -16,7 +16,7 @@ from ...vae.decoding import placeholder
 from ...vae.families.latent_format import USUAL_FRAME_RATE
 from . import adoption, handover
 from .bounded_vae import as_image
-from .latents import with_facts
+from .latents import in_stock_shape, with_facts
 from .obstacle import Obstacle
 from .progress import Bar
 from .report import Report, report_on
@@ -49,7 +49,7 @@ def encode(
         return _handed_over(vae, clip, obstacle, extra_frames, extra_pixels, latent_values)
     source = vae.pixels(clip, extra_frames=extra_frames, extra_pixels=extra_pixels, latent_values=latent_values)
     job = vae.job(source, tiling)
-    samples = job.run(Bar()).movedim(4, 1)
+    samples = in_stock_shape(job.run(Bar()).movedim(4, 1), source.layout)
     frame_rate = source.facts.frame_rate or source.layout.latent_format.frame_rate
     return Encoded(samples, source.facts, frame_rate, report_on(job, time.perf_counter() - started))
 

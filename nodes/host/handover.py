@@ -12,7 +12,7 @@ from ...errors import InputError
 from ...media.facts import ClipFacts
 from ...tiling.device.shortage import shortage_in
 from ...vae.decoding import wrong_channels
-from ...vae.families.registry import likely_format
+from ...vae.families.registry import formats_with, likely_format
 from .obstacle import Obstacle
 from .report import HANDED_OVER, Call
 
@@ -21,6 +21,9 @@ def hand_over(vae: Any, verb: str, obstacle: Obstacle, values: Tensor, run: Call
     """Call `run`, which has the VAE's own code encode or decode these values. Returns its result and the figures."""
     if getattr(vae, "must_be_tiled", False):
         raise obstacle.as_error()
+    is_clip = verb == "decode" and getattr(values, "ndim", None) == 5
+    if is_clip and any(not each.has_frames for each in formats_with(values.shape[1])):
+        refuse_a_clip_for_an_image_vae(vae, values)
     started = time.perf_counter()
     try:
         result = run()

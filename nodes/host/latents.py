@@ -17,6 +17,7 @@ from ...errors import FileError, InputError
 from ...media.facts import ClipFacts
 from ...media.latent_file import TENSOR, read_header, write_slabs
 from ...notices import Notice, warning
+from ...vae.families.layout import Layout
 from ...vae.part import unpadded
 
 # Under this key, a LATENT holds its clip's facts as metadata, and the shape that they were noted for.
@@ -33,6 +34,14 @@ def video_part(samples: Any) -> Tensor:
     return parts(samples)[0]
 
 
+def in_stock_shape(samples: Tensor, layout: Layout) -> Tensor:
+    """Shape the engine's latents [B, C, t, h, w] as ComfyUI does, where an image VAE's frames are a batch of stills."""
+    if layout.has_time_axis:
+        return samples
+    stills = samples.movedim(2, 1).flatten(0, 1).contiguous()
+    return stills[:, :, None] if layout.latent_format.has_frames else stills
+
+
 def with_facts(samples: Any, facts: ClipFacts) -> dict[str, Any]:
     """Return a LATENT of these samples that carries their clip's facts."""
     return {"samples": samples, _CLIP_KEY: {"shape": list(video_part(samples).shape), "facts": facts.as_metadata()}}
@@ -44,7 +53,7 @@ def facts_of(latent: dict[str, Any]) -> ClipFacts:
     In doubt, the length and the size are left unknown: padding may then show, but nothing real is lost.
     """
     video = video_part(latent["samples"])
-    if not isinstance(video, Tensor) or video.ndim != 5:
+    if not isinstance(video, Tensor) or video.ndim not in (4, 5):
         return ClipFacts()
     if _CLIP_KEY not in latent:
         return _facts_from_input_folder(video)
@@ -53,7 +62,7 @@ def facts_of(latent: dict[str, Any]) -> ClipFacts:
     facts = ClipFacts.from_metadata(latent[_CLIP_KEY]["facts"])
     same_or_repeated_batch = len(video) == noted_shape[0] or all(torch.equal(item, video[0]) for item in video[1:])
     same_clips = same_or_repeated_batch and "batch_index" not in latent
-    if not (same_clips and video.shape[2] == noted_shape[2]):
+    if not (same_clips and list(video.shape[2:-2]) == noted_shape[2:-2]):
         facts = replace(facts, frames=None, start_seconds=None)
     row_factor, column_factor = _size_factors(latent)
     if not (same_clips and facts.width and facts.height and row_factor == column_factor >= 1):

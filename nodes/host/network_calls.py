@@ -35,18 +35,30 @@ def decode(layout: Layout, make_job: Callable[[Source], Job], z: Tensor, conditi
             z = z[None]
         if z.shape[1] != layout.latent_channels:
             z = z.movedim(1, 2)
-    pixels = _run(make_job, Latents(layout, z, conditioning))
-    return to_unit_range_(pixels) if layout.stock_takes_unit_range else pixels
+    result = _run(make_job, Latents(layout, z, conditioning), _are_stills(layout, z))
+    return to_unit_range_(result) if layout.stock_takes_unit_range else result
 
 
 def encode(layout: Layout, make_job: Callable[[Source], Job], x: Tensor) -> Tensor:
     """Encode pixels [B, C, F, H, W], which are in the range that ComfyUI's network for this family takes."""
-    return _run(make_job, Pixels(layout, x.movedim(1, -1), unit_range=layout.stock_takes_unit_range))
+    return _run(make_job, pixels(layout, x), _are_stills(layout, x))
 
 
-def _run(make_job: Callable[[Source], Job], source: Source) -> Tensor:
-    """Run a job with no progress bar, and return its result as [B, C, F, H, W]."""
-    return run_and_report(make_job(source), check_cancel).movedim(4, 1)
+def pixels(layout: Layout, x: Tensor) -> Pixels:
+    """Return the source that encodes what ComfyUI gives its network."""
+    clips = x[:, :, None] if _are_stills(layout, x) else x
+    return Pixels(layout, clips.movedim(1, -1), unit_range=layout.stock_takes_unit_range)
+
+
+def _are_stills(layout: Layout, values: Tensor) -> bool:
+    """Say whether this is [B, C, H, W] for an image VAE, whose network then gives no axis of frames either."""
+    return values.ndim == 4 and not layout.has_time_axis
+
+
+def _run(make_job: Callable[[Source], Job], source: Source, as_stills: bool) -> Tensor:
+    """Run a job with no progress bar, and return its result as [B, C, F, H, W], or `as_stills` [B, C, H, W]."""
+    result = run_and_report(make_job(source), check_cancel).movedim(4, 1)
+    return result[:, :, 0] if as_stills else result
 
 
 def run_and_report(job: Job, progress: Progress, on_frame: OnFrame | None = None) -> Tensor:

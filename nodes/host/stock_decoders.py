@@ -29,7 +29,7 @@ def stock_vae_for(vae: BoundedVAE) -> tuple[Any, bool]:
         stock = vae.sharing_attributes() if vae.is_adopted else _rebuilt_by_comfyui(vae)
         if stock:
             return stock, True
-    ours = from_patcher(vae.engine_patcher)
+    ours = from_patcher(vae.engine_patcher, for_clips=True)  # ComfyUI 0.32's tiler for images takes no alpha
     ours.latent_scaling = vae.latent_scaling
     ours.kernels = vae.kernels
     around_ours = copy.copy(ours).sharing_attributes()

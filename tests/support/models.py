@@ -20,6 +20,7 @@ from tiled_video_vae.vae.synthetic import random_vae
 FAMILIES = list(RELEASED)
 # Between them, they have every operation.
 CORE_FAMILIES = ["wan2.1", "wan2.2", "ltx0.9.1", "ltx2.3", "taew2_2", "ltx2.5-diffusion"]
+CORE_FAMILIES += ["qwen-image-2.1"]
 ORDERS = list(itertools.permutations(range(3)))
 METADATA = {
     "ltx0.9.0": "ltxv-0.9.0",
@@ -43,6 +44,8 @@ def small_vae(family, dtype=torch.float64, device="cpu", divisor=32, shallow=Tru
         layout = replace(
             layout, **{half: tuple(replace(b, depth=1) for b in blocks) for half, blocks in halves.items()}
         )
+    if shallow and not layout.has_time_axis:
+        layout = replace(layout, depth=1)
     if shallow and layout.takes_noise:
         layout = replace(layout, stages=tuple(replace(s, depth=1 + (s.factors == (1, 1, 1))) for s in layout.stages))
     return random_vae(layout, device, dtype)

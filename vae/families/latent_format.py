@@ -23,6 +23,7 @@ class LatentFormat:
     channels: int
     frame_rate: Fraction  # the rate that most of the family's models make
     right_vae: str  # advice for someone who gives such a latent to another VAE
+    has_frames: bool = True  # a LATENT is [B, C, t, h, w], or else a batch of stills [B, C, h, w]
     normalises: bool = False  # the diffusion model sees other values than a LATENT holds
     means: tuple[float, ...] = field(default=(), repr=False)  # for each channel, where they are published
     deviations: tuple[float, ...] = field(default=(), repr=False)

@@ -86,6 +86,20 @@ class Layout(ABC):
         """Say whether a latent that records this family is meant for this VAE."""
         return family == self.family
 
+    def doubt_about(self, family: str | None, latent_frames: int) -> str | None:
+        """Return a warning if a latent of so many frames, which may record a family, seems meant for another VAE."""
+        if not family or self.takes_latents_of(family):
+            return None
+        return (
+            f"The latent was encoded with a VAE of {family}, but this one is of {self.family}. If the picture "
+            "is wrong, use the other."
+        )
+
+    @property
+    def has_time_axis(self) -> bool:
+        """Whether frames affect one another. An image VAE takes each frame of a clip as a still."""
+        return True
+
     def ignores(self, tensor_name: str) -> bool:
         """Say whether a file may hold this tensor although the network does not read it."""
         return False

@@ -1,12 +1,18 @@
 """The list of families, with their released models and their latent formats."""
 
 from ...media.facts import ClipFacts
-from . import ltx_diffusion_files, ltx_files, tiny_files, wan_files
+from . import ltx_diffusion_files, ltx_files, tiny_files, wan_files, wan_image_files
 from .family import Family
 from .latent_format import LatentFormat
 
 # A file belongs to the first family that matches it.
-FAMILIES: list[Family] = [wan_files.FAMILY, ltx_diffusion_files.FAMILY, ltx_files.FAMILY, tiny_files.FAMILY]
+FAMILIES: list[Family] = [
+    wan_files.FAMILY,
+    wan_image_files.FAMILY,
+    ltx_diffusion_files.FAMILY,
+    ltx_files.FAMILY,
+    tiny_files.FAMILY,
+]
 
 # The layouts of all published models, by their names on the command line.
 RELEASED = {name: layout for family in FAMILIES for name, layout in family.released.items()}

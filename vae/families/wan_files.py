@@ -1,12 +1,13 @@
 """Recognising Wan's files, translating diffusers' names for their tensors, and the released layouts."""
 
+import math
 import re
 import reprlib
 
 from ...errors import FileError
 from .family import Family, renamed
-from .layout import Config, Layout, Shapes, agreed_width, elements
-from .wan import STAGES, WanLayout, block_name
+from .layout import Config, Layout, Shapes, agreed_width, count_numbered, elements
+from .wan import WanLayout, block_name
 from .wan_latents import WAN_21, WAN_22
 
 _RELEASED: dict[str, Layout] = {
@@ -51,26 +52,51 @@ _NESTED_RULES = (
 
 def matches(shapes: Shapes) -> bool:
     """Say whether these are the tensors of a Wan VAE."""
-    return any(name.startswith("decoder.middle.") and ".residual." in name for name in shapes)
+    has_blocks = any(name.startswith("decoder.middle.") and ".residual." in name for name in shapes)
+    return has_blocks and not has_2d_filters(shapes)
+
+
+def has_2d_filters(shapes: Shapes) -> bool:
+    """Say whether the decoder's middle has Wan's res blocks, but with filters of 3 x 3 values, not 3 x 3 x 3."""
+    convolutions = (f"decoder.middle.{block}.residual.{layer}" for block in (0, 2) for layer in (2, 6))
+    return any(
+        math.prod(shapes[f"{name}.weight"]) == 3 * 3 * math.prod(shapes[f"{name}.bias"]) ** 2 > 0
+        for name in convolutions
+        if f"{name}.weight" in shapes and f"{name}.bias" in shapes
+    )
 
 
 def recognise(shapes: Shapes, config: Config) -> WanLayout:
     """Read a Wan layout from tensor shapes. They tell everything, so a config is only checked against them."""
-    nested = any(name.startswith("decoder.upsamples.0.upsamples.") for name in shapes)
+    return read_layout(shapes, config, stages=4, patch=2 if is_nested(shapes) else 1, time_taps=3)
+
+
+def is_nested(shapes: Shapes) -> bool:
+    """Say whether the blocks are grouped in stages with skip connections, as Wan 2.2's are."""
+    return any(name.startswith("decoder.upsamples.0.upsamples.") for name in shapes)
+
+
+def count_stages(shapes: Shapes) -> int:
+    """Count the decoder's stages. Where the blocks are in one list, each but the last has an upsampler after them."""
+    modules = count_numbered(shapes, "decoder.upsamples")
+    return modules if is_nested(shapes) else modules // (_depth(shapes, nested=False) + 2) + 1
+
+
+def read_layout(shapes: Shapes, config: Config, stages: int, patch: int, time_taps: int) -> WanLayout:
+    """Read the widths and channels of Wan's blocks, whose filters are `time_taps` frames long."""
+    nested = is_nested(shapes)
     has_encoder = any(name.startswith("encoder.") for name in shapes)
     depth = _depth(shapes, nested)
-    patch_pixels = 4 if nested else 1
+    patch_pixels = patch**2
 
     def block_width(name: str) -> int:
         return agreed_width(shapes, *(f"{name}.residual.{part}" for part in ("2.bias", "3.gamma", "6.bias")))
 
     def stage_widths(half: str) -> list[int]:
-        return [block_width(block_name(half, nested, depth, stage, 0)) for stage in range(STAGES)]
+        return [block_width(block_name(half, nested, depth, stage, 0)) for stage in range(stages)]
 
     decoder_widths = (block_width("decoder.middle.0"), *stage_widths("decoder"))
     head_channels = elements(shapes, "decoder.head.2.bias")
-    if elements(shapes, "decoder.head.2.weight") == head_channels * decoder_widths[-1] * 3 * 3:
-        raise _image_vae_error(nested)
     output_scale = 2 if not nested and head_channels in (12, 16) else 1  # such a head makes 2 x 2 RGB or RGBA pixels
     output_channels = head_channels // (patch_pixels * output_scale**2)
 
@@ -79,7 +105,7 @@ def recognise(shapes: Shapes, config: Config) -> WanLayout:
     if has_encoder:
         first_norm = block_name("encoder", nested, depth, 0, 0) + ".residual.0.gamma"
         encoder_widths = (agreed_width(shapes, "encoder.conv1.bias", first_norm), *stage_widths("encoder"))
-        values_per_channel = encoder_widths[0] * patch_pixels * 3 * 3 * 3
+        values_per_channel = encoder_widths[0] * patch_pixels * time_taps * 3 * 3
         input_channels = max(1, elements(shapes, "encoder.conv1.weight") // values_per_channel)
     latent_channels = elements(shapes, "conv2.bias")
     if config and config.get("z_dim", latent_channels) != latent_channels:
@@ -98,7 +124,7 @@ def recognise(shapes: Shapes, config: Config) -> WanLayout:
         nested=nested,
         depth=depth,
         latent_channels=latent_channels,
-        space_ratio=16 if nested else 8,
+        space_ratio=patch * 2 ** (stages - 1),
         encoder_widths=encoder_widths,
         decoder_widths=decoder_widths,
         input_channels=input_channels,
@@ -115,19 +141,6 @@ def _depth(shapes: Shapes, nested: bool) -> int:
         if f"{upsampler}.resample.1.bias" in shapes:
             return depth
     return 2  # the released depth, so that the check of the tensors names what is missing
-
-
-def _image_vae_error(nested: bool) -> FileError:
-    if nested:
-        return FileError(
-            "is an image VAE (Qwen-Image 2.1): its filters have no time axis.",
-            "Use the stock VAE nodes of a ComfyUI that knows that model, or wan2.2_vae.safetensors for video.",
-        )
-    return FileError(
-        "is an image VAE (a 2-D conversion of Qwen-Image's or Wan's): its filters have no time axis.",
-        "Use the original, qwen_image_vae.safetensors or wan_2.1_vae.safetensors, which this pack runs in 2-D on "
-        "stills.",
-    )
 
 
 def from_diffusers_names(names: list[str]) -> dict[str, str] | None:

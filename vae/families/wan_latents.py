@@ -40,3 +40,8 @@ WAN_22 = LatentFormat(
         1.6887, 0.3971, 1.06, 0.3943, 0.5537, 0.5444, 0.4089, 0.7468, 0.7744,
     ),
 )  # fmt: skip
+
+
+def family_in_2d(latent_format: LatentFormat) -> str:
+    """Return the family that a latent records if a 2-D conversion has encoded it, each frame by itself."""
+    return f"{latent_format.family} in 2-D"
