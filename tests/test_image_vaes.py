@@ -75,6 +75,7 @@ def assert_same_with_gradient(ours, theirs, values):
     assert (gradient - true_gradient).norm() < 1e-4 * true_gradient.norm()
 
 
+@pytest.mark.filterwarnings("ignore:This is an image VAE")
 @pytest.mark.parametrize("kind", ["qwen2.1", "other build", "wan2.1", "wan2.2"])
 def test_each_frame_of_each_clip_is_a_still(device, kind):
     model, tensors = model_and_tensors(kind)
@@ -159,7 +160,7 @@ def test_a_picture_keeps_its_alpha_from_file_to_file(tmp_path):
     tvv.decode_file(vae, tmp_path / "a.latent", tmp_path / "out_%d.png")
     with Image.open(tmp_path / "out_1.png") as picture:
         found = torch.frombuffer(bytearray(picture.tobytes()), dtype=torch.uint8).view(32, 48, 4)
-    assert distance(found, (their_decode(model, z)[0, :, 0].movedim(0, 2) + 1) * 127.5) < 0.6
+    assert distance(found, (their_decode(model, z)[0, :, 0].movedim(0, 2) + 1) * 127.5) < 1  # one 8-bit step
 
 
 @pytest.mark.parametrize(

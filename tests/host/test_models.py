@@ -10,6 +10,8 @@ from support.models import FAMILIES
 def test_exact_against_the_hosts_model(server, family):
     if family.startswith("wan"):
         server.check("exact_wan", family)
+    elif family.startswith("qwen") and server.version >= NEWER:
+        server.check("exact_qwen_image_21" if family == "qwen-image-2.1" else "exact_2d_conversion")
     elif family != "ltx-slim" and server.version < NEWER:
         pytest.skip("this ComfyUI cannot build that model")
     elif family.startswith("tae"):
@@ -35,6 +37,8 @@ def test_exact_against_the_hosts_model(server, family):
         ("what_is_no_vae", []),
         ("a_video_file_goes_with_the_last_thing_that_refers_to_it", ["wan2.1"]),
         ("cancel", ["wan2.1"]),
+        ("padded_stills_come_back_at_their_size_and_can_be_compared", ["qwen-image-2.1"]),
+        ("padded_stills_come_back_at_their_size_and_can_be_compared", ["qwen-image-2d"]),
     ],
 )
 def test_the_vae_object(server, check, files):

@@ -40,6 +40,8 @@ def samples_for(server, family, *size, **options):
 
 
 def stock_knows(server, name):
+    if name.startswith("qwen"):
+        return False
     if server.version < NEWER:
         return name.endswith(("-wide", "-slim"))
     return name not in ("wan2.2", "ltx2.3-pruned", "ltx2.5-diffusion")
@@ -48,11 +50,12 @@ def stock_knows(server, name):
 @pytest.mark.parametrize("name", [*FAMILIES, "ltx-slim"])
 def test_every_family_through_the_three_nodes(server, name):
     vae = tvv.load(server.base / "models" / "vae" / f"{name}.safetensors", "cpu")
-    z, x = latent(vae, 2, 2, 2), clip(vae, 2, 2, 2)
+    frames = 2 if vae.layout.has_time_axis else 1
+    z, x = latent(vae, frames, 2, 2), clip(vae, frames, 2, 2)
     expected = (
         images(vae.decode(z)),
         images(vae.decode(z, timestep=0.2, noise_scale=0.1, seed=2**64 - 1)),
-        vae.encode(x),
+        vae.encode(x) if vae.layout.latent_format.has_frames else vae.encode(x)[:, :, 0],
     )
     loaders = [ours(name)]
     if stock_knows(server, name):  # that loader cannot tell a tiny VAE's scaling

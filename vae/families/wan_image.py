@@ -96,10 +96,6 @@ class QwenImage21Layout(WanImageLayout):
     def family(self) -> str:
         return self.latent_format.family
 
-    @property
-    def stock_takes_ragged_sides(self) -> bool:
-        return False
-
 
 def _pairing_matrix(width: int, channels: int) -> torch.Tensor:
     """Return the filters [width, channels, 1, 1] that put a zero before each channel, and average runs of those."""

@@ -4,6 +4,7 @@ Their tensors have Wan's names. ComfyUI's files store a filter as [out, in, 1, 3
 """
 
 import reprlib
+from dataclasses import replace
 
 from ...errors import FileError
 from . import wan_files
@@ -42,11 +43,10 @@ def recognise(shapes: Shapes, config: Config) -> WanImageLayout:
     has_patches = wan_files.is_nested(shapes) and elements(shapes, "decoder.head.2.bias") in (12, 16)
     stages = wan_files.count_stages(shapes)
     blocks = wan_files.read_layout(shapes, config, stages, patch=2 if has_patches else 1, time_taps=1)
-    fields = vars(blocks) | {"time_ratio": 1, "time_stages": _time_stages(blocks, shapes, config)}
-    if blocks.nested and not has_patches:
-        layout: WanImageLayout = QwenImage21Layout(**fields | {"name": QWEN_IMAGE_21.family})
-    else:
-        layout = WanImageLayout(**fields | {"name": f"{blocks.name} in 2-D"})
+    is_qwen = blocks.nested and not has_patches
+    name = QWEN_IMAGE_21.family if is_qwen else f"{blocks.name} in 2-D"
+    kind = QwenImage21Layout if is_qwen else WanImageLayout
+    layout = kind(**vars(replace(blocks, name=name, time_ratio=1)), time_stages=_time_stages(blocks, shapes, config))
     _check_skips(layout)
     return layout
 

@@ -64,10 +64,10 @@ def _fitted(vae: Any, layout: Layout, x: Tensor) -> Tensor:
     top = extra_rows // 2
     left = extra_columns // 2
     x = x[..., top : top + height - extra_rows, left : left + width - extra_columns]
+    frame_rule = f"{layout.time_ratio}n + 1 frames, and " if layout.has_time_axis else ""
     cut = warning(
         f"The clip was cut from {frames} frames of {width} x {height} pixels to {x.shape[2]} of {x.shape[4]} x "
-        f"{x.shape[3]}: this VAE takes {layout.time_ratio}n + 1 frames, and sides that are multiples of "
-        f"{layout.space_ratio}.",
+        f"{x.shape[3]}: this VAE takes {frame_rule}sides that are multiples of {layout.space_ratio}.",
         "Resize or pad the clip to keep all of it.",
     )
     warn_the_caller([cut])

@@ -127,7 +127,7 @@ def ProbeCheck(name, args):
     if "tiled_video_vae" not in sys.modules:
         sys.path.append(str(TESTS))
         importlib.import_module("support")
-    from . import checks, memory_checks, recent_checks, switch_checks, use_checks
+    from . import checks, image_checks, memory_checks, recent_checks, switch_checks, use_checks
 
-    modules = checks, memory_checks, recent_checks, switch_checks, use_checks
+    modules = checks, image_checks, memory_checks, recent_checks, switch_checks, use_checks
     next(getattr(module, name) for module in modules if hasattr(module, name))(*json.loads(args))
