@@ -46,6 +46,7 @@ JOBS = [  # family, kind, frames x height x width, budget in GiB
     ("hunyuan1.5", "decode", (121, 720, 1280), 1.5),
     ("hunyuan1.5", "decode", (121, 1088, 1920), 3),
     ("hunyuan1.5", "encode", (121, 720, 1280), 1.5),
+    ("qwen-image-2.1", "decode", (1, 4096, 4096), 1.5),
 ]
 MAX_FLOPS_RATIO, MAX_MB_PER_TFLOP, MAX_LAUNCHES_PER_TFLOP = 1.02, 50, 500
 # The grey frames of encodes that have some, and the most FLOPs that they may take against a moving clip.

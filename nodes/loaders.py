@@ -45,7 +45,8 @@ class TiledVideoVAELoader(io.ComfyNode):
             display_name="Load Tiled Video VAE",
             search_aliases=["vae loader", "tiled vae", "gguf vae", "wan", "ltx"],
             category=inputs.CATEGORY,
-            description="Loads a Wan, LTX, HunyuanVideo 1.5 or tiny VAE. Every node that takes it then tiles exactly.",
+            description="Loads a Wan, LTX, HunyuanVideo 1.5, Qwen-Image or tiny VAE. Every node that takes it then "
+            "tiles exactly.",
             inputs=[
                 io.Combo.Input("vae_name", options=list(_vae_files()), tooltip=INPUTS["vae_name"]),
                 *inputs.optional("precision", "device", "latent_scaling", "kernels"),

@@ -1,13 +1,14 @@
 """The list of families, with their released models and their latent formats."""
 
 from ...media.facts import ClipFacts
-from . import hunyuan_files, ltx_diffusion_files, ltx_files, tiny_files, wan_files
+from . import hunyuan_files, ltx_diffusion_files, ltx_files, tiny_files, wan_files, wan_image_files
 from .family import Family
 from .latent_format import LatentFormat
 
 # A file belongs to the first family that matches it.
 FAMILIES: list[Family] = [
     wan_files.FAMILY,
+    wan_image_files.FAMILY,
     ltx_diffusion_files.FAMILY,
     ltx_files.FAMILY,
     hunyuan_files.FAMILY,

@@ -140,7 +140,7 @@ def ProbeSampled(latent):
 @probe(name="STRING", args="STRING")
 def ProbeCheck(name, args):
     import_the_pack()
-    from . import checks, memory_checks, recent_checks, stock_vaes, switch_checks, tiny_checks, use_checks
+    from . import checks, image_checks, memory_checks, recent_checks, stock_vaes, switch_checks, tiny_checks, use_checks
 
-    modules = checks, memory_checks, recent_checks, stock_vaes, switch_checks, tiny_checks, use_checks
+    modules = checks, image_checks, memory_checks, recent_checks, stock_vaes, switch_checks, tiny_checks, use_checks
     next(getattr(module, name) for module in modules if hasattr(module, name))(*json.loads(args))
