@@ -2,8 +2,8 @@
 
 INPUTS = {
     # The VAE
-    "vae": "Connect a Wan, LTX, HunyuanVideo 1.5, Qwen-Image or tiny VAE, from any loader. Any other runs its own code, "
-    "untiled.",
+    "vae": "Connect a Wan, LTX, HunyuanVideo 1.5, Qwen-Image or tiny VAE, from any loader. Any other runs its own "
+    "code, untiled.",
     "vae_name": "Choose a safetensors, GGUF or .pth file from models/vae or models/vae_approx.",
     "vae_file": "Give a safetensors, GGUF or .pth file, or a diffusers folder.",
     "precision": "This is the number format that the VAE runs in. The automatic choice is bfloat16 on a GPU that has "
