@@ -15,6 +15,7 @@ import os
 import statistics
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -43,11 +44,18 @@ SIZES = {"wan2.1": (17, 128, 192), "wan2.2": (17, 96, 128), "ltx2.3": (25, 256, 
 
 
 class Result(NamedTuple):
-    first_seconds: float | None  # in a new process
     seconds: float
     working_bytes: int  # of a first call
     flops: int
     error: float  # the largest distance from ComfyUI's plain result
+
+
+class Race(NamedTuple):
+    kind: str
+    size: tuple[int, int, int]
+    results: dict[str, Result]
+    tilings: dict[str, Tiling | None]  # of those whose first call is timed
+    notes: list[str]
 
 
 def input_for(vae, kind, size):
@@ -71,9 +79,9 @@ def first_call_seconds(args, family, kind, size, tiling, is_ours):
 
 
 def _first_call_seconds(args, family, kind, size, tiling, is_ours):
-    device, args.family = usable_device(args.device), [family]
+    device = usable_device(args.device)
     common.import_comfyui(device)
-    vae, _, config, _ = next(entrants(args, device, DTYPES[args.precision]))
+    vae, _, config, _ = entrant(args, family, device)
     data = input_for(vae, kind, size)
     if is_ours:
         call = functools.partial(contestants.ours, vae, verb_of(kind), data, tiling)
@@ -117,14 +125,8 @@ def race(models, family, job, size, args):
     rounds = [{name: timed(call, vae.device)[1] for name, call in raced.items()} for _ in range(args.rounds)]
     times = {name: [each.get(name, counts[name][0].seconds) for each in rounds] for name in calls}
 
-    first_seconds = {
-        name: first_call_seconds(args, family, job, size, lean if name == LEAN else None, name != PLAIN)
-        for name in main_calls
-    }
-
     results = {
         name: Result(
-            first_seconds.get(name),
             statistics.median(times[name]),
             run.working_bytes,
             counter.flops,
@@ -134,40 +136,59 @@ def race(models, family, job, size, args):
     }
     ratios = [plain / own for plain, own in zip(times[PLAIN], times[OURS], strict=True)]
     plan = plans[0]
-    return results, (
+    summary = (
         f"Warm, ours ran at {min(ratios):.2f}x to {max(ratios):.2f}x. {plan.prepared_bytes / MIB:.0f} MiB of its "
-        f"memory are prepared weights. {str(plan).splitlines()[-1]}.{note}"
+        f"memory are prepared weights. {plan.description()[-1]}.{note}"
     )
+    return Race(job, size, results, {name: lean if name == LEAN else None for name in main_calls}, [summary])
 
 
-def report(title, results, note):
+def report(title, raced, first_seconds):
+    results = raced.results
     plain = results[PLAIN]
     common.print_header(title, "First call", "Warm", "Working MiB", "TFLOP", "Largest error")
     for name, result in results.items():
-        first = f"{plain.first_seconds / result.first_seconds:.2f}x" if result.first_seconds else ""
+        first = f"{first_seconds[PLAIN] / first_seconds[name]:.2f}x" if name in first_seconds else ""
         warm, memory = f"{plain.seconds / result.seconds:.2f}x", f"{result.working_bytes / MIB:.0f}"
         common.print_row(name, first, warm, memory, f"{result.flops / 1e12:.2f}", f"{result.error:.1e}")
-    print(f"\n{note} ComfyUI plain took {plain.first_seconds:.1f} s at first, and {plain.seconds:.1f} s warm.")
+    print(f"\nComfyUI plain took {first_seconds[PLAIN]:.1f} s at first, and {plain.seconds:.1f} s warm.", *raced.notes)
 
 
-def report_search(vae, size, seconds):
+def search_note(vae, size, seconds):
     """What looking for repeated frames costs a moving clip: one that moves everywhere, and the worst there is."""
     moving = input_for(vae, "encode", size)[0].movedim(0, 3)
     nearly_still = torch.zeros_like(moving)
     nearly_still[:, -1, -1, -1] = torch.arange(len(moving))
     shares = (timed(functools.partial(repeated_frames_in, x), vae.device)[1] / seconds for x in (moving, nearly_still))
-    print(
-        "The search for repeated frames takes {:.3%} of that, or {:.3%} if only the last value moves.".format(*shares)
+    return "The search for repeated frames takes {:.3%} of ours, or {:.3%} if only the last value moves.".format(
+        *shares
     )
 
 
-def report_scaling(vae, size, seconds):
+def scaling_note(vae, size, seconds):
     frames, height, width = size
     large = frames, *(math.ceil(side * 10**0.5 / vae.space_ratio) * vae.space_ratio for side in (height, width))
     data, pixels = input_for(vae, "decode", large), math.prod(large) / math.prod(size)
     vae.decode(data[:, :, :2])
     ratio = timed(lambda: vae.decode(data), vae.device)[1] / seconds / pixels
-    print(f"\nAt {' x '.join(map(str, large))} ({pixels:.1f} times the pixels), our time per pixel is {ratio:.2f}x.")
+    return f"At {' x '.join(map(str, large))} ({pixels:.1f} times the pixels), our time per pixel is {ratio:.2f}x."
+
+
+@torch.inference_mode()
+def races_of(models, family, size, args, with_scaling):
+    vae = models.ours
+    races = []
+    for kind in args.kind or KINDS:
+        if kind == "image-to-video" and vae.layout.family != "Wan 2.1":
+            continue
+        raced = race(models, family, kind, args.size or IMAGE_TO_VIDEO_SIZE if kind == "image-to-video" else size, args)
+        if kind == "encode":
+            raced.notes.append(search_note(vae, size, raced.results[OURS].seconds))
+        if kind == "decode" and with_scaling:
+            raced.notes.append(scaling_note(vae, size, raced.results[OURS].seconds))
+        races.append(raced)
+        vae.weights.prepared.clear()
+    return races
 
 
 def draw(decodes, caption, path):
@@ -204,30 +225,28 @@ def draw(decodes, caption, path):
     figure.savefig(path, dpi=110)
 
 
-def entrants(args, device, dtype):
+def families_of(args):
+    """A file's family is known only once it is loaded, so None stands for it."""
+    return [None] if args.vae else args.family or list(SIZES)
+
+
+def entrant(args, family, device):
     """(our VAE, the family whose diffusers class fits it, its config, the clip size)"""
-    if args.vae:
-        with opened(args.vae) as (checkpoint, _):
-            config = checkpoint.config
-        vae = load(args.vae, device, dtype)
-        family = next(
-            (name for name, layout in RELEASED.items() if layout.tensor_shapes() == vae.layout.tensor_shapes()), None
-        )
-        yield (
-            vae,
-            None if family and family.startswith("tae") else family,
-            config,
-            args.size or SIZES.get(family, SIZES["ltx2.3"]),
-        )
-        return
-    for family in args.family or SIZES:
+    dtype = DTYPES[args.precision]
+    if not args.vae:
         config = released_config(family) if family in METADATA else None
-        yield (
-            random_vae(RELEASED[family].as_stock_loads_it(None), device, dtype),
-            family,
-            config,
-            args.size or SIZES[family],
-        )
+        vae = random_vae(RELEASED[family].as_stock_loads_it(None), device, dtype)
+        return vae, family, config, args.size or SIZES[family]
+    with opened(args.vae) as (checkpoint, _):
+        config = checkpoint.config
+    vae = load(args.vae, device, dtype)
+    shapes = vae.layout.tensor_shapes()
+    family = next((name for name, layout in RELEASED.items() if layout.tensor_shapes() == shapes), None)
+    if family and "tae" in family:
+        family = None
+    else:
+        vae = replace(vae, layout=vae.layout.as_stock_loads_it(None))
+    return vae, family, config, args.size or SIZES.get(family, SIZES["ltx2.3"])
 
 
 def main():
@@ -243,32 +262,29 @@ def main():
     parser.add_argument("--chart", type=Path, help="a .png file to draw the decodes in")
     args = parser.parse_args()
 
-    device, dtype = usable_device(args.device), DTYPES[args.precision]
+    device = usable_device(args.device)
     version = common.import_comfyui(device)
     if version is None:
         raise SystemExit(f"Run this with ComfyUI's Python. Or {MISSING}.")
     decodes, weights = {}, args.vae.name if args.vae else "Random weights"
     caption = f"{weights}, {args.precision}; {common.machine(device)}; ComfyUI {version}"
     print(caption)
-    for vae, family, config, size in entrants(args, device, dtype):
+    for asked in families_of(args):
+        vae, family, config, size = entrant(args, asked, device)
+        name = vae.name
         models = contestants.build(vae, None if args.quick else family, config)
-        for kind in args.kind or KINDS:
-            if kind == "image-to-video" and vae.layout.family != "Wan 2.1":
-                continue
-            own_size = args.size or IMAGE_TO_VIDEO_SIZE if kind == "image-to-video" else size
-            title = f"{vae.name} {kind}, {' x '.join(map(str, own_size))}"
-            with torch.inference_mode():
-                results, note = race(models, family, kind, own_size, args)
-                report(title, results, note)
-                if kind == "encode":
-                    report_search(vae, size, results[OURS].seconds)
-                if kind == "decode":
-                    if not (decodes or args.quick):
-                        report_scaling(vae, size, results[OURS].seconds)
-                    decodes[title] = results
-            vae.weights.prepared.clear()
-        del models, vae
+        races = races_of(models, family, size, args, with_scaling=not (decodes or args.quick))
+        del models, vae  # the first calls load them again, and memory may not hold both
         gc.collect()
+        for raced in races:
+            title = f"{name} {raced.kind}, {' x '.join(map(str, raced.size))}"
+            first_seconds = {
+                who: first_call_seconds(args, family, raced.kind, raced.size, tiling, who != PLAIN)
+                for who, tiling in raced.tilings.items()
+            }
+            report(title, raced, first_seconds)
+            if raced.kind == "decode":
+                decodes[title] = raced.results
     if args.chart:
         draw(decodes, caption, args.chart)
 
