@@ -1,6 +1,7 @@
 import gc
 import os
 import uuid
+import zlib
 
 import pytest
 import torch
@@ -50,6 +51,12 @@ def records_apart_from_the_users(tmp_path_factory):
 def no_earlier_records(tmp_path_factory, monkeypatch):
     """Each test, with the processes that it starts, is on a machine where nothing has been planned yet."""
     monkeypatch.setenv("TORCH_HOME", str(tmp_path_factory.getbasetemp() / "records" / uuid.uuid4().hex))
+
+
+@pytest.fixture(autouse=True)
+def seeded(request):
+    """Each test draws numbers of its own, and the same ones in every run."""
+    torch.manual_seed(zlib.crc32(request.node.name.encode()))
 
 
 @pytest.fixture(autouse=True)
