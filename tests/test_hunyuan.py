@@ -10,7 +10,7 @@ from support.files import save
 from support.models import clip, distance, image_to_video, job_for, latent, small_vae
 from support.plans import random_plan
 from support.references import diffusers_model, from_tensors, reference
-from tiled_video_vae import FileError, Tiling, load
+from tiled_video_vae import BudgetError, FileError, Tiling, load
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.vae.families.registry import RELEASED
@@ -91,6 +91,13 @@ def test_no_tensor_holds_all_the_scores():
     with Counter("meta") as counter:
         vae.decode(torch.zeros(1, 32, 31, 45, 80), Tiling(1.5), frames=1, crop=(0, 0, 16, 16))
     assert counter.peak_bytes <= 1.5 * GIB and counter.most_elements < (31 * 45 * 80) ** 2 / 50
+
+
+def test_a_clip_that_is_too_long_for_its_attention_is_told_so():
+    vae = random_vae(RELEASED["hunyuan1.5"], "meta", torch.bfloat16)
+    assert vae.plan_decode((1, 32, 291, 45, 80)).exact
+    with pytest.raises(BudgetError, match="attention holds all its frames.*Split the clip"):
+        vae.plan_decode((1, 32, 292, 45, 80))
 
 
 def test_an_overlap_is_ignored():

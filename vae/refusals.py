@@ -29,6 +29,11 @@ def why_nothing_fits(
         return BudgetError(f"No plan for this {verb} fits in memory_gib = {request.budget_bytes / GIB:g}.", *remedy)
 
     leanest = policy.leanest(request, machine, math.inf)
+    if leanest is None and any(op.whole_frames and op.spans[0][0].slides for op in request.graph.ops.values()):
+        return BudgetError(
+            f"The clip of this {verb} is too large for this VAE, whose attention holds all its frames at once.",
+            "Split the clip into shorter ones, or scale it down.",
+        )
     if leanest is None:
         return BudgetError(f"The frames of this {verb} are too large for any plan.", "Scale the clip down.")
     if machine.separate_memory and leanest.working_bytes > room_bytes:
