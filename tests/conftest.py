@@ -18,8 +18,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and so d
 
 
 def pytest_collection_finish():
-    """The libraries' millions of objects live to the end, so the garbage collector need not visit them."""
+    """The libraries' millions of objects live to the end, so the garbage collector need not visit them.
+
+    The planner makes many small objects and few cycles, so it also collects less often.
+    """
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_sessionfinish():

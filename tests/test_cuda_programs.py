@@ -9,6 +9,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from support.models import latent, small_vae
+from support.plans import pretend
+from tiled_video_vae import Tiling
 from tiled_video_vae.tiling.kernels import compilers, cuda_programs
 from tiled_video_vae.tiling.kernels.programs import Norm
 
@@ -108,3 +111,21 @@ def test_nvrtc_is_tried_on_nvidia_cards_alone(monkeypatch, cuda, card, tried):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: card)
     monkeypatch.setattr(compilers, "_agrees", lambda *_: True)
     assert compilers.works.__wrapped__("NVRTC", torch.device("cuda"), torch.bfloat16) == tried
+
+
+@pytest.mark.parametrize("family", ["wan2.1", "ltx0.9.5"])
+def test_a_whole_decoder_and_its_gradient(monkeypatch, processor_program, family):
+    vae = small_vae(family, torch.float32)
+    z = latent(vae, 2, 2, 2).requires_grad_()
+    tiling = Tiling(tile_frames=1, tile_size=vae.space_ratio)
+
+    def results():
+        clip = vae.decode(z, differentiable=True)
+        return vae.decode(z.detach(), tiling), torch.autograd.grad(clip.square().mean(), z)[0]
+
+    expected = results()
+    monkeypatch.setattr(cuda_programs, "_program", processor_program)
+    pretend(monkeypatch, compiler="NVRTC")
+    assert "compiled by NVRTC" in str(vae.plan_decode(z.shape, tiling))
+    for found, right in zip(results(), expected, strict=True):
+        assert (found - right).norm() < 1e-4 * right.norm()

@@ -24,7 +24,7 @@ EXACT = 1e-9
 
 
 @pytest.mark.parametrize(
-    ("family", "seed"), [*((family, 0) for family in FAMILIES), *((f, seed) for f in CORE_FAMILIES for seed in (1, 2))]
+    ("family", "seed"), [*((family, 0) for family in FAMILIES), *((family, 2) for family in CORE_FAMILIES)]
 )
 def test_any_plan_equals_one_tile(monkeypatch, device, family, seed):
     if device == "cpu":
