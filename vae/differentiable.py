@@ -19,6 +19,7 @@ from ..tiling.device.shortage import DeviceFullError, Shortage, shortage_in
 from ..tiling.gradients.passes import Kept, Passes
 from ..tiling.gradients.planner import GradientPlan
 from ..tiling.kernels import speeds
+from ..tiling.planning.policy import RETRY_SHARES
 from ..tiling.planning.request import Request
 from ..tiling.running.executor import Progress
 from ..tiling.running.tensors import Tensors
@@ -31,7 +32,6 @@ from .progress import JobProgress
 from .source import Sink, Source, needs_gradient
 from .weights import Weights
 
-_RETRY_SHARE = 0.6  # of the memory that turned out not to fit
 _BOTH_PASSES = note("These figures cover the backward pass too. Repeated frames are each computed.")
 
 _Tiles = Generator[None, None, None]  # it yields after each tile
@@ -180,10 +180,11 @@ class DifferentiableJob:
         plan = self.plan.plan
         request = replace(plan.request, at_most=True)
         in_host_memory = shortage is Shortage.HOST and plan.machine.separate_memory
+        share = RETRY_SHARES[0]
         if in_host_memory:
-            request = replace(request, host_budget_bytes=plan.host_bytes - (1 - _RETRY_SHARE) * plan.parked_bytes - 1)
+            request = replace(request, host_budget_bytes=plan.host_bytes - (1 - share) * plan.parked_bytes - 1)
         else:
-            request = replace(request, budget_bytes=_RETRY_SHARE * plan.working_bytes)
+            request = replace(request, budget_bytes=share * plan.working_bytes)
         smaller = self._budget.plan(request)
         if smaller is None:
             error = BudgetError if in_host_memory else DeviceFullError

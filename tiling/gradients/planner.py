@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ...notices import note
-from ..device.copier import PINNED_BYTES, STAGING_BYTES
+from ..device.copier import PINNED_BYTES
 from ..device.machine import Machine
 from ..device.memory import Memory
 from ..graph.graph import work_of
 from ..graph.span import extent
+from ..planning.overhead import overhead_of
 from ..planning.plan import Plan, Segment
 from ..planning.request import Request
 from .adjoints import Adjoint
@@ -85,15 +86,10 @@ class _Search:
         self.request = request
         self.machine = machine
         self.batch = batch
-        made_bytes = [
-            each.elements * (8 if each.indices else machine.itemsize) for each in request.graph.made_weights()
-        ]
-        # These are the made weights and their making, the norms' constants, and the check for NaN.
-        self.constant_bytes = sum(made_bytes) + 4 * max(made_bytes, default=0)
-        self.constant_bytes += 16 * len(request.graph.ops) + 24 * extent(request.box[0])
+        overhead = overhead_of(request.graph, extent(request.box[0]), machine)
+        self.constant_bytes = overhead.held_bytes + overhead.making_bytes
         self.constant_host_bytes = request.output.host_bytes + request.input.copy_bytes
         if machine.pinned_copies:
-            self.constant_bytes += STAGING_BYTES
             self.constant_host_bytes += PINNED_BYTES
         if not machine.separate_memory:
             self.constant_bytes += request.input.copy_bytes

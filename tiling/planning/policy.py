@@ -38,7 +38,7 @@ _SLOWDOWN_FOR_SHORT_SLABS = 1.08
 _SLOWDOWN_TO_AVOID_STRETCHES = 1.1
 _SLOWDOWN_TO_AVOID_SWAPPING = 1.5
 
-_RETRY_SHARES = 0.6, 0.95  # of the memory that turned out not to fit, in the order in which they are tried
+RETRY_SHARES = 0.6, 0.95  # of the memory that turned out not to fit, in the order in which they are tried
 
 # A search takes up to a second, and workflows are run again and again.
 _REMEMBERED_PLANS = 32
@@ -288,7 +288,7 @@ def shrink(plan: Plan, memory: Memory, in_host_memory: bool) -> tuple[Plan, Memo
     request = replace(plan.request, at_most=True)
     room_bytes = max(memory.device_bytes, plan.working_bytes + request.output.device_bytes)
     memory = replace(memory, device_bytes=room_bytes, reclaimable_bytes=0)
-    for share in _RETRY_SHARES:
+    for share in RETRY_SHARES:
         if in_host_memory:
             parked_bytes = plan.host_bytes - request.result_host_bytes
             less = replace(memory, host_bytes=request.result_host_bytes + share * parked_bytes)

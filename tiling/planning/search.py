@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..device.copier import PINNED_BYTES, STAGING_BYTES
+from ..device.copier import PINNED_BYTES
 from ..device.machine import MIB, Machine
 from ..graph.span import Size, extent
 from ..graph.wiring import Wiring
 from ..kernels.base import MAX_TENSOR_ELEMENTS
 from .candidates import Candidates
 from .layers import Allowance, Layers, PricedKernel, StageCost
+from .overhead import overhead_of
 from .plan import Plan, Segment
 from .request import Request
 from .segments import Loops, Mode, Segments
@@ -91,15 +92,7 @@ class Search:
         self.segments = Segments(self.wiring, self.candidates, machine)
         self._slabs: dict[tuple[int, bool, Mode], _Slab] = {}
         self._stage_costs: dict[Allowance, list[StageCost]] = {}
-
-        made_weight_bytes = [
-            weight.elements * (8 if weight.indices else machine.itemsize) for weight in self.graph.made_weights()
-        ]
-        norm_constant_bytes = 16 * len(self.graph.ops)
-        nan_check_bytes = 24 * extent(self.boxes[-1][0])
-        staging_bytes = STAGING_BYTES if machine.pinned_copies else 0
-        self._constant_bytes = sum(made_weight_bytes) + norm_constant_bytes + nan_check_bytes + staging_bytes
-        self._weight_making_bytes = 4 * max(made_weight_bytes, default=0)
+        self._overhead = overhead_of(self.graph, extent(self.boxes[-1][0]), machine)
 
     def modes(self) -> list[Mode]:
         """Return the modes that this request can run in on this machine."""
@@ -148,7 +141,7 @@ class Search:
         read_frames = self._block_frames(0) if mode.chained else self.graph.sizes[0][0]
         host_bytes = parked_bytes + streamed_bytes + request.input.copy_bytes + request.input.frame_bytes * read_frames
 
-        device_bytes = self._constant_bytes + tail_bytes - parked_bytes
+        device_bytes = self._overhead.held_bytes + tail_bytes - parked_bytes
         if not machine.separate_memory:
             device_bytes = device_bytes + host_bytes
         pinned_bytes = PINNED_BYTES if machine.pinned_copies else 0
@@ -279,7 +272,7 @@ class Search:
         kernels, flops = self._chosen_kernels(route, query.stage_costs)
         prepared_bytes = sum(priced.prepared_bytes for priced in kernels.values())
         keeps_buffers, running_bytes = _decide_on_buffers(route, query.mode, prepared_bytes, usable_bytes)
-        device_bytes = prepared_bytes + max(running_bytes, self._constant_bytes + self._preparing_bytes(kernels))
+        device_bytes = prepared_bytes + max(running_bytes, self._overhead.held_bytes + self._preparing_bytes(kernels))
         parked_bytes = max(map(_parked_tail_bytes, route)) + query.baseline.parked_bytes[route[0].tile[0]]
         return Plan(
             self.graph,
@@ -342,7 +335,7 @@ class Search:
             for value, priced in kernels.items()
             if priced.prepared_bytes
         ]
-        return max([self._weight_making_bytes, *preparing_bytes])
+        return max([self._overhead.making_bytes, *preparing_bytes])
 
 
 def _decide_on_buffers(

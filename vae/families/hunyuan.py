@@ -6,7 +6,6 @@ from itertools import pairwise
 import torch
 
 from ...tiling.graph.ops.attention import Attention
-from ...tiling.graph.ops.norm import NormSiLU
 from ...tiling.graph.ops.pointwise import Add
 from ...tiling.graph.ops.resample import DepthToSpace, SpaceToDepth
 from ...tiling.graph.ops.time_resample import RestoreFirstFrame
@@ -16,6 +15,7 @@ from .hunyuan_latents import HUNYUAN_15
 from .hunyuan_skips import AddMeans, AddRepeated, AddRepeatedBeforeDoubling
 from .latent_format import LatentFormat
 from .layout import Layout
+from .rms_norm import norm_silu, rms_eps
 
 STAGES = 5  # in each half; all but the last end in a resampler
 _TIME_STAGES = 2  # the resamplers nearest to the latent, which change the length too
@@ -46,7 +46,7 @@ class HunyuanLayout(Layout):
                 x = _res_block(net, x, f"decoder.up.{stage}.block.{block}")
             if stage < STAGES - 1:
                 x = _upsampler(net, x, f"decoder.up.{stage}.upsample", widths[stage + 1], stage < _TIME_STAGES)
-        net.conv(_norm(net, x, "decoder.norm_out"), "decoder.conv_out.conv", self.output_channels, _CAUSAL)
+        net.conv(norm_silu(net, x, "decoder.norm_out"), "decoder.conv_out.conv", self.output_channels, _CAUSAL)
 
     def encoder(self, net: Network) -> None:
         x = net.conv(0, "encoder.conv_in.conv", self.widths[0], _CAUSAL)
@@ -59,7 +59,7 @@ class HunyuanLayout(Layout):
         x = self._middle(net, x, "encoder")
         moment_channels = 2 * self.latent_channels  # the mean, then the log-variance
         kept = moment_channels if self.moments else self.latent_channels
-        head = net.conv(_norm(net, x, "encoder.norm_out"), "encoder.conv_out.conv", moment_channels, _CAUSAL, kept)
+        head = net.conv(norm_silu(net, x, "encoder.norm_out"), "encoder.conv_out.conv", moment_channels, _CAUSAL, kept)
         net.add(AddMeans(kept, averaged=net.width(x) // moment_channels), head, x)
 
     def _middle(self, net: Network, x: int, half: str) -> int:
@@ -70,7 +70,7 @@ class HunyuanLayout(Layout):
         frames = net.graph.sizes[x][0]
         attention = Attention(
             width,
-            _eps(width),
+            rms_eps(width),
             net.take(f"{name}.norm.gamma", width, 1, 1, 1),
             tuple(each for part in "qkv" for each in net.weight_and_bias(f"{name}.{part}", width, width, 1, 1, 1)),
             net.weight_and_bias(f"{name}.proj_out", width, width, 1, 1, 1),
@@ -117,22 +117,11 @@ class HunyuanLayout(Layout):
         return "AutoencodingEngine"
 
 
-def _eps(width: int) -> float:
-    """Return the RMS norm's epsilon that stands for the original's division by max(L2 norm, 1e-12)."""
-    return 1e-24 / width
-
-
-def _norm(net: Network, x: int, name: str) -> int:
-    """Append an RMS norm and the SiLU after it."""
-    width = net.width(x)
-    return net.add(NormSiLU(width, _eps(width), net.take(f"{name}.gamma", width, 1, 1, 1)), x)
-
-
 def _res_block(net: Network, x: int, name: str) -> int:
     width = net.width(x)
     inner = x
     for number in 1, 2:
-        normed = _norm(net, inner, f"{name}.norm{number}")
+        normed = norm_silu(net, inner, f"{name}.norm{number}")
         inner = net.conv(normed, f"{name}.conv{number}.conv", width, _CAUSAL, tolerant=True)
     return net.add(Add(width), inner, x)
 

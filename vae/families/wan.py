@@ -8,7 +8,6 @@ import torch
 
 from ...errors import FileError
 from ...tiling.graph.ops.attention import Attention
-from ...tiling.graph.ops.norm import NormSiLU
 from ...tiling.graph.ops.pointwise import Add
 from ...tiling.graph.ops.resample import AddUpsampled, DepthToSpace, SpaceToDepth
 from ...tiling.graph.ops.time_resample import BlankFirstFrame, DoubleTime, RestoreFirstFrame
@@ -17,6 +16,7 @@ from ...tiling.graph.weight import Weight
 from ..network import Network
 from .latent_format import LatentFormat
 from .layout import Layout
+from .rms_norm import norm_silu, rms_eps
 from .wan_latents import WAN_21, WAN_22, family_in_2d
 
 _CAUSAL = (Span(taps=3, before=2), Span(taps=3, before=1, after=1), Span(taps=3, before=1, after=1))
@@ -54,7 +54,7 @@ class WanLayout(Layout):
         for stage, width in enumerate(self.decoder_widths[1:]):
             x = self._decoder_stage(net, x, stage, width)
         patch = self.patch * self.output_scale
-        x = _norm(net, x, "decoder.head.0")
+        x = norm_silu(net, x, "decoder.head.0")
         x = net.conv(x, "decoder.head.2", self.output_channels * patch**2, _CAUSAL)
         if patch > 1:
             order = _PATCH_ORDER if self.nested else "c dt dy dx"
@@ -89,7 +89,7 @@ class WanLayout(Layout):
             x = self._encoder_stage(net, x, stage, width)
         x = _middle(net, x, "encoder")
         moment_channels = 2 * self.latent_channels  # the mean, then the log-variance
-        x = _norm(net, x, "encoder.head.0")
+        x = norm_silu(net, x, "encoder.head.0")
         x = net.conv(x, "encoder.head.2", moment_channels, _CAUSAL)
         net.conv(x, "conv1", moment_channels, POINTWISE, keep=None if self.moments else self.latent_channels)
 
@@ -163,21 +163,10 @@ def block_name(half: str, nested: bool, depth: int, stage: int, block: int) -> s
     return f"{half}.{group}.{stage * blocks_per_stage + block}"
 
 
-def _eps(width: int) -> float:
-    """Return the RMS norm's epsilon that stands for the original's division by max(L2 norm, 1e-12)."""
-    return 1e-24 / width
-
-
-def _norm(net: Network, x: int, name: str) -> int:
-    """Append an RMS norm and the SiLU after it."""
-    width = net.width(x)
-    return net.add(NormSiLU(width, _eps(width), net.take(f"{name}.gamma", width, 1, 1, 1)), x)
-
-
 def _res_block(net: Network, x: int, name: str, width: int) -> int:
     skip = x if net.width(x) == width else net.conv(x, f"{name}.shortcut", width, POINTWISE)
-    x = net.conv(_norm(net, x, f"{name}.residual.0"), f"{name}.residual.2", width, _CAUSAL, tolerant=True)
-    x = net.conv(_norm(net, x, f"{name}.residual.3"), f"{name}.residual.6", width, _CAUSAL, tolerant=True)
+    x = net.conv(norm_silu(net, x, f"{name}.residual.0"), f"{name}.residual.2", width, _CAUSAL, tolerant=True)
+    x = net.conv(norm_silu(net, x, f"{name}.residual.3"), f"{name}.residual.6", width, _CAUSAL, tolerant=True)
     return net.add(Add(width), x, skip)
 
 
@@ -187,7 +176,7 @@ def _middle(net: Network, x: int, half: str) -> int:
     x = _res_block(net, x, f"{half}.middle.0", width)
     attention = Attention(
         width,
-        _eps(width),
+        rms_eps(width),
         net.take(f"{half}.middle.1.norm.gamma", width, 1, 1),
         net.weight_and_bias(f"{half}.middle.1.to_qkv", 3 * width, width, 1, 1),
         net.weight_and_bias(f"{half}.middle.1.proj", width, width, 1, 1),
