@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import platform
 import sys
 from pathlib import Path
 
@@ -12,6 +11,7 @@ ROOT = Path(__file__).resolve().parents[1]
 GIB, MIB = 2**30, 2**20
 sys.path.insert(0, str(ROOT / "tests"))
 importlib.import_module("support")
+hardware = importlib.import_module("tiled_video_vae.tiling.device.hardware")
 
 
 def import_comfyui(device):
@@ -40,19 +40,11 @@ def stock_vae(vae, config):
     return comfy.sd.VAE(sd=vae.weights.plain_tensors(), device=vae.device, dtype=vae.dtype, metadata=metadata)
 
 
-def processor():
-    if sys.platform != "linux":
-        return platform.processor()
-    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    facts = {key.strip(): value.strip() for key, _, value in lines}
-    return f"{facts.get('model name', platform.machine())} (family {facts.get('cpu family', '?')})"
-
-
 def machine(device):
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
     capability = torch.backends.cpu.get_cpu_capability()
-    return f"{processor()} with {capability}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    return f"{hardware.processor()} with {capability}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def print_row(*cells):

@@ -99,7 +99,7 @@ def short_size(vae, args):
 
 def compiler_settings(vae):
     """By label, a function that gives a context to run in."""
-    without = {"none": lambda: mock.patch.object(compilers, "works", return_value=False)}
+    without = {"none": lambda: mock.patch("tiled_video_vae.vae.job.with_compiler", lambda machine: machine)}
     compiler = compilers.with_compiler(abilities.describe(vae.device, vae.dtype)).compiler
     return {compiler: nullcontext, **without} if compiler else without
 

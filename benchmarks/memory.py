@@ -18,6 +18,7 @@ from common import GIB
 from support.models import METADATA, released_config
 from tiled_video_vae import Tiling
 from tiled_video_vae.measuring.counter import Counter
+from tiled_video_vae.tiling.kernels.attention import fused_attention
 from tiled_video_vae.tiling.planning.plan import Segment
 from tiled_video_vae.vae.decoding import Latents
 from tiled_video_vae.vae.encoding import Pixels
@@ -80,30 +81,27 @@ def untiled_flops(vae, source):
     return count(job).flops
 
 
-def fused_attention(queries, keys, values, *_, **__):
-    """As on a card. On the meta device torch would hold all the scores."""
-    return torch.ops.aten._scaled_dot_product_efficient_attention(queries, keys, values, None, False)[0]
-
-
-def count_stock(vae, family, kind, source):
-    """As on a card of 6 GiB, where ComfyUI chooses its smallest chunks."""
+def count_stock(vae, family, source, counting=None, card_gib=6):
+    """Run ComfyUI's own code in the context `counting`. On a card of 6 GiB, it chooses its smallest chunks."""
     management = "comfy.model_management"
+    card_bytes = card_gib * GIB
     with (
         mock.patch(f"{management}.load_models_gpu"),
         mock.patch(
             f"{management}.get_free_memory",
-            lambda _=None, torch_free_too=False: (6 * GIB, 0) if torch_free_too else 6 * GIB,
+            lambda _=None, torch_free_too=False: (card_bytes, 0) if torch_free_too else card_bytes,
         ),
-        mock.patch(f"{management}.get_total_memory", return_value=6 * GIB),
+        mock.patch(f"{management}.get_total_memory", return_value=card_bytes),
         mock.patch(f"{management}.pytorch_attention_enabled_vae", return_value=True),
-        mock.patch("torch.nn.functional.scaled_dot_product_attention", fused_attention),
+        mock.patch("torch.nn.functional.scaled_dot_product_attention", lambda *qkv, **_: fused_attention(*qkv[:3])),
         torch.inference_mode(),
     ):
         with torch.device("meta"):
             stock = common.stock_vae(vae, released_config(family) if family in METADATA else None)
         stock.process_output = lambda pixels: pixels
-        with Counter("meta") as counter:
-            stock.encode(source.clips[0]) if kind == "encode" else stock.decode(source.latent)
+        stock.process_input = stock.process_output
+        with counting or Counter("meta") as counter:
+            stock.encode(source.clips[0]) if source.verb == "encode" else stock.decode(source.latent)
     return counter
 
 
@@ -135,7 +133,7 @@ def main():
         figures = f"{rates[0]:.3f}", f"{rates[1]:.0f}", f"{rates[2]:.0f}", len(counter.conv_shapes), f"{planning:.2f} s"
         common.print_row(label + ("" if holds else " MISSED"), budget_gib, *sizes, plan.tiles, *figures)
         if version and kind != "stream" and (0.25 < budget_gib <= 1 or row == ROOMY or family == "hunyuan1.5"):
-            stock_counts[label] = stock_counts.get(label) or count_stock(vae, family, kind, source)
+            stock_counts[label] = stock_counts.get(label) or count_stock(vae, family, source)
             pairs[label, budget_gib] = counter, stock_counts[label]
             misses += counter.flops > MAX_FLOPS_RATIO * stock_counts[label].flops
 

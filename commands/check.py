@@ -16,12 +16,14 @@ from ..measuring.measure import measure
 from ..tiling.device import records
 from ..tiling.device.abilities import describe
 from ..tiling.device.machine import MIB, Machine
+from ..tiling.graph.ops.conv import Conv
 from ..tiling.graph.ops.pointwise import Add
-from ..tiling.kernels import speeds
+from ..tiling.kernels import offers, speeds
 from ..tiling.kernels.compilers import with_compiler
+from ..tiling.kernels.timing import DisturbedError
 from ..tiling.planning.plan import Plan
 from ..tiling.settings import Tiling
-from ..vae.decoding import Latents
+from ..vae.decoding import Latents, placeholder
 from ..vae.encoding import Pixels
 from ..vae.families.layout import Layout
 from ..vae.families.registry import RELEASED
@@ -35,6 +37,7 @@ from . import data, options
 # RMS error over RMS value. Rounding stays several times below these, and a backend fault lands far above.
 _LIMITS = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _TF32_LIMIT = _LIMITS[torch.float16]  # TF32 has float16's mantissa
+_SCRATCH_BYTES = 16 * MIB  # for a kernel that the planner has not chosen
 
 
 class _Case(NamedTuple):
@@ -46,6 +49,7 @@ class _Case(NamedTuple):
     tiling: Tiling
     stressed: bool = False  # streamed, with tails and slabs parked, and with memory running out part of the way
     backward: bool = False  # the gradient of its decode is checked too
+    convolution: str = ""  # the name of a kernel that runs every layer that it can, whatever the planner prefers
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -67,7 +71,7 @@ def run(args: Namespace) -> data.Data:
     print(f"{'':42}{'error':>9}{'planned':>13}{'measured':>13}")
     checks: list[data.Data] = []
     skipped: list[str] = []
-    for case in _cases(args.family or list(RELEASED)):
+    for case in _cases(args.family or list(RELEASED), machine):
         if dtype == torch.float16 and dtype not in case.layout.dtypes:
             skipped.append(f"{case.label:41} not checked: float16 is not safe for it")
             print(skipped[-1])
@@ -87,7 +91,7 @@ def run(args: Namespace) -> data.Data:
     return {"ok": not failures, "machine": report, "limit": limit, "checks": checks, "warnings": skipped}
 
 
-def _cases(families: list[str]) -> Iterator[_Case]:
+def _cases(families: list[str], machine: Machine) -> Iterator[_Case]:
     """Yield a small case for each family, and then the cases that provoke particular faults."""
     small_tiles = Tiling(tile_frames=2, tile_size=96)
     differentiable = next((family for family in families if not RELEASED[family].takes_noise), None)
@@ -99,6 +103,13 @@ def _cases(families: list[str]) -> Iterator[_Case]:
     cells = 128 // first.space_ratio
     yield _Case("streamed, parked, short of memory", first, (5, cells, cells + 1), small_tiles, stressed=True)
     if "wan2.1" in families:
+        # A small job leaves out kernels that a large one uses. The library's has to read our filters rightly, in 2-D
+        # and in 3-D, which Metal's has failed to do.
+        layout = RELEASED["wan2.1"].narrowed(6)
+        layers = Latents(layout, placeholder((1, layout.latent_channels, 2, 4, 4)), layout.conditioning).graph.ops
+        convolutions = (op for op in layers.values() if isinstance(op, Conv))
+        for name in sorted({kernel.name for op in convolutions for kernel in offers(op, machine, _SCRATCH_BYTES)}):
+            yield _Case(f"convolutions by {name}", layout, (2, 4, 4), ONE_TILE, convolution=name)
         # Frames above 65,536 pixels reach MPS's padding fault, and make a conv3d's workspace show beside the plan.
         # One 384-wide head is what fails in AMD's attention.
         widths = {"encoder_widths": (16, 16, 16, 32, 384), "decoder_widths": (384, 32, 32, 32, 16)}
@@ -126,6 +137,8 @@ def _check(case: _Case, vae: VideoVAE, source: Source, limit: float) -> data.Dat
     expected = reference.job(source, tiling=ONE_TILE).run()
     try:
         job = vae.job(source, Sink(stream=case.stressed), case.tiling)
+        if case.convolution:
+            job.plan = _with_convolution(job.plan, case.convolution)
         planned_bytes = job.plan.working_bytes
         call = functools.partial(_run_stressed, job, torch.empty_like(expected)) if case.stressed else job.run
         if vae.device.type != "cpu":
@@ -136,6 +149,16 @@ def _check(case: _Case, vae: VideoVAE, source: Source, limit: float) -> data.Dat
     if case.stressed and vae.device.type == "cpu":
         working_bytes += result.nbytes  # `measure` takes off the output, which here was allocated before the call
     return _verdict(result, expected, limit, planned_bytes, working_bytes)
+
+
+def _with_convolution(plan: Plan, name: str) -> Plan:
+    """Return the plan with this kernel in every layer that it can run, and with room for what that may take more."""
+    kernels = dict(plan.kernels)
+    for value, op in plan.graph.ops.items():
+        named = (kernel for kernel in offers(op, plan.machine, _SCRATCH_BYTES) if kernel.name == name)
+        kernels[value] = next(named, kernels[value])
+    prepared_bytes = sum(kernel.prepared_bytes(plan.machine) for kernel in kernels.values())
+    return replace(plan, kernels=kernels, working_bytes=plan.working_bytes + prepared_bytes + 2 * _SCRATCH_BYTES)
 
 
 def _check_gradient(case: _Case, vae: VideoVAE, limit: float) -> data.Data:
@@ -218,11 +241,21 @@ def _machine_report(machine: Machine) -> Iterator[str]:
         yield f"{torch.cuda.get_device_name(machine.device)}, CUDA {torch.version.cuda}, HIP {torch.version.hip}"
         yield f"cuDNN {cudnn.version()}, takes dimensions {sorted(machine.library_dims)}, TF32: {cudnn.allow_tf32}"
         yield f"Compiler for norms: {machine.compiler or 'none'}, fused attention: {machine.fused_attention}"
+    if machine.why_no_compiler:
+        yield f"Norms are not compiled, since {machine.why_no_compiler}."
     if machine.optional_kernels:
+        yield from _speeds_report(machine)
+
+
+def _speeds_report(machine: Machine) -> Iterator[str]:
+    try:
         measured, kept = speeds.measure_afresh(machine)
-        rates = (f"{name} {rate.work_per_second / 1e9:,.0f}" for name, rate in measured.rates.items())
-        yield f"Probed, billions a second: {', '.join(rates)}"
-        if kept:
-            yield f"Large jobs now plan with these speeds, which are kept in {records.folder()}"
-        else:
-            yield f"These speeds cannot be kept in {records.folder()}. Make it writable, or set TORCH_HOME."
+    except DisturbedError as error:
+        yield f"No speeds were measured, because {error}. Run the check again when the machine is idle."
+        return
+    rates = (f"{name} {rate.work_per_second / 1e9:,.0f}" for name, rate in measured.rates.items())
+    yield f"Probed, billions a second: {', '.join(rates)}"
+    if kept:
+        yield f"Large jobs now plan with these speeds, which are kept in {records.folder()}"
+    else:
+        yield f"These speeds cannot be kept in {records.folder()}. Make it writable, or set TORCH_HOME."

@@ -50,10 +50,16 @@ class Counter(TorchDispatchMode):
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         result = self._call(func, args, kwargs, inputs)
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        self._count(func, args, kwargs, result, inputs, outputs)
+        return result
+
+    def _count(
+        self, func: Any, args: Any, kwargs: Any, result: Any, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> None:
+        """Count one operation that has just run. `inputs` and `outputs` are the tensors among its other arguments."""
         self._count_launch_and_transfer(func, inputs + outputs)
         self._count_flops(func, args, kwargs, result)
         self._count_new_storages(inputs, outputs)
-        return result
 
     def _count_launch_and_transfer(self, func: Any, tensors: list[Tensor]) -> None:
         """Count a launch if the operation works on the device, and a transfer if it copies to or from it."""

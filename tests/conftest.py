@@ -6,10 +6,10 @@ import zlib
 import pytest
 import torch
 
-import support  # noqa: F401
+from support.plans import with_hasty_timing
 from tiled_video_vae.cli import main
 from tiled_video_vae.demo import DEMO_VAE
-from tiled_video_vae.tiling.kernels import probe, speeds
+from tiled_video_vae.tiling.kernels import speeds
 from tiled_video_vae.tiling.planning import policy
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and so do the processes that they start
@@ -65,10 +65,16 @@ def seeded(request):
 
 @pytest.fixture(autouse=True)
 def nominal_speeds(request, monkeypatch):
-    """So that a test gets the same plan on every machine, and a probe takes its fewest rounds."""
-    monkeypatch.setattr(probe, "_SECONDS", 0)
+    """So that a test gets the same plan on every machine."""
     if "probing" not in request.keywords:
-        monkeypatch.setattr(speeds, "measured_for", lambda graph, machine, *_: machine)
+        measured_for = speeds.measured_for  # a dry run's speeds are the same everywhere
+        monkeypatch.setattr(
+            speeds,
+            "measured_for",
+            lambda graph, machine, *rest: measured_for(graph, machine, *rest) if machine.is_dry else machine,
+        )
+    if "timing" not in request.keywords:
+        with_hasty_timing(monkeypatch.setattr)
 
 
 @pytest.fixture

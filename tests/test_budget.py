@@ -19,6 +19,7 @@ from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.tiling.device.memory import GIB
 from tiled_video_vae.tiling.planning import optimiser
 from tiled_video_vae.tiling.running import executor
+from tiled_video_vae.vae.decoding import Latents
 from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.job import ONE_TILE
 from tiled_video_vae.vae.synthetic import random_vae
@@ -50,11 +51,12 @@ def test_the_allocators_peak_is_within_the_budget(device, family, kind, dtype):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("family", CORE_FAMILIES)
-def test_a_dry_run_is_within_its_budget_and_its_plan_is_exact(family, kind):
+def test_a_dry_run_is_within_its_budget_and_its_plan_is_exact(monkeypatch, family, kind):
+    pretend(monkeypatch, pinned_copies=False)  # their buffers would leave so small a plan room for any mistake
     rng = random.Random(f"{family} {kind}")
     size = rng.randint(2, 4), rng.randint(2, 3), rng.randint(2, 4)
     dry = job_in_a_random_budget(small_vae(family, device="meta"), kind, size, rng)
-    assert first_call_peak(dry) <= dry.plan.working_bytes
+    assert first_call_peak(dry) <= dry.plan.working_bytes * dry.plan.machine.usable_share + 1
     real = job_for(small_vae(family), kind, size, ONE_TILE)
     expected = result_of(real)
     real.plan = replace(real.plan, segments=dry.plan.segments, chained=dry.plan.chained)
@@ -63,7 +65,9 @@ def test_a_dry_run_is_within_its_budget_and_its_plan_is_exact(family, kind):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("budget_gib", [None, 0.05, 0.012])
-def test_prepared_weights_and_their_making_are_in_the_plan(dtype, budget_gib):
+def test_prepared_weights_and_their_making_are_in_the_plan(monkeypatch, dtype, budget_gib):
+    if dtype == torch.bfloat16:  # a processor that has instructions for it would need to prepare nothing
+        pretend(monkeypatch, native=False, library_dims=frozenset())
     job = job_for(small_vae("wan2.2", dtype, divisor=8), "decode", (3, 3, 3), Tiling(budget_gib))
     assert 0.4 * job.plan.working_bytes < first_call_peak(job) <= job.plan.working_bytes <= (budget_gib or 1) * GIB
     assert job.plan.prepared_bytes == job.compute.weights.prepared.held_bytes
@@ -110,6 +114,17 @@ def test_an_accelerator_holds_nothing_after_a_call():
     with Counter("meta") as counter:
         job.run()
     assert job.plan.prepared_bytes > 0 == counter.live_bytes
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_gpu_holds_only_the_running_segments_prepared_weights(monkeypatch, batch):
+    pretend(monkeypatch, pinned_copies=False)
+    vae = random_vae(RELEASED["wan2.2"], "meta", torch.bfloat16)
+    job = vae.job(Latents(vae.layout, latent(vae, 6, 30, 40, batch), vae.conditioning()), tiling=Tiling(3))
+    plan = job.plan
+    all_prepared_bytes = sum(kernel.prepared_bytes(plan.machine) for kernel in plan.kernels.values())
+    assert 0 < plan.prepared_bytes < 0.8 * all_prepared_bytes
+    assert first_call_peak(job) <= plan.working_bytes * plan.machine.usable_share
 
 
 def test_each_parked_axis_takes_memory_off_the_device_and_adds_transfers():
@@ -180,6 +195,7 @@ def test_given_tiles_are_kept_if_they_fit_and_are_limits_if_not():
 
 @pytest.mark.parametrize("family", ["wan2.1", "ltx0.9.5"])
 def test_the_plan_covers_weights_that_the_host_left_behind(monkeypatch, family):
+    pretend(monkeypatch, pinned_copies=False)  # their buffers alone would be most of so small a plan
     vae = small_vae(family, torch.bfloat16, divisor=4)
     resident = job_for(small_vae(family, torch.bfloat16, "meta", divisor=4), "decode", (2, 2, 2)).plan
     pretend(monkeypatch, weights_resident=False)

@@ -1,7 +1,10 @@
 """The CUDA copier, against streams that run their work in any order that CUDA's rules allow."""
 
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +16,8 @@ NAMES = "main", "up", "down"
 
 class Stream:
     """Work is done when something waits for it or, if the stream is eager, as soon as its own waits are over."""
+
+    device = None
 
     def __init__(self, card):
         self.card, self.queue, self.done = card, [], 0
@@ -43,6 +48,9 @@ class Stream:
 class Event:
     mark = None
 
+    def __init__(self, blocking=False):
+        pass
+
     def record(self, stream):
         self.mark = stream, len(stream.queue)
 
@@ -51,10 +59,30 @@ class Event:
             self.mark[0].advance(self.mark[1], insist=True)
 
 
+class LateThread:
+    """Does its tasks in order, and only when something waits for one."""
+
+    def __init__(self, *_):
+        self.tasks = []
+
+    def submit(self, *call):
+        self.tasks.append(call)
+        return SimpleNamespace(result=lambda: self.advance(call))
+
+    def advance(self, awaited):
+        while any(call is awaited for call in self.tasks):
+            task, *arguments = self.tasks.pop(0)
+            task(*arguments)
+
+    def shutdown(self, cancel_futures):
+        self.tasks.clear()
+
+
 class Card:
     """Any copy to or from its tensors is queued on the current stream."""
 
-    def __init__(self, monkeypatch, eager):
+    def __init__(self, monkeypatch, eager, thread=LateThread):
+        monkeypatch.setattr(copier, "ThreadPoolExecutor", thread)
         self.streams, self.eager, self.storages = {name: Stream(self) for name in NAMES}, eager, set()
         self.main = self.current = self.streams["main"]
         sides, copy = iter([self.streams["up"], self.streams["down"]]), torch.Tensor.copy_
@@ -70,6 +98,7 @@ class Card:
             "current_stream": lambda _: self.main,
             "Stream": lambda _: next(sides),
             "Event": Event,
+            "set_device": lambda _: None,
             "stream": self.on,
         }
         for name, fake in fakes.items():
@@ -151,3 +180,34 @@ def test_after_an_interrupt_no_copy_lands_in_memory_that_was_given_back(monkeypa
     card.main.add(lambda: [staging.fill_(7) for staging in card.staging_buffers])
     card.finish()
     assert all((staging == 7).all() for staging in card.staging_buffers)
+
+
+def test_after_a_cancel_no_download_reads_memory_that_was_given_back(monkeypatch):
+    card = Card(monkeypatch, eager=())
+    card.copier.download(torch.zeros(8), card.holding(torch.ones(8)))
+    card.copier.close()
+    card.main.advance(len(card.main.queue), insist=True)
+    downloads = card.streams["down"]
+    assert downloads.done == len(downloads.queue) > 0
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_a_thread_of_its_own_writes_the_result_and_ends_with_the_copier(monkeypatch, mode):
+    threads_before = threading.active_count()
+    writers = set()
+    with mode():
+        card = Card(monkeypatch, NAMES, ThreadPoolExecutor)
+        block, result = card.holding(torch.randn(40, 30)), torch.zeros(40, 30)
+        copy = torch.Tensor.copy_
+
+        def noting_copy(target, source, **options):
+            if target.untyped_storage().data_ptr() == result.data_ptr():
+                writers.add(threading.current_thread())
+            return copy(target, source, **options)
+
+        monkeypatch.setattr(torch.Tensor, "copy_", noting_copy)
+        card.copier.download(result, block)
+        card.copier.flush()
+    assert torch.equal(result, block) and len(writers - {threading.current_thread()}) == len(writers) == 1
+    card.copier.close()
+    assert threading.active_count() == threads_before

@@ -1,9 +1,11 @@
-"""The CUDA source against torch: on a card, or else built for the processor, with one thread for each cell."""
+"""The CUDA source against torch: on a card, or else built for the processor, with warps of coroutines."""
 
 import ctypes
 import functools
 import shutil
 import subprocess
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -15,46 +17,84 @@ from tiled_video_vae import Tiling
 from tiled_video_vae.tiling.kernels import compilers, cuda_programs
 from tiled_video_vae.tiling.kernels.programs import Norm
 
+# Each thread of a warp is a coroutine. A shuffle lets all the others run up to theirs, as a warp in lockstep would.
 CUDA_NAMES = """
 #include <math.h>
 #include <string.h>
+#include <ucontext.h>
 #define __device__
 #define __global__
 #define __expf expf
 #define __fdividef(a, b) ((a) / (b))
-#define __shfl_xor_sync(...) 0
-struct { unsigned x; } blockIdx, blockDim = {1}, threadIdx;
+struct { unsigned x; } blockIdx, blockDim, threadIdx;
 float __uint_as_float(unsigned bits) { float value; memcpy(&value, &bits, 4); return value; }
 unsigned __float_as_uint(float value) { unsigned bits; memcpy(&bits, &value, 4); return bits; }
+static ucontext_t scheduler, threads[32];
+float __shfl_xor_sync(unsigned, float value, int distance) {
+    static float shared[32];
+    int lane = threadIdx.x % 32;
+    shared[lane] = value;
+    swapcontext(&threads[lane], &scheduler);
+    value = shared[lane ^ distance];
+    swapcontext(&threads[lane], &scheduler);
+    return value;
+}
 """
+# The processor's own conversions take the place of the GPU's two instructions.
+FLOAT16_CONVERSIONS = {
+    """asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));""": "_Float16 h; memcpy(&h, &bits, 2); value = h;",
+    """asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));""": "_Float16 h = value; memcpy(&bits, &h, 2);",
+}
 LAUNCH = """
-extern "C" void launch(unsigned blocks, unsigned, const Arguments *arguments) {
-    for (blockIdx.x = 0; blockIdx.x <= blocks; blockIdx.x++) add_and_norm(*arguments);  // one spare, as a grid has
+static const Arguments *arguments;
+static int finished;
+static void run_thread() { add_and_norm(*arguments); finished++; }
+extern "C" void launch(unsigned blocks, unsigned threads_per_block, const Arguments *given) {
+    static char stacks[32][1 << 14];
+    arguments = given;
+    blockDim.x = threads_per_block;
+    for (unsigned first = 0; first < blocks * blockDim.x; first += 32) {
+        for (int lane = 0; lane < 32; lane++) {
+            getcontext(&threads[lane]);
+            threads[lane].uc_stack = {stacks[lane], 0, sizeof stacks[lane]};
+            threads[lane].uc_link = &scheduler;
+            makecontext(&threads[lane], run_thread, 0);
+        }
+        blockIdx.x = first / blockDim.x;
+        for (finished = 0; finished < 32;) {
+            if (finished) __builtin_trap();  // some threads have returned, and the others wait for them in a shuffle
+            for (int lane = 0; lane < 32; lane++) {
+                threadIdx.x = first % blockDim.x + lane;
+                swapcontext(&scheduler, &threads[lane]);
+            }
+        }
+    }
 }
 """
 
 
 @pytest.fixture(scope="module")
 def processor_program(tmp_path_factory):
-    @functools.cache
-    def build(device, dtype, channels, lanes):
-        if not shutil.which("g++"):
-            pytest.skip("no g++")
+    """Return what `cuda_programs._program` would, but built by g++."""
+
+    def build(source, name, device):
+        if sys.platform != "linux" or not shutil.which("g++"):
+            pytest.skip("no g++ for Linux")
+        for instruction, stand_in in FLOAT16_CONVERSIONS.items():
+            source = source.replace(instruction, stand_in)
         library = tmp_path_factory.mktemp("program") / "program.so"
-        source = CUDA_NAMES + cuda_programs.source_for(dtype, channels, lanes, threads=1) + LAUNCH
         traps_like_a_gpu = "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"
         command = ["g++", "-x", "c++", "-shared", "-fPIC", *traps_like_a_gpu, "-", "-o", library]
-        subprocess.run(command, input=source, text=True, check=True)
-        return ctypes.CDLL(str(library)), 1
+        subprocess.run(command, input=CUDA_NAMES + source + LAUNCH, text=True, check=True)
+        return ctypes.CDLL(str(library))
 
-    return build
+    uncached = cuda_programs._program.__wrapped__
+    return functools.cache(mock.patch.object(cuda_programs, "Program", build)(uncached))
 
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16, *[torch.float16] * torch.cuda.is_available()], ids=str)
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
 def dtype(request, device, monkeypatch, processor_program):
     if device == "cpu":
-        if request.param == torch.float16:
-            pytest.skip("float16 is converted by a GPU's own instructions")
         monkeypatch.setattr(cuda_programs, "_program", processor_program)
     return request.param
 
@@ -110,7 +150,7 @@ def test_nvrtc_is_tried_on_nvidia_cards_alone(monkeypatch, cuda, card, tried):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: card)
     monkeypatch.setattr(compilers, "_agrees", lambda *_: True)
-    assert compilers.works.__wrapped__("NVRTC", torch.device("cuda"), torch.bfloat16) == tried
+    assert (compilers.why_not("NVRTC", torch.device("cuda"), torch.bfloat16) is None) == tried
 
 
 @pytest.mark.parametrize("family", ["wan2.1", "ltx0.9.5"])

@@ -212,6 +212,7 @@ def test_the_advised_host_budget_works_and_keeps_one_item_of_a_large_batch():
 def test_a_parked_dry_run_stays_within_its_plan_on_the_device_and_on_the_host(monkeypatch):
     vae, plans = small_vae("taew2_1", torch.bfloat16, "meta"), []
     z, weights = torch.zeros(1, 16, 2, 8, 16), torch.empty(1, 3, 5, 64, 128)
+    pretend(monkeypatch, pinned_copies=False)  # a dry run allocates no pinned buffers
     divisions = planner._Search._divisions
     monkeypatch.setattr(
         planner._Search, "_divisions", lambda search: (each for each in divisions(search) if each.parked)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from support.models import CORE_FAMILIES, distance, job_for, small_vae
 from support.plans import with_half_convolutions
+from tiled_video_vae.commands import check
 from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.tiling.graph.ops.attention import Attention
@@ -17,10 +18,11 @@ from tiled_video_vae.tiling.graph.ops.noise import NOISE
 from tiled_video_vae.tiling.graph.ops.norm import NormSiLU
 from tiled_video_vae.tiling.graph.span import POINT, GlobalSpan, Span, whole
 from tiled_video_vae.tiling.graph.weight import Weight
-from tiled_video_vae.tiling.kernels import KERNELS, norm, offers
+from tiled_video_vae.tiling.kernels import KERNELS, library_conv, norm, offers
 from tiled_video_vae.tiling.kernels.base import Lengths, Work
 from tiled_video_vae.tiling.kernels.compilers import with_compiler
 from tiled_video_vae.tiling.running.tensors import Tensors
+from tiled_video_vae.vae.synthetic import random_vae
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16]
 SCRATCH_BYTES = 2**12, 2**19, 2**30
@@ -105,6 +107,47 @@ def test_convolutions(monkeypatch, device, dtype):
     assert ("time Winograd" in names) == (dtype.itemsize < 4)
 
 
+@pytest.mark.parametrize("needs_contiguous_filters", [False, True])
+def test_a_library_that_misreads_other_filters_is_given_contiguous_ones_or_fails_the_check(
+    monkeypatch, needs_contiguous_filters
+):
+    """It stands for Metal, in half precision alone, so that the check's reference is right."""
+    with_half_convolutions(monkeypatch)
+    convolve = torch.mkldnn_convolution
+
+    def misreading(x, weight, *options):
+        if weight.itemsize < 4:
+            weight = weight.as_strided(weight.shape, torch.empty(weight.shape).stride())
+        return convolve(x, weight, *options)
+
+    monkeypatch.setattr(torch, "mkldnn_convolution", misreading)
+    monkeypatch.setattr(library_conv, "needs_contiguous_filters", lambda _: needs_contiguous_filters)
+    machine = machine_for("cpu", torch.bfloat16)
+    (case,) = (case for case in check._cases(["wan2.1"], machine) if case.convolution == "library")
+    vae = random_vae(case.layout, "cpu", torch.bfloat16)
+    faults = [check._check(case, vae, source, limit=0.1)["fault"] for source in check._sources(case)]
+    assert faults == ["" if needs_contiguous_filters else "wrong values"] * 2
+
+
+def test_contiguous_filters_are_for_metal_and_their_copies_are_declared(monkeypatch):
+    assert [library_conv.needs_contiguous_filters(torch.device(kind)) for kind in ("mps", "cuda")] == [True, False]
+    monkeypatch.setattr(library_conv, "needs_contiguous_filters", lambda _: True)
+    with_half_convolutions(monkeypatch)
+    machine = machine_for("cpu", torch.bfloat16)
+    stored = Stored()
+    op = Conv(256, 64, stored.add(256, 64, 3, 3, 3), None, (Span(3),) * 3, tolerant=True)
+    lookup = Tensors(stored.__getitem__, {}, machine)
+    lookup(op.weight)
+    kernels = [
+        kernel for kernel in offers(op, machine, 2**30) if kernel.kept and kernel.name in ("library", "time Winograd")
+    ]
+    for kernel in kernels:
+        with allocator_peak(machine.device) as preparing:
+            kernel.prepare(lookup, machine)
+        assert 0 < preparing.size_bytes <= kernel.prepared_bytes(machine) + kernel.preparing_bytes(machine)
+    assert len(kernels) == 2
+
+
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_folded_upsampling(device, dtype):
     stored = Stored()
@@ -117,7 +160,7 @@ def test_folded_upsampling(device, dtype):
     padded = functional.pad(frames, (0, 0, 1, 1, 1, 1))
     result = torch.empty_like(expected).contiguous()
     for _, deep in results(folded, stored, machine_for(device, dtype), padded, (2, 6, 7)):
-        spread.write(None, whole((2, 10, 12)), result, deep.contiguous())
+        spread.write(lambda weight: stored[weight.name], whole((2, 10, 12)), result, deep.contiguous())
         assert distance(result, expected) < (1e-11 if dtype == torch.float64 else 1e-4)
 
 

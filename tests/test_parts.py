@@ -61,7 +61,7 @@ def test_a_part_takes_the_whole_clips_given_noise():
 )
 def test_a_part_takes_only_its_share_of_the_work(family, shape, shares):
     """The shares are the least that the layers' reach allows."""
-    vae, tiling = random_vae(RELEASED[family], "meta", torch.bfloat16), Tiling(4)
+    vae, tiling = replace(random_vae(RELEASED[family], "meta", torch.bfloat16), kernels="plain"), Tiling(4)
     middle = [(side * vae.space_ratio - 256) // 2 for side in shape[:2:-1]]
     parts = {"frames": 1}, {"frames": slice(-1, None)}, {"frames": slice(40, 51)}, {"crop": (*middle, 256, 256)}
     whole = vae.plan_decode(shape, tiling).flops

@@ -3,8 +3,9 @@
 import collections
 import functools
 import math
-import random
+from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,16 +15,13 @@ from support.models import job_for, latent, small_vae
 from support.plans import first_call_peak, pretend
 from tiled_video_vae import InputError, Tiling
 from tiled_video_vae.measuring.counter import Counter
-from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.tiling.device.machine import Machine, Rate
 from tiled_video_vae.tiling.device.memory import GIB, Memory
 from tiled_video_vae.tiling.graph.ops.conv import Conv
-from tiled_video_vae.tiling.kernels import compilers, probe
-from tiled_video_vae.tiling.kernels.library_conv import LibraryConv
-from tiled_video_vae.tiling.kernels.patch_conv import PatchConv
-from tiled_video_vae.tiling.kernels.winograd import Winograd
+from tiled_video_vae.tiling.kernels import compilers, speeds
 from tiled_video_vae.tiling.planning import policy
+from tiled_video_vae.tiling.running import executor
 from tiled_video_vae.vae import memory_provider
 from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.job import ONE_TILE
@@ -101,14 +99,6 @@ def test_time_winograd_is_used_only_where_tolerated_and_measured_faster(family, 
     assert all(kernel.op.tolerant for kernel in faster.kernels.values() if kernel.name == "time Winograd")
 
 
-def test_another_model_is_evicted_only_for_a_much_faster_plan():
-    request = request_for((21, 90, 160))
-    fastest = policy.within(request, DRY, Memory(24 * GIB))
-    spared, evicting = (policy.within(request, DRY, Memory(free * GIB, math.inf, 20 * GIB)) for free in (1, 0.05))
-    assert spared.working_bytes <= GIB < fastest.working_bytes and spared.seconds <= 1.1 * fastest.seconds
-    assert 0.05 * GIB < evicting.working_bytes <= fastest.working_bytes and evicting.seconds <= 1.1 * fastest.seconds
-
-
 def test_the_reserve_is_used_only_rather_than_refuse():
     request = request_for((21, 90, 160))
     assert policy.within(request, DRY, Memory(0.2 * GIB, reserve_bytes=GIB)).working_bytes <= 0.2 * GIB
@@ -117,7 +107,7 @@ def test_the_reserve_is_used_only_rather_than_refuse():
 
 
 def test_the_flops_of_the_largest_clips_do_not_overflow():
-    vae = released("wan2.2")
+    vae = replace(released("wan2.2"), kernels="plain")
     shorter, longer = (vae.plan_decode((1, 48, frames, 1024, 1024), stream=True).flops for frames in (22, 2200))
     assert longer > 2**63 and longer == pytest.approx(100 * shorter, rel=0.03)
 
@@ -129,85 +119,6 @@ def test_the_flops_of_a_plan_are_the_counted_ones():
     assert job.plan.flops == counter.flops
 
 
-# The speeds of the processor that `probed_rates` simulates.
-FLOPS_PER_SECOND = 1e11
-WEIGHT_BYTES_PER_SECOND = 2e9
-SECONDS_PER_CALL = 1e-3
-
-
-class FakeClock:
-    """A clock that moves only when it is told to, and by a tick at each reading, so that nothing takes no time."""
-
-    def __init__(self):
-        self.seconds = 0.0
-
-    def perf_counter(self):
-        self.seconds += 5e-5
-        return self.seconds
-
-
-def probed_rates(monkeypatch, slowdown=lambda name: 1):
-    """Return the rates that the probe finds on a simulated processor, whose convolutions only advance a fake clock.
-
-    Their times follow from the shapes of the window and the weight, not from the kernels' own `cost`. Each time is
-    multiplied by `slowdown(kernel.name)`.
-    """
-    clock = FakeClock()
-
-    def run(kernel, lookup, prepared, box, into, window):
-        weight = lookup(kernel.op.weight)
-        cells = math.prod(length - taps + 1 for length, taps in zip(window.shape[:3], weight.shape[2:], strict=True))
-        flops = 2 * cells * weight.numel()
-        if isinstance(kernel, Winograd):
-            flops /= 4
-        seconds = SECONDS_PER_CALL + weight.nbytes / WEIGHT_BYTES_PER_SECOND + flops / FLOPS_PER_SECOND
-        clock.seconds += seconds * slowdown(kernel.name)
-
-    machine = replace(Machine.cpu(torch.float32, 2), library_dims=frozenset({2, 3}))
-    with monkeypatch.context() as patch:
-        patch.setattr(probe, "time", clock)
-        for kind in LibraryConv, PatchConv, Winograd:
-            patch.setattr(kind, "run", run)
-        return probe.probe(machine)["rates"]
-
-
-def test_a_probe_finds_the_speeds_at_which_the_library_runs(monkeypatch):
-    rate = probed_rates(monkeypatch)["library"]
-    assert rate.work_per_second == pytest.approx(FLOPS_PER_SECOND, rel=0.03)
-    assert rate.weight_bytes_per_second == pytest.approx(WEIGHT_BYTES_PER_SECOND, rel=0.1)
-    assert rate.seconds_per_call == pytest.approx(SECONDS_PER_CALL, rel=0.1)
-
-
-@pytest.mark.parametrize("slowed", ["library", "patches", "Winograd"])
-def test_a_probe_finds_a_kernel_that_takes_twice_as_long_half_as_fast(monkeypatch, slowed):
-    before = probed_rates(monkeypatch)
-    after = probed_rates(monkeypatch, lambda name: 2 if name == slowed else 1)
-    ratios = {name: after[name].work_per_second / before[name].work_per_second for name in before}
-    assert ratios.pop(slowed) == pytest.approx(0.5, rel=0.1)
-    assert ratios == pytest.approx(dict.fromkeys(ratios, 1))
-
-
-def test_noisy_timings_give_finite_positive_rates(monkeypatch):
-    """The noise is so large that a small trial often takes longer than a large one."""
-    rng = random.Random(0)
-    for _ in range(10):
-        for name, rate in probed_rates(monkeypatch, lambda _: rng.lognormvariate(0, 2)).items():
-            assert all(0 < figure < math.inf for figure in rate), (name, rate)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("dry", [False, True])
-def test_a_probe_measures_every_kernel_within_its_own_memory(device, dtype, dry):
-    machine = Machine(META, dtype, fused_norm=True)
-    if not dry:
-        machine = compilers.with_compiler(abilities.describe(torch.empty(0, device=device).device, dtype))
-    with allocator_peak(machine.device) as peak:
-        rates = probe.probe(machine)["rates"]
-    assert peak.size_bytes <= probe.peak_bytes(machine)
-    assert len(rates) >= 2 and all(0 < rate.work_per_second < math.inf for rate in rates.values())
-    assert ("time Winograd" in rates) == (dtype == torch.bfloat16 and 2 in machine.library_dims)
-
-
 @pytest.mark.parametrize("family", ["wan2.1", "ltx2.3"])
 def test_a_first_call_repays_the_weights_that_it_prepares(family):
     """The processor's library is fast, as in bfloat16, so that Winograd gains little for its large filters."""
@@ -216,7 +127,7 @@ def test_a_first_call_repays_the_weights_that_it_prepares(family):
 
     def first_call_seconds(plan):
         kept = [kernel for kernel in plan.kernels.values() if kernel.prepared_bytes(machine)]
-        return plan.seconds + sum(kernel.preparing_seconds(machine) for kernel in kept)
+        return plan.seconds + sum(kernel.preparing_seconds(machine).elapsed(machine) for kernel in kept)
 
     small, large = (request_for(size, None, family) for size in ((3, 8, 8), (16, 40, 40)))
     plain = policy.within(small, replace(machine, optional_kernels=False), Memory())
@@ -239,7 +150,8 @@ def card(monkeypatch, dtype, capability, backend, efficient_attention, optional_
         patch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         patch.setattr(torch._C, "_select_conv_backend", select)
         patch.setattr(torch.backends.cuda, "can_use_efficient_attention", lambda _: efficient_attention)
-        patch.setattr(compilers, "works", lambda *_: capability >= (8, 0))
+        patch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=28))
+        patch.setattr(compilers, "_recorded_choice", lambda *_: ("NVRTC" if capability >= (8, 0) else None, ""))
         machine = compilers.with_compiler(abilities.describe(CUDA, dtype, optional_kernels))
     assert all(x.dtype == dtype and x.stride(1) == 1 for x in asked) and len(asked) == 2
     return machine
@@ -248,7 +160,7 @@ def card(monkeypatch, dtype, capability, backend, efficient_attention, optional_
 def test_an_old_card_in_bfloat16_gets_kernels_whose_memory_is_planned(monkeypatch):
     machine = card(monkeypatch, torch.bfloat16, (7, 5), "Slow3d", efficient_attention=False)
     assert not machine.has_bfloat16 and not machine.native
-    pretend(monkeypatch, **vars(machine) | {"device": META, "pinned_copies": False, "fused_norm": False})
+    pretend(monkeypatch, **vars(machine) | {"device": META, "optional_kernels": False})
     job = job_for(released(), "decode", (3, 30, 52), Tiling(0.25))
     with Counter("meta") as counter:
         job.run()
@@ -263,6 +175,12 @@ def test_a_new_card_gets_the_library_a_compiler_and_a_margin_unless_plain(monkey
     assert {kernel.name for kernel in auto.kernels.values()} >= {"library", "compiled", "fused attention"}
     assert not any(kernel.optional for kernel in plain.kernels.values()) and not plain.machine.pinned_copies
     assert plain.working_bytes > policy.within(request, DRY, Memory()).working_bytes / 0.9
+
+
+def test_miopen_is_never_used(monkeypatch):
+    machine = card(monkeypatch, torch.bfloat16, (11, 0), "Miopen", efficient_attention=False)
+    plan = policy.within(request_for((21, 90, 160)), machine, Memory())
+    assert share_of("patches", plan) == 1
 
 
 def test_torch_answers_the_questions_that_describe_a_card():
@@ -280,7 +198,8 @@ def test_a_norm_counts_as_fused_only_where_it_is_one_operation(monkeypatch):
 
 def test_a_still_is_within_its_budget_on_a_card_whose_norm_is_a_composite(monkeypatch):
     machine = replace(card(monkeypatch, torch.bfloat16, (8, 9), "Cudnn", True), compiler=None, fused_attention=False)
-    pretend(monkeypatch, **vars(machine) | {"device": META, "pinned_copies": False})
+    pretend(monkeypatch, **vars(machine) | {"device": META})
+    monkeypatch.setattr("tiled_video_vae.vae.job.with_compiler", lambda machine: machine)
     job = job_for(released(), "decode", (1, 166, 166), Tiling(1))
     assert first_call_peak(job) <= GIB
 
@@ -294,6 +213,29 @@ def test_apple_gpus_share_the_hosts_memory_and_need_a_recent_torch(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.5.1")
     with pytest.raises(InputError, match="Update to torch 2.6"):
         vae.plan_decode((1, 16, 2, 8, 8))
+
+
+def test_all_our_work_runs_with_the_vaes_own_gpu_as_the_current_one(monkeypatch):
+    """Our programs, Triton's and comfy_kitchen's all launch on the current device."""
+    current = [torch.device("cuda", 0)]
+
+    @contextmanager
+    def made_current(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    second = torch.device("cuda", 1)
+    own_settings = abilities.own_settings
+    monkeypatch.setattr(torch.cuda, "device", made_current)
+    for module in abilities, executor, speeds:
+        monkeypatch.setattr(module, "own_settings", lambda _: own_settings(second))
+    vae = small_vae("ltx2.5-diffusion")
+    inside = set()
+    for _ in vae.decode_stream(latent(vae, 2, 2, 2), progress=lambda *_: inside.add(current[-1])):
+        assert len(current) == 1
+    speeds._measure(speeds._Probe("trial", lambda _: inside.add(current[-1]), 0), DRY)
+    assert inside == {second}
 
 
 @pytest.mark.parametrize(

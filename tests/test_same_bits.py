@@ -1,7 +1,6 @@
-"""The same job gets the same plan, and so the same bits: after a restart, and when a little more or less is free."""
+"""The same job gets the same plan, and so the same bits, after a restart too."""
 
 import json
-import random
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -136,40 +135,6 @@ def test_a_plan_with_measured_speeds_holds_its_budget_from_the_first_call(monkey
     assert job.plan.machine.rates and first_call_peak(job) <= job.plan.working_bytes <= 0.07 * GIB
 
 
-def plan_in(memory, tiling=None):
-    """What decides the bits of a tiny VAE's 1080p decode on a GPU."""
-    vae = random_vae(RELEASED["taew2_1"], "meta", torch.bfloat16)
-    host = memory_provider.MemoryProvider(vae.device)
-    host.offer = lambda: memory
-    source = Latents(vae.layout, placeholder((1, 16, 9, 135, 240)), vae.conditioning())
-    plan = vae.job(source, Sink(CPU), tiling, host).plan
-    assert plan.working_bytes <= memory.device_bytes + memory.reclaimable_bytes and plan.host_bytes <= memory.host_bytes
-    return plan.segments, tuple(plan.kernels.values())
-
-
-@pytest.mark.parametrize("free_gib", [0.1, 0.25 / 0.9, 0.45, 1 / 0.9, 3])
-def test_a_small_change_in_free_memory_changes_no_plan(free_gib):
-    """Two of the figures lie where they are rounded to one rung or to the next."""
-    rng = random.Random(free_gib)
-    shares = [1, 0.95, 1.05, rng.uniform(0.95, 1.05)]
-    memories = (Memory(free_gib * GIB * share, 3 * GIB * rng.uniform(0.95, 1.05)) for share in shares)
-    assert len({plan_in(memory) for memory in memories}) == 1
-
-
-def test_a_plan_follows_a_large_change_and_comes_back_with_it():
-    plans = [plan_in(Memory(free_gib * GIB)) for free_gib in (0.28, 8, 0.27)]
-    assert plans[0] == plans[2] != plans[1]
-
-
-def test_ample_memory_gives_one_plan_and_keeps_no_record():
-    assert plan_in(Memory(8 * GIB, 8 * GIB)) == plan_in(Memory(80 * GIB, 500 * GIB)) and not records.folder().exists()
-
-
-def test_a_budget_settles_the_plan_whatever_else_is_loaded():
-    memories = (Memory(free_gib * GIB, 8 * GIB, (12 - free_gib) * GIB) for free_gib in (0.1, 0.7, 11))
-    assert len({plan_in(memory, Tiling(1)) for memory in memories}) == 1
-
-
 ENCODE = """
 import hashlib, json, torch, support.models
 vae, plans = support.models.small_vae("wan2.1", torch.float32, divisor=4), []
@@ -179,7 +144,8 @@ print(json.dumps([str(plans[0]), hashlib.sha256(z.numpy().tobytes()).hexdigest()
 
 
 def test_processes_that_start_together_and_one_that_starts_later_give_the_same_bits(capsys):
-    together = [subprocess.Popen(python_command(ENCODE), stdout=subprocess.PIPE) for _ in range(2)]
+    command = python_command("import support.plans; support.plans.with_hasty_timing()" + ENCODE)
+    together = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
     first, second = (json.loads(each.communicate()[0]) for each in together)
     exec(ENCODE)
     assert "measured speeds" in first[0] and first == second == json.loads(capsys.readouterr().out)

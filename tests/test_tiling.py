@@ -51,7 +51,7 @@ def test_any_box_equals_that_part_of_the_whole(device, family, seed):
     def allocate(lo, hi):
         return expected.new_empty(1, hi - lo, *size_of(box)[1:], expected.shape[4])
 
-    slabs = [slab for _, slab in executor.run(plan, bindings, [job.source.reader(0, vae.dtype)], allocate)]
+    slabs = [slab for _, slab, _ in executor.run(plan, bindings, [job.source.reader(0, vae.dtype)], allocate)]
     assert distance(torch.cat(slabs, dim=1)[0], expected[0][box]) < EXACT
 
 

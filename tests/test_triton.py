@@ -17,9 +17,9 @@ import support, pytest, torch
 from support.models import distance, job_for, small_vae
 from support.plans import pretend
 from tiled_video_vae import Tiling
-from tiled_video_vae.tiling.kernels.compilers import works
+from tiled_video_vae.tiling.kernels.compilers import why_not
 
-assert works("Triton", torch.device("cpu"), torch.float32) and works("Triton", torch.device("cpu"), torch.float16)
+assert [why_not("Triton", torch.device("cpu"), dtype) for dtype in (torch.float32, torch.float16)] == [None, None]
 jobs = ("wan2.1", "decode", (2, 1, 2)), ("ltx0.9.5", "decode", (2, 2, 2)), ("wan2.2", "encode", (1, 2, 1))
 for family, kind, size in jobs:
     vae = small_vae(family, torch.float32)
@@ -58,11 +58,13 @@ def test_the_programs_compile_for_a_real_card_with_wide_loads(name):
     assert compiled.asm["cubin"] and "ld.global.v4" in compiled.asm["ptx"] and "st.global.v4" in compiled.asm["ptx"]
 
 
-@pytest.mark.parametrize("fault", [lambda *_: None, lambda *_: 1 / 0])
-def test_a_wrong_or_broken_program_is_not_used(monkeypatch, fault):
+@pytest.mark.parametrize(
+    ("fault", "reason"), [(lambda *_: None, "gave wrong results"), (lambda *_: 1 / 0, "failed (division by zero)")]
+)
+def test_a_wrong_or_broken_program_is_not_used(monkeypatch, fault, reason):
     monkeypatch.setattr(f"{PROGRAMS}.add", fault)
     monkeypatch.setattr(f"{PROGRAMS}.norm_silu", fault)
-    assert not compilers.works.__wrapped__("Triton", torch.device("cpu"), torch.float32)
+    assert compilers.why_not("Triton", torch.device("cpu"), torch.float32) == reason
 
 
 @pytest.mark.parametrize(
@@ -85,4 +87,4 @@ def test_nothing_is_compiled_for_a_card_that_this_triton_does_not_know(monkeypat
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(compilers, "_agrees", lambda *_: compiled.append(1) or True)
-    assert compilers.works.__wrapped__("Triton", torch.device("cuda"), torch.bfloat16) == bool(compiled) == tried
+    assert (compilers.why_not("Triton", torch.device("cuda"), torch.bfloat16) is None) == bool(compiled) == tried

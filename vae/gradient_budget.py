@@ -27,24 +27,33 @@ class GradientBudget:
         self._host_limit_bytes = host_limit_bytes()
 
     def plan(self, request: Request) -> GradientPlan | None:
-        """Plan within a part of the free memory if that wastes little, else within all of it, else with swapping.
+        """Return the plan for unlimited memory if it fits, and else one within what is free, or with swapping.
 
-        The loss needs memory too between the two passes. Rounding the part also gives the same job the same plan.
+        The loss needs memory too between the two passes. So with no budget, only half of the device's free memory
+        counts, unless that wastes much work.
         """
+        machine = self._machine
         free = self._free
-        modest = Memory(_power_of_two_below(free.device_bytes / 2), _power_of_two_below(free.host_bytes))
-        if request.budget_bytes + request.output.device_bytes <= free.device_bytes:
-            modest = replace(modest, device_bytes=request.budget_bytes + request.output.device_bytes)
-        found = self._within(request, modest)
+        half = replace(free, device_bytes=free.device_bytes / 2) if request.budget_bytes == math.inf else free
+        found = self._within(request, self._usable(request, Memory()))
+        if found is None or policy.fits(found.plan, self._usable(request, half)):
+            return found
+        found = self._within(request, policy.rounded_down(request, self._usable(request, half)))
         has_own_tiles = request.tile_frames or request.tile_side
         if found and (found.overlap_factor <= WASTEFUL_OVERLAP or has_own_tiles):
             return found
-        device_bytes = free.device_bytes if self._machine.separate_memory else self._host_limit_bytes
-        swapping = Memory(device_bytes, self._host_limit_bytes)
-        return self._within(request, free) or found or self._within(request, swapping)
+        everything = self._usable(request, free)
+        device_bytes = free.device_bytes if machine.separate_memory else self._host_limit_bytes
+        swapping = self._usable(request, Memory(device_bytes, self._host_limit_bytes))
+        plans = (
+            self._within(request, each) for each in (policy.rounded_down(request, everything), everything, swapping)
+        )
+        return next(filter(None, plans), None)
 
-    def _within(self, request: Request, free: Memory) -> GradientPlan | None:
-        memory = policy.available(request, self._machine, free, self._host_limit_bytes)
+    def _usable(self, request: Request, free: Memory) -> Memory:
+        return policy.available(request, self._machine, free, self._host_limit_bytes)
+
+    def _within(self, request: Request, memory: Memory) -> GradientPlan | None:
         return planner.within(request, self._machine, memory, self._source.batch)
 
     def refusal(self, request: Request) -> BudgetError:
@@ -90,7 +99,3 @@ class GradientBudget:
             if found:
                 advised = trial
         return advised or replace(request, **{field: size_bytes})  # type: ignore[arg-type]
-
-
-def _power_of_two_below(size_bytes: float) -> float:
-    return size_bytes if size_bytes == math.inf else 2.0 ** math.floor(math.log2(max(size_bytes, 1)))

@@ -21,7 +21,7 @@ from ..tiling.kernels.compilers import with_compiler
 from ..tiling.planning import policy, stretches
 from ..tiling.planning.plan import Plan
 from ..tiling.running import executor
-from ..tiling.running.executor import Bindings, OnFrame, Progress
+from ..tiling.running.executor import Bindings, Finished, OnFrame, Progress
 from ..tiling.settings import Tiling
 from .job_request import request_for
 from .memory_provider import MemoryProvider
@@ -188,8 +188,9 @@ class Job:
                 report = job_progress.up_to(frames_done_after, len(groups) * frames)
                 try:
                     with closing(self._attempt(plan, items, allocate, report, on_frame)) as slabs:
-                        for lo, slab in slabs:
-                            check_finite(slab, lo, plan.machine)
+                        for lo, slab, is_finite in slabs:
+                            if not is_finite or slab.dtype == torch.float16:  # which may have overflowed on its way
+                                check_finite(slab, lo, plan.machine)
                             next_frame = lo + slab.shape[1]
                             yield slab
                             del slab
@@ -215,8 +216,8 @@ class Job:
 
     def _attempt(
         self, plan: Plan, items: range, allocate: _Allocate, progress: Progress, on_frame: OnFrame | None
-    ) -> Generator[tuple[int, Tensor], None, None]:
-        """Run a plan on these batch items, and yield each slab with the number of its first frame."""
+    ) -> Generator[Finished, None, None]:
+        """Run a plan on these batch items, and yield each slab."""
         source = self.source
         weights = self.compute.weights
         readers = [source.reader(item, plan.dtype, plan.graph.frame_times.get(0)) for item in items]
@@ -250,7 +251,7 @@ class Job:
 
 def check_finite(slab: Tensor, first_frame: int, machine: Machine) -> None:
     """Raise a `PrecisionError` if a slab of the result holds NaN or infinity."""
-    if machine.device.type == "meta" or (bad := first_bad_frame(slab, 1)) is None:
+    if machine.is_dry or (bad := first_bad_frame(slab, 1)) is None:
         return
     if machine.itemsize >= 4:
         remedy = "The weights may be damaged, or the input far out of range."

@@ -24,7 +24,7 @@ class MemoryProvider:
         return None
 
     def make_room(self, device_bytes: float) -> bool:
-        """Make room for timing the kernels. Returns whether so much is now really free, not merely reclaimable."""
+        """Make room for timing the kernels. Returns whether so much is now really free, not merely on offer."""
         self.reserve(device_bytes)
         return free_bytes(self.device) >= device_bytes
 

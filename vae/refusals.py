@@ -17,10 +17,10 @@ def why_nothing_fits(
     verb = source.verb
     if request.host_budget_bytes < host_limit_bytes:
         workable_bytes = policy.host_budget_that_works(request, machine, memory)
-        if workable_bytes is not None and (workable_bytes <= host_limit_bytes or machine.device.type == "meta"):
+        if workable_bytes is not None and (workable_bytes <= host_limit_bytes or machine.is_dry):
             return _host_budget_is_too_small(request, source, workable_bytes)
 
-    room_bytes = memory.device_bytes + memory.reclaimable_bytes + memory.reserve_bytes - request.output.device_bytes
+    room_bytes = memory.device_bytes + memory.reserve_bytes - request.output.device_bytes
     leanest = policy.leanest(request, machine, host_limit_bytes)
     if leanest and request.budget_bytes < leanest.working_bytes < host_limit_bytes + room_bytes:
         remedy = [f"The smallest that works is {gib_text(leanest.working_bytes)}: raise it, or leave it automatic."]

@@ -11,7 +11,6 @@ from ...tiling.device.memory import Memory, free_host_bytes
 from ...vae.memory_provider import MemoryProvider
 from . import versions
 
-_WEIGHT_ALLOWANCE = 1.1  # ComfyUI frees this multiple of the weights it loads
 _SETTLING_SECONDS = 0.5  # unpinned pages take a moment to count as free
 
 
@@ -31,7 +30,7 @@ class Patcher(comfy.model_patcher.ModelPatcher):
 class ComfyMemory(MemoryProvider):
     """Gets a job's memory from ComfyUI, and asks for no more than the plan takes.
 
-    What other models hold counts as reclaimable.
+    What other models hold is on offer too, so what else is loaded does not change a plan.
     """
 
     def __init__(self, patcher: Any, device: torch.device, stock_model: Any = None) -> None:
@@ -41,26 +40,13 @@ class ComfyMemory(MemoryProvider):
         self.stock_model = stock_model
         self.allows_pinning = versions.allows_pinning()
 
-    def _memory(self, free_bytes: float, most_bytes: float) -> Memory:
-        """Describe a device with `free_bytes` now, and `most_bytes` once other models are evicted."""
+    def _memory(self, free_bytes: float) -> Memory:
         reserve_bytes = management.extra_reserved_memory()
-        reclaimable_bytes = max(0, most_bytes - free_bytes)
-        return Memory(free_bytes - reserve_bytes, free_host_bytes(), reclaimable_bytes, reserve_bytes)
+        return Memory(free_bytes - reserve_bytes, free_host_bytes(), reserve_bytes)
 
     def offer(self) -> Memory:
-        """Return the memory that a job could have once our weights are loaded."""
-        if self.stock_model is not None:
-            unload(self.stock_model)
-        bytes_to_load = _WEIGHT_ALLOWANCE * (self.patcher.model_size() - self.patcher.loaded_size())
-        free_bytes = management.get_free_memory(self.device) - bytes_to_load
-        most_bytes = self._bytes_beside_the_weights()
-        if self.device.type != "cpu":  # ComfyUI clears this much for any model, so a leaner plan would spare nothing
-            free_bytes = max(free_bytes, min(management.minimum_inference_memory(), most_bytes))
-        return self._memory(free_bytes, most_bytes)
-
-    def _bytes_beside_the_weights(self) -> float:
-        """Return what would be free if the device held nothing but our weights."""
-        return float(management.get_total_memory(self.device) - self.patcher.model_size())
+        """Return what a job could have if the device held nothing but our weights."""
+        return self._memory(float(management.get_total_memory(self.device) - self.patcher.model_size()))
 
     def release_host_memory(self, wanted_bytes: float) -> bool:
         versions.release_host_memory(self.device, wanted_bytes)
@@ -69,23 +55,15 @@ class ComfyMemory(MemoryProvider):
 
     def reserve(self, device_bytes: float) -> Memory:
         """Have ComfyUI load the weights and free `device_bytes` beside them. Return the memory that the job has."""
+        if self.stock_model is not None:
+            unload(self.stock_model)
         management.load_models_gpu([self.patcher], memory_required=device_bytes, force_full_load=True)
         self.weights_resident = self.patcher.model.vae.weights.are_on(self.device)
-        # Newer versions leave idle models where they are until pushed out: push no further than was asked for.
-        asked_bytes = device_bytes + 1 + management.extra_reserved_memory()
-        allowed_bytes = max(management.get_free_memory(self.device), asked_bytes)
-        free_bytes = versions.free_bytes(self.patcher, self.device)
-        return self._memory(min(allowed_bytes, free_bytes), free_bytes)
+        return self._memory(versions.free_bytes(self.patcher, self.device))
 
 
 class MemoryForEstimates(ComfyMemory):
-    """Plans as if the device were full, and loads and frees nothing.
-
-    Callers ask for an estimate before they load, to learn what to evict, so what is free now does not count.
-    """
-
-    def offer(self) -> Memory:
-        return self._memory(-_WEIGHT_ALLOWANCE * self.patcher.model_size(), self._bytes_beside_the_weights())
+    """Plans as a job will, but loads and frees nothing. Callers ask for an estimate to learn what to evict."""
 
     def reserve(self, device_bytes: float) -> None:  # type: ignore[override]
         return None

@@ -1,5 +1,6 @@
 """Plans that the planner might never choose, machines that are not here, and the memory that a plan really takes."""
 
+import math
 import re
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from tiled_video_vae import BudgetError, Tiling
 from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.tiling.device.copier import Copier
-from tiled_video_vae.tiling.kernels import offers
+from tiled_video_vae.tiling.kernels import offers, timing
 from tiled_video_vae.tiling.planning.plan import Segment
 from tiled_video_vae.tiling.running.tiles import SegmentRun
 
@@ -64,6 +65,12 @@ def pretend(monkeypatch, **fields):
     """Every device is described with these fields changed."""
     describe = abilities.describe
     monkeypatch.setattr(abilities, "describe", lambda *arguments: replace(describe(*arguments), **fields))
+
+
+def with_hasty_timing(replace_attribute=setattr):
+    """A probe takes one round, and keeps what it finds although other tests are loading the machine."""
+    replace_attribute(timing, "_MAX_ROUNDS", 1)
+    replace_attribute(timing, "_MOST_MISSING_CORES", math.inf)
 
 
 def with_half_convolutions(monkeypatch):

@@ -1,7 +1,7 @@
 """Asking torch what a device can do in a dtype."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
@@ -11,6 +11,8 @@ from ...errors import InputError
 from .machine import Machine
 from .memory import shares_host_memory
 
+_USABLE_SHARE = 0.85  # on a GPU
+
 
 def describe(device: torch.device, dtype: torch.dtype, optional_kernels: bool = True) -> Machine:
     """Return what the device can do in this dtype, with nominal speeds.
@@ -18,14 +20,14 @@ def describe(device: torch.device, dtype: torch.dtype, optional_kernels: bool = 
     The answer is not cached, because ComfyUI may switch torch's backends between calls.
     """
     if device.type == "meta":
-        machine = Machine(device, dtype)
+        machine = _describe_typical_card(device, dtype, optional_kernels)
     elif device.type == "cpu":
         machine = _describe_cpu(dtype)
     elif device.type == "cuda":
         machine = _describe_cuda(device, dtype, optional_kernels)
     else:
         _check_mps(device)
-        machine = Machine(device, dtype, separate_memory=not shares_host_memory(device), usable_share=0.85)
+        machine = Machine(device, dtype, separate_memory=not shares_host_memory(device), usable_share=_USABLE_SHARE)
     return replace(machine, optional_kernels=optional_kernels)
 
 
@@ -62,15 +64,29 @@ def _describe_cuda(device: torch.device, dtype: torch.dtype, optional_kernels: b
         library_dims=frozenset(dims for dims in (2, 3) if _library_convolves(device, dtype, dims)),
         fused_attention=torch.version.cuda is not None and _attends_fused(device, dtype),  # AMD fails on a wide head
         fused_norm=_norms_fused(device, dtype),
-        usable_share=0.85,
+        multiprocessors=torch.cuda.get_device_properties(device).multi_processor_count,
+        usable_share=_USABLE_SHARE,
+        pinned_copies=optional_kernels,
+    )
+
+
+def _describe_typical_card(device: torch.device, dtype: torch.dtype, optional_kernels: bool) -> Machine:
+    """Return what `_describe_cuda` finds on a recent NVIDIA card, for which a dry run stands."""
+    return Machine(
+        device,
+        dtype,
+        fused_attention=dtype != torch.float64,
+        usable_share=_USABLE_SHARE,
         pinned_copies=optional_kernels,
     )
 
 
 def _library_convolves(device: torch.device, dtype: torch.dtype, dims: int) -> bool:
-    """Say whether cuDNN or MIOpen takes a convolution with `dims` dimensions in this dtype.
+    """Say whether cuDNN takes a convolution with `dims` dimensions in this dtype.
 
-    Where neither does, torch copies out every patch at once: on AMD under ComfyUI, or in bfloat16 on an older card.
+    Where it does not, as in bfloat16 on an older card, torch copies out every patch at once. AMD's MIOpen is never
+    used: it searches for 8 to 80 seconds at each new shape (Comfy-Org/ComfyUI#12672), tiles have many shapes, and no
+    plan covers its workspace or its copies of channels-last tensors.
     """
     x = torch.empty(1, *[3] * dims, 8, device=device, dtype=dtype).movedim(-1, 1)  # it serves as the filter too
     stride = [1] * dims
@@ -78,7 +94,7 @@ def _library_convolves(device: torch.device, dtype: torch.dtype, dims: int) -> b
     dilation = [1] * dims
     output_padding = [0] * dims
     backend = torch._C._select_conv_backend(x, x, None, stride, padding, dilation, False, output_padding, 1)
-    return backend.name in ("Cudnn", "Miopen")
+    return backend.name == "Cudnn"
 
 
 def _attends_fused(device: torch.device, dtype: torch.dtype) -> bool:
@@ -129,17 +145,18 @@ _SWITCHES = (
 
 @contextmanager
 def own_settings(device: torch.device) -> Iterator[None]:
-    """Turn off cuDNN's autotuning, half-precision sums and autocast for the length of a `with` block.
+    """Make `device` the current one, and turn off cuDNN's autotuning, half-precision sums and autocast.
 
-    The caller's autocast would change the dtype inside our kernels.
+    Our programs and other packages' kernels launch on the current device, wherever their tensors are. The caller's
+    autocast would change the dtype inside our kernels.
     """
-    turned_on = [(owner, name) for owner, name in _SWITCHES if getattr(owner, name, False)]
-    device_type = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
-    try:
-        for owner, name in turned_on:
-            setattr(owner, name, False)
-        with torch.autocast("cpu", enabled=False), torch.autocast(device_type, enabled=False):
-            yield
-    finally:
-        for owner, name in turned_on:
-            setattr(owner, name, True)
+    with ExitStack() as stack:
+        for owner, name in _SWITCHES:
+            if getattr(owner, name, False):
+                stack.callback(setattr, owner, name, True)
+                setattr(owner, name, False)
+        if device.type in ("cuda", "xpu"):
+            stack.enter_context(getattr(torch, device.type).device(device))
+        for device_type in filter(torch.amp.is_autocast_available, ("cpu", device.type)):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield

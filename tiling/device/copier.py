@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -47,7 +48,7 @@ class Copier:
         """Wait until all that was copied to the host can be read there."""
 
     def close(self) -> None:
-        """Give back any buffers, dropping what is still on its way."""
+        """Give back any buffers, once nothing uses them. What is still on its way may never arrive."""
 
 
 class _StagingBuffer:
@@ -59,10 +60,10 @@ class _StagingBuffer:
 
 
 class _Download(NamedTuple):
-    """A piece that is on its way to a pinned buffer, and has yet to be copied from there to its target."""
+    """A piece that is on its way through a pinned buffer to its target."""
 
-    target: Tensor
-    pinned: Tensor
+    target_address: int  # of the target's storage
+    arrival: Future[None]
 
 
 class _PinnedBuffer:
@@ -70,28 +71,36 @@ class _PinnedBuffer:
 
     def __init__(self) -> None:
         self.bytes: Tensor | None = None
-        self.transferred = torch.cuda.Event()  # the bus is done with it
+        self.transferred = torch.cuda.Event(blocking=True)  # the bus is done with it. A thread sleeps until then
         self.pending: _Download | None = None
 
     def acquire(self, like: Tensor) -> Tensor:
         """Wait until the buffer is free, and return a view of it with the shape and dtype of `like`."""
         self.finish()
         if self.bytes is None:
-            self.bytes = _allocate_pinned(PIECE_BYTES)
+            self.bytes = allocate_pinned(PIECE_BYTES)
         return _view_like(self.bytes, like)
 
     def finish(self) -> None:
-        """Wait for the buffer's last transfer and, if that was a download, copy the piece to its target."""
+        """Wait for the buffer's last transfer and, if that was a download, until the piece is in its target."""
         self.transferred.synchronize()
         if self.pending:
-            self.pending.target.copy_(self.pending.pinned)
+            self.pending.arrival.result()
             self.pending = None
+
+    def unload(self, pinned: Tensor, target: Tensor) -> None:
+        """Wait for a download into `pinned`, and copy it to its target. This runs on the copier's own thread."""
+        self.transferred.synchronize()
+        with torch.inference_mode():  # each thread has its own mode, and this one may write to any tensor
+            target.copy_(pinned)
 
 
 class StreamCopier(Copier):
     """Copies on a CUDA stream for each direction, so that the bus works while the GPU computes.
 
-    A tensor travels in pieces, each through a pinned buffer on the host and a staging buffer on the device.
+    A tensor travels in pieces, each through a pinned buffer on the host and a staging buffer on the device. A thread
+    of its own takes downloads out of the pinned buffers. The first write to a result is slower than the bus, and the
+    GPU would run out of work if the launching thread did it.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -99,6 +108,7 @@ class StreamCopier(Copier):
         self.main_stream = torch.cuda.current_stream(device)
         self.upload_stream = torch.cuda.Stream(device)
         self.download_stream = torch.cuda.Stream(device)
+        self.unloader = ThreadPoolExecutor(1, "tiled-video-vae", torch.cuda.set_device, (self.main_stream.device,))
         self.staging_buffers = [_StagingBuffer(device) for _ in range(2 * _STAGING_BUFFERS)]
         self.pinned_buffers = [_PinnedBuffer() for _ in range(_PINNED_BUFFERS)]
         # Uploads take turns in the first half of the staging buffers, and downloads in the second.
@@ -117,7 +127,7 @@ class StreamCopier(Copier):
         """Finish the pending downloads whose targets share this tensor's storage."""
         address = tensor.untyped_storage().data_ptr()
         for buffer in self.pinned_buffers:
-            if buffer.pending and buffer.pending.target.untyped_storage().data_ptr() == address:
+            if buffer.pending and buffer.pending.target_address == address:
                 buffer.finish()
 
     def upload(self, target: Tensor, source: Tensor) -> None:
@@ -151,7 +161,8 @@ class StreamCopier(Copier):
                 pinned.copy_(staged, non_blocking=True)
             staging_buffer.free.record(self.download_stream)
             pinned_buffer.transferred.record(self.download_stream)
-            pinned_buffer.pending = _Download(host_piece, pinned)
+            arrival = self.unloader.submit(pinned_buffer.unload, pinned, host_piece)
+            pinned_buffer.pending = _Download(target.untyped_storage().data_ptr(), arrival)
 
     def flush(self) -> None:
         for buffer in self.pinned_buffers:
@@ -159,21 +170,27 @@ class StreamCopier(Copier):
                 buffer.finish()
 
     def close(self) -> None:
-        # Uploads must end before torch hands the staging buffers' memory to other work.
+        self.unloader.shutdown(cancel_futures=True)
+        # Transfers must end before torch hands the staging buffers' memory to other work. It sees to that by itself
+        # for the pinned ones.
         self.main_stream.wait_stream(self.upload_stream)
+        self.main_stream.wait_stream(self.download_stream)
         self.staging_buffers.clear()
         self.pinned_buffers.clear()
 
 
 def copier_for(machine: Machine) -> Copier:
     """Return a copier that uses CUDA streams where the machine allows pinned copies, and a blocking one elsewhere."""
-    return StreamCopier(machine.device) if machine.pinned_copies else Copier(machine.device)
+    if machine.pinned_copies and not machine.is_dry:
+        return StreamCopier(machine.device)
+    return Copier(machine.device)
 
 
-def _allocate_pinned(size_bytes: int) -> Tensor:
+def allocate_pinned(size_bytes: int) -> Tensor:
+    """Return so many bytes of pinned host memory, or of ordinary memory if there is no more."""
     try:
         return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
-    except RuntimeError:  # no pinned memory is left: the copies then block, and are still right
+    except RuntimeError:  # the copies then block, and are still right
         return torch.empty(size_bytes, dtype=torch.uint8)
 
 

@@ -13,16 +13,16 @@ Compiler = Literal["NVRTC", "Triton"]  # in order of preference
 
 
 class Rate(NamedTuple):
-    """The speed of one kernel. Its time is about the sum of three terms: for its work, its weights and its calls."""
+    """The speed of one kernel. Its time has three terms: for its work, its weights and its calls."""
 
     work_per_second: float  # FLOPs, for a convolution
     weight_bytes_per_second: float = math.inf
-    seconds_per_call: float = 0
+    seconds_per_call: float = 0  # on the host
 
 
 @dataclass(frozen=True)
 class Machine:
-    """A device's abilities and speeds in one dtype. The defaults describe a dry run's GPU, with nominal speeds."""
+    """A device's abilities and speeds in one dtype. The nominal speeds are a typical card's, like an RTX 4090."""
 
     device: torch.device
     dtype: torch.dtype
@@ -36,7 +36,9 @@ class Machine:
     fused_attention: bool = False
     fused_norm: bool = False
     compiler: Compiler | None = None  # for our own GPU programs
+    why_no_compiler: str = ""
     threads: int = 1
+    multiprocessors: int = 128  # of a GPU
 
     # Its memory.
     separate_memory: bool = True  # its memory is not the host's, so parking helps
@@ -48,18 +50,24 @@ class Machine:
     cache_bytes: float = math.inf  # passes over larger blocks are slower
     fresh_block_bytes: float = math.inf  # the C allocator maps larger blocks afresh each time, and every page faults
 
-    # How fast it is. A probe measures the first three.
+    # How fast it is. A probe measures the first four.
     rates: Mapping[str, Rate] = field(default_factory=dict, hash=False)  # by kernel; any other has its nominal rate
-    seconds_per_launch: float = 1e-5
-    memory_bytes_per_second: float = 8e11
+    seconds_per_launch: float = 1e-5  # on the host
+    memory_bytes_per_second: float = 8.8e11
+    bus_bytes_per_second: float = 2.4e10
     seconds_per_shape: float = 5e-3  # a library plans or compiles each new shape of convolution
-    bus_bytes_per_second: float = 1e10
-    fresh_bytes_per_second: float = 2e9  # the first write to newly allocated host memory
+    ram_bytes_per_second: float = 1e10  # of the copy within host memory that comes before or after the bus
+    fresh_bytes_per_second: float = 3e9  # the first write to newly allocated host memory
     growth_bytes_per_second: float = 1e9  # the same past the process's peak so far, as for prepared weights
 
     @property
     def is_cpu(self) -> bool:
         return self.device.type == "cpu"
+
+    @property
+    def is_dry(self) -> bool:
+        """Whether this is a dry run, which computes nothing and stands for a typical NVIDIA card."""
+        return self.device.type == "meta"
 
     @property
     def itemsize(self) -> int:
@@ -79,6 +87,7 @@ class Machine:
             library_dims=frozenset(),
             fused_attention=True,
             threads=threads,
+            multiprocessors=0,
             separate_memory=False,
             chunk_bytes=28 * MIB,
             cache_bytes=8 * MIB,
@@ -87,4 +96,6 @@ class Machine:
             memory_bytes_per_second=4e10,
             seconds_per_shape=1e-3,
             bus_bytes_per_second=1.5e10,
+            ram_bytes_per_second=math.inf,
+            fresh_bytes_per_second=2e9,
         )

@@ -35,8 +35,7 @@ class Memory:
 
     device_bytes: float = math.inf
     host_bytes: float = math.inf
-    reclaimable_bytes: float = 0  # more on the device, which costs the eviction of another model
-    reserve_bytes: float = 0  # more still, to be used only rather than refuse
+    reserve_bytes: float = 0  # more on the device, to be used only rather than refuse
 
 
 def free_host_bytes() -> float:

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from ..device.machine import MIB, Machine
+from ..device.seconds import Seconds
 from ..graph.ops.base import Figure, Op
 from ..graph.ops.conv import Conv
 from ..graph.ops.norm import NormSiLU
 from ..graph.span import POINTWISE, Box, Span, size_of, whole, within
 from ..graph.weight import Lookup, Weight
-from ..kernels.base import Kernel, Lengths, Work, chunk_size, chunks, machine_seconds
+from ..kernels.base import Kernel, Lengths, Work, chunk_size, chunks
 from .windows import Window, needed_box, zero_outside
 
 _SHAPE_USES = 4  # a library plans each shape once, and alike layers and the steps of an optimisation share that time
@@ -28,18 +29,14 @@ _SHAPE_USES = 4  # a library plans each shape once, and alike layers and the ste
 class Price(NamedTuple):
     """What it takes to run a kernel or an adjoint on all of a layer's tiles."""
 
-    seconds: Figure = 0
+    seconds: Seconds = Seconds()
     scratch_bytes: Figure = 0  # the most that one tile allocates besides its results
     flops: Figure = 0
 
 
 def kernel_price(kernel: Kernel[Any], work: Work, machine: Machine) -> Price:
     cost = kernel.cost(work, machine)
-    rate = kernel.rate(machine)
-    assert rate is not None
-    seconds = machine_seconds(cost, work, kernel.op.channels, machine)
-    seconds = seconds + cost.work / rate.work_per_second + cost.weight_bytes / rate.weight_bytes_per_second
-    seconds = seconds + cost.calls * rate.seconds_per_call + cost.shapes * (machine.seconds_per_shape / _SHAPE_USES)
+    seconds = kernel.seconds(cost, work, machine) + Seconds(cost.shapes * (machine.seconds_per_shape / _SHAPE_USES))
     return Price(seconds, cost.scratch_bytes, cost.flops)
 
 
@@ -111,7 +108,7 @@ class ConvAdjoint(Adjoint):
         transposed = self.transposed_work(self.op, work)
         seconds, scratch_bytes, flops = kernel_price(self.kernel, transposed, machine)
         cell_bytes = self.op.channels * machine.itemsize
-        seconds = seconds + 2 * transposed.cells * cell_bytes / machine.memory_bytes_per_second
+        seconds += Seconds(device=2 * transposed.cells * cell_bytes / machine.memory_bytes_per_second)
         return Price(seconds, scratch_bytes + transposed.window_cells(self.kernel.op.spans[0]) * cell_bytes, flops)
 
     def run(
@@ -186,7 +183,8 @@ class FormulaAdjoint(Adjoint):
         library_bytes = machine.threads * MIB // 16 if machine.is_cpu else 0
         scratch_bytes = np.minimum(work.box_cells, cells) * self._cell_bytes + weight_bytes + library_bytes
         traffic_bytes = work.cells * (self.op.formula_copies * self.op.channels * self.dtype.itemsize)
-        seconds = 30 * work.chunks(cells) * machine.seconds_per_launch + traffic_bytes / machine.memory_bytes_per_second
+        launches = 30 * work.chunks(cells)
+        seconds = Seconds(launches * machine.seconds_per_launch, traffic_bytes / machine.memory_bytes_per_second)
         return Price(seconds, scratch_bytes, 2 * work.cells * self.op.cell_flops)
 
     def run(

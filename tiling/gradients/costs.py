@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..device.machine import Machine
+from ..device.seconds import Seconds
 from ..graph.graph import demand
 from ..graph.ops.base import Figure, Op
 from ..graph.ops.conv import Conv
@@ -36,7 +37,7 @@ class SegmentCost(NamedTuple):
 
     layers: range
     tiles: list[list[int]]  # the candidates along each axis, in latent cells
-    seconds: np.ndarray
+    seconds: Seconds
     flops: np.ndarray
     work: np.ndarray  # of computing all tiles once, as `work_of` counts it
     tile_bytes: np.ndarray  # the peak on the device, prepared weights included
@@ -104,7 +105,8 @@ class Costs:
         }
         most_bytes = min(float(price.scratch_bytes) for price in prices.values()) + allowance_bytes
         lean_enough = [kernel for kernel, price in prices.items() if price.scratch_bytes <= most_bytes]
-        return min(lean_enough, key=lambda kernel: float(prices[kernel].seconds) + kernel.preparing_seconds(machine))
+        seconds = {kernel: prices[kernel].seconds + kernel.preparing_seconds(machine) for kernel in lean_enough}
+        return min(lean_enough, key=lambda kernel: float(seconds[kernel].elapsed(machine)))
 
     def _adjoint(self, value: int) -> Adjoint:
         op = self.graph.ops[value]
@@ -180,7 +182,8 @@ class Costs:
             tensor_bytes[source] = np.maximum(tensor_bytes[source], window_bytes)
 
         zeros = np.zeros([len(axis.tiles) for axis in axes])
-        seconds = flops = work = peak_bytes = zeros
+        seconds = Seconds(zeros, zeros)
+        flops = work = peak_bytes = zeros
         prepared_bytes = preparing_bytes = 0
         is_recomputed = False  # the layers after the last value that an adjoint reads are not computed again
         for value in reversed(layers):
@@ -188,9 +191,9 @@ class Costs:
             forward = kernel_price(self.kernels[value], works[value], machine)
             backward = adjoint.price(works[value], machine)
             passes = 2 if is_recomputed else 1
-            seconds = seconds + passes * (forward.seconds + 8 * works[value].calls * machine.seconds_per_launch)
-            seconds = seconds + backward.seconds
-            seconds = np.where(tensor_bytes[value] > MAX_TENSOR_ELEMENTS * machine.itemsize, np.inf, seconds)
+            padding = Seconds(host=8 * works[value].calls * machine.seconds_per_launch)
+            impossible = np.where(tensor_bytes[value] > MAX_TENSOR_ELEMENTS * machine.itemsize, np.inf, 0)
+            seconds += (forward.seconds + padding) * passes + backward.seconds + Seconds(device=impossible)
             flops = flops + passes * forward.flops + backward.flops
             work = work + works[value].cells * graph.ops[value].cell_flops
             is_recomputed = is_recomputed or adjoint.reads_inputs

@@ -133,7 +133,7 @@ class Passes:
 
         A loss that is a mean over a clip has gradients of about 1e-8, which float16 would round to zero.
         """
-        if self.machine.dtype != torch.float16 or self.machine.device.type == "meta":
+        if self.machine.dtype != torch.float16 or self.machine.is_dry:
             return 1.0
         peak = max(float(gradient.amax()), -float(gradient.amin()))
         _, exponent = math.frexp(peak)  # it is 0 for 0, infinity and NaN

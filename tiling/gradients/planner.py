@@ -15,8 +15,11 @@ from ...notices import note
 from ..device.copier import PINNED_BYTES
 from ..device.machine import Machine
 from ..device.memory import Memory
+from ..device.seconds import Seconds, transfer_seconds
 from ..graph.graph import work_of
+from ..graph.ops.base import Figure
 from ..graph.span import extent
+from ..planning import price
 from ..planning.overhead import overhead_of
 from ..planning.plan import Plan, Segment
 from ..planning.request import Request
@@ -24,10 +27,7 @@ from .adjoints import Adjoint
 from .costs import Costs, SegmentCost
 from .tiles import Tiles
 
-# The share of the time that twice the memory has to save.
-_PRICE_WITHIN_A_BUDGET = 0.002
-_PRICE_WITHOUT_A_BUDGET = 0.1
-_MOST_ROOM_BYTES = 2**40  # this stands for a dry run's unlimited memory
+_MOST_ROOM_BYTES = 2**40  # this stands for unlimited memory
 # The ways to divide memory that are tried. Each is the share that the tiles, or the sums that wait, may take.
 _SHARES = (0.95, 0.85, 0.7, 0.5, 0.35, *(2.0**-power for power in range(2, 17)))
 _REMEMBERED_PLANS = 32  # an optimisation asks for the same plan at every step
@@ -97,6 +97,7 @@ class _Search:
         device_bytes = min(request.budget_bytes, memory.device_bytes - request.output.device_bytes, _MOST_ROOM_BYTES)
         self.room_bytes = math.floor(device_bytes) * machine.usable_share - self.constant_bytes - 1
         self.host_room_bytes = min(memory.host_bytes, _MOST_ROOM_BYTES) - self.constant_host_bytes
+        self._seconds: dict[tuple[range, bool], Figure] = {}  # by a segment's layers, and whether it parks
 
     @functools.cached_property
     def costs(self) -> Costs:
@@ -106,8 +107,6 @@ class _Search:
         """Return the plan that best weighs time against memory. It keeps a whole batch's values if it can."""
         if self.room_bytes <= 0 or self.host_room_bytes < 0:
             return None
-        has_budget = self.request.budget_bytes < math.inf
-        exponent = math.log2(1 + (_PRICE_WITHIN_A_BUDGET if has_budget else _PRICE_WITHOUT_A_BUDGET))
         scored = []
         for division in self._divisions():
             routes = self._routes(division)
@@ -115,8 +114,10 @@ class _Search:
                 route = next((each for each in routes if each.kept_bytes * kept_items <= division.kept_bytes), None)
                 if route:
                     repeated_share = 1 - kept_items / self.batch  # of the forward passes, each a third of the work
-                    working_bytes, _ = self._memory_of(route, division.parked, kept_items)
-                    score = route.seconds * (1 + repeated_share / 3) * working_bytes**exponent
+                    working_bytes, parked_bytes = self._memory_of(route, division.parked, kept_items)
+                    seconds = route.seconds * (1 + repeated_share / 3)
+                    priced = price.with_host_memory(self.request, seconds, self.constant_host_bytes + parked_bytes)
+                    score = float(price.with_working_memory(self.request, priced, working_bytes))
                     scored.append((score, route, division.parked, kept_items))
         if not scored:
             return None
@@ -160,18 +161,28 @@ class _Search:
 
     def _fastest_tile(self, cost: SegmentCost, division: _Division) -> tuple[float, _Choice] | None:
         """Return the seconds of this segment's fastest tile that fits, and that tile. None means that none fits."""
-        machine = self.machine
         if division.parked:
             fits = (cost.tile_bytes <= division.tile_bytes) & (cost.waiting_bytes <= division.waiting_bytes)
-            moving_seconds = cost.moved_bytes / machine.bus_bytes_per_second
         else:
             fits = cost.tile_bytes + cost.waiting_bytes <= division.tile_bytes
-            moving_seconds = cost.moved_bytes * (4 / machine.memory_bytes_per_second)
-        if division.parked or machine.is_cpu:
-            moving_seconds = moving_seconds + self.costs.value_bytes(cost.layers[-1]) / machine.fresh_bytes_per_second
-        seconds = np.where(fits, cost.seconds + moving_seconds, np.inf)
+        if (cost.layers, division.parked) not in self._seconds:
+            self._seconds[cost.layers, division.parked] = self._seconds_with_moving(cost, division.parked)
+        seconds = np.where(fits, self._seconds[cost.layers, division.parked], np.inf)
         index = tuple(map(int, np.unravel_index(seconds.argmin(), seconds.shape)))
         return (float(seconds[index]), _Choice(cost, index)) if seconds[index] < np.inf else None
+
+    def _seconds_with_moving(self, cost: SegmentCost, parked: bool) -> Figure:
+        """Return a segment's time for each tile, with the moving of the values at its ends."""
+        machine = self.machine
+        value_bytes = self.costs.value_bytes(cost.layers[-1])
+        if parked:
+            moving = transfer_seconds(cost.moved_bytes, value_bytes, machine)
+        else:
+            moving = Seconds(
+                host=value_bytes / machine.fresh_bytes_per_second if machine.is_cpu else 0,
+                device=cost.moved_bytes * (4 / machine.memory_bytes_per_second),
+            )
+        return (cost.seconds + moving).elapsed(machine)
 
     def _memory_of(self, route: _Route, parked: bool, kept_items: int) -> tuple[int, int]:
         """Return a route's working memory, and the memory that it parks on the host."""

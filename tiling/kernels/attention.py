@@ -22,6 +22,15 @@ from .patch_conv import matmul_rate, matmul_scratch_bytes
 _MAX_QUERIES = 16384
 
 
+def fused_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None, scale: float | None = None
+) -> Tensor:
+    """Call torch's attention. A dry run would take its unfused path, where the card that it stands for does not."""
+    if queries.is_meta:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(queries, keys, values)[0]
+    return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+
+
 @dataclass(frozen=True)
 class _Attention(Kernel[Attention]):
     """The norm, the linear maps and the skip connection of attention. A subclass supplies the attending."""
@@ -156,7 +165,7 @@ class FusedAttention(_Attention):
 
     def _attend(self, queries: Tensor, tokens: Tensor) -> Tensor:
         head = tokens[None, None]
-        return functional.scaled_dot_product_attention(queries[None, None], head, head)[0, 0]
+        return fused_attention(queries[None, None], head, head)[0, 0]
 
 
 @dataclass(frozen=True)

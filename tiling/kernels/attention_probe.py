@@ -1,22 +1,22 @@
 """Checking that comfy_kitchen's neighbourhood attention agrees with ours, and timing both, where it is installed."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import logging
 import math
-import time
 from typing import Any
 
 import torch
 
 from ..device.machine import MIB, Machine, Rate
-from ..device.memory import synchronize
 from ..device.shortage import shortage_in
 from ..graph.ops.transformer import NeighbourhoodAttention, Norm
 from ..graph.span import Span, whole
 from ..graph.weight import Weight
 from .compilers import triton_is_safe
 from .neighbourhood import BoxAttention, KitchenAttention
+from .timing import best_timings
 
 PEAK_BYTES = 448 * MIB
 _HEAD_WIDTH = 64
@@ -48,24 +48,15 @@ def probe(machine: Machine) -> dict[str, Any]:
     ours = next(BoxAttention.offers(op, machine, 128 * MIB))
     theirs = KitchenAttention.sized(op, machine, 0)
 
-    def timed(kernel: BoxAttention | KitchenAttention) -> tuple[torch.Tensor, float]:
-        """Return the kernel's result, and the useful FLOPs per second of its fastest run."""
-        seconds = math.inf
-        for _ in range(1 if machine.is_cpu else 3):  # the first run on a GPU may compile
-            queries = qkv[0] / 4  # each run needs its own copy, which `attend` may overwrite
-            keys_values = qkv[1:]
-            synchronize(machine.device)
-            started = time.perf_counter()
-            result = kernel.attend(queries, keys_values, whole(size))
-            synchronize(machine.device)
-            seconds = min(seconds, time.perf_counter() - started)
-        return result.float(), math.prod(size) * op.attending_flops / seconds
+    def attend(kernel: BoxAttention | KitchenAttention) -> torch.Tensor:
+        queries = qkv[0] / 4  # each run needs its own copy, which the kernel may overwrite
+        return kernel.attend(queries, qkv[1:], whole(size))
 
     try:
         if not _has_usable_backend(qkv):
             return {}
-        expected, our_flops_per_second = timed(ours)
-        found, their_flops_per_second = timed(theirs)
+        expected = attend(ours).float()
+        found = attend(theirs).float()
     except Exception as error:  # this release may lack the function, or may not take this device
         if shortage_in(error):
             raise
@@ -76,6 +67,12 @@ def probe(machine: Machine) -> dict[str, Any]:
     if not agrees:
         logging.warning("Tiled Video VAE: comfy_kitchen's attention is wrong on %s, so it is not used.", machine.device)
         return {}
+
+    calls = [functools.partial(attend, kernel) for kernel in (ours, theirs)]
+    useful_flops = math.prod(size) * op.attending_flops
+    our_flops_per_second, their_flops_per_second = (
+        useful_flops / timing.seconds for timing in best_timings(calls, machine.device, seconds=0).values()
+    )
     weight_bytes_per_second = machine.memory_bytes_per_second / 2
     rates = {
         ours.name: Rate(our_flops_per_second * ours.work_per_useful_flop, weight_bytes_per_second),

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from ..device.machine import Machine, Rate
+from ..device.seconds import Seconds
 from ..graph.ops.base import Figure, Op
 from ..graph.span import Box, Size, Spans
 from ..graph.weight import Lookup
@@ -103,9 +104,9 @@ class Kernel(ABC, Generic[AnOp]):
         """Return the temporary memory that `prepare` needs on top of its result."""
         return 0
 
-    def preparing_seconds(self, machine: Machine) -> float:
+    def preparing_seconds(self, machine: Machine) -> Seconds:
         """Estimate how long `prepare` takes. On a CPU that is mostly the system's time to hand over the memory."""
-        return self.prepared_bytes(machine) / machine.growth_bytes_per_second if machine.is_cpu else 0
+        return Seconds(self.prepared_bytes(machine) / machine.growth_bytes_per_second if machine.is_cpu else 0)
 
     @property
     def prepared_key(self) -> Hashable:
@@ -131,12 +132,22 @@ class Kernel(ABC, Generic[AnOp]):
         """Return this kernel's measured speed, or else its nominal one."""
         return machine.rates.get(self.name) or self.nominal_rate(machine)
 
+    def seconds(self, cost: Cost, work: Work, machine: Machine) -> Seconds:
+        """Return the time of this kernel's `cost` for `work`, once its weights are ready and its shapes are known."""
+        rate = self.rate(machine)
+        assert rate is not None
+        own = Seconds(
+            host=cost.calls * rate.seconds_per_call,
+            device=cost.work / rate.work_per_second + cost.weight_bytes / rate.weight_bytes_per_second,
+        )
+        return own + machine_seconds(cost, work, self.op.channels, machine)
 
-def machine_seconds(cost: Cost, work: Work, channels: int, machine: Machine) -> Figure:
+
+def machine_seconds(cost: Cost, work: Work, channels: int, machine: Machine) -> Seconds:
     """Return the time for a kernel's launches and memory traffic, which does not depend on its own rate."""
     exceeds_cache = work.box_cells * channels * machine.itemsize > machine.cache_bytes
     traffic_bytes = cost.traffic_bytes * np.where(exceeds_cache, 1.3, 1)
-    return cost.launches * machine.seconds_per_launch + traffic_bytes / machine.memory_bytes_per_second
+    return Seconds(cost.launches * machine.seconds_per_launch, traffic_bytes / machine.memory_bytes_per_second)
 
 
 def chunk_size(size: Sequence[int], cells: int) -> Size:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..graph.span import Box, Size, Span, Spans
+from .attention import fused_attention
 from .base import chunks, even_step, rounded_up
 
 
@@ -146,10 +146,7 @@ def _attend_boxes(queries: Tensor, keys_values: Tensor, t: _Run, h: _Run, w: _Ru
         queries.storage_offset() + t.first_query * frame + h.first_query * row + w.first_query * cell,
     )
     batched = by_box.reshape(strips, w.boxes, -1, head_width)
-    if batched.is_meta:  # a dry run would take torch's unfused path, where the GPU that it stands for does not
-        result = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(batched, keys, values)[0]
-    else:
-        result = functional.scaled_dot_product_attention(batched, keys, values, mask, scale=1.0)
+    result = fused_attention(batched, keys, values, mask, scale=1.0)
     by_box.copy_(result.view(by_box.shape))
 
 

@@ -8,12 +8,17 @@ import functools
 import logging
 from dataclasses import replace
 from types import ModuleType
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import torch
 from torch.nn import functional
 
+from ...errors import TiledVAEError
+from ..device.abilities import own_settings
+from ..device.hardware import hardware_of
 from ..device.machine import Compiler, Machine
+from ..device.memory import synchronize
+from ..device.records import Record
 from ..device.shortage import shortage_in
 from . import cuda_programs
 from .programs import Norm
@@ -30,12 +35,21 @@ _AMD = {
 }
 
 
+class _Choice(NamedTuple):
+    compiler: Compiler | None
+    why_none: str = ""
+
+
 def with_compiler(machine: Machine) -> Machine:
-    """Return the machine with the first compiler that works on it, if there is one."""
-    if machine.device.type != "cuda" or not machine.optional_kernels or machine.dtype == torch.float64:
+    """Return the machine with the first compiler that works on it, or else with the reason why none does."""
+    if not machine.optional_kernels or machine.dtype == torch.float64:
         return machine
-    working = (compiler for compiler in get_args(Compiler) if works(compiler, machine.device, machine.dtype))
-    return replace(machine, compiler=next(working, None))
+    if machine.is_dry:
+        return replace(machine, compiler="NVRTC")
+    if machine.device.type != "cuda":
+        return machine
+    compiler, why_none = _recorded_choice(machine.device, machine.dtype)
+    return replace(machine, compiler=compiler, why_no_compiler=why_none)
 
 
 def programs_of(compiler: Compiler) -> ModuleType:
@@ -75,20 +89,67 @@ def _may_try(compiler: Compiler, device: torch.device) -> bool:
 
 
 @functools.cache
-def works(compiler: Compiler, device: torch.device, dtype: torch.dtype) -> bool:
-    """Say whether this compiler is there, compiles our programs for the card, and gives the same results as torch."""
+def _recorded_choice(device: torch.device, dtype: torch.dtype) -> _Choice:
+    """Try the compilers, unless a trial on this hardware was started and never finished.
+
+    A program that faults leaves the GPU unusable until the process ends, or ends it. So the start of a trial is
+    written to disk first, and a fault can cost only one run.
+    """
+    record = Record("trial", (hardware_of(device), torch.__version__))
+    synchronize(device)  # a fault in earlier work is not the trial's
+    try:
+        with record.locked():
+            if record.read() == "started":
+                return _Choice(None, f"their trial once stopped this GPU. To try them again, delete {record.path}")
+            record.write("started")
+            try:
+                return _first_that_works(device, dtype)
+            finally:
+                _raise_if_stopped(device)
+                record.write("finished")
+    except OSError:
+        if record.read() == "finished":
+            return _first_that_works(device, dtype)
+        return _Choice(None, f"their trial needs to write to {record.path.parent}. Set TORCH_HOME to another folder")
+
+
+def _raise_if_stopped(device: torch.device) -> None:
+    try:
+        synchronize(device)
+    except RuntimeError as error:
+        raise TiledVAEError(
+            f"The trial of this pack's compiled norms has stopped {device} ({_first_line(error)}).",
+            "Restart the program and run the job again. It will then do without them.",
+        ) from error
+
+
+def _first_that_works(device: torch.device, dtype: torch.dtype) -> _Choice:
+    reasons = []
+    for compiler in get_args(Compiler):
+        with own_settings(device):
+            reason = why_not(compiler, device, dtype)
+        if reason is None:
+            return _Choice(compiler)
+        reasons.append(f"{compiler} {reason}")
+    why_none = "; ".join(reasons)
+    logging.warning("Tiled Video VAE: norms are not compiled on %s, which is slower: %s.", device, why_none)
+    return _Choice(None, why_none)
+
+
+def why_not(compiler: Compiler, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Say what keeps this compiler from use. None means that it compiles our programs, and that torch agrees."""
     try:
         if not _may_try(compiler, device):
-            logging.info("Tiled Video VAE: not using %s, which does not know the card of %s.", compiler, device)
-        elif _agrees(programs_of(compiler), device, dtype):
-            return True
-        else:
-            logging.warning("Tiled Video VAE: the %s programs are wrong on %s, and are not used.", compiler, device)
+            return "does not know this card"
+        return None if _agrees(programs_of(compiler), device, dtype) else "gave wrong results"
     except Exception as error:  # a package, a library or a header may be missing
         if shortage_in(error):
             raise
-        logging.info("Tiled Video VAE: not using %s on %s: %s", compiler, device, error)
-    return False
+        return f"failed ({_first_line(error)})"
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
 
 
 def _agrees(programs: ModuleType, device: torch.device, dtype: torch.dtype) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..device.machine import Machine
+from ..device.seconds import Seconds
 from ..graph.ops.base import Figure
 from ..graph.ops.conv import Conv
 from ..graph.span import Box, size_of
@@ -120,10 +121,11 @@ class ConvKernel(Kernel[Conv]):
     def preparing_bytes(self, machine: Machine) -> int:
         return self._making_bytes(self.outputs, machine) if self.kept else 0
 
-    def preparing_seconds(self, machine: Machine) -> float:
+    def preparing_seconds(self, machine: Machine) -> Seconds:
         making = replace(self, kept=False).with_groups(Cost(), 1, machine)
-        seconds = making.launches * machine.seconds_per_launch + making.traffic_bytes / machine.memory_bytes_per_second
-        return super().preparing_seconds(machine) + float(seconds)
+        return super().preparing_seconds(machine) + Seconds(
+            making.launches * machine.seconds_per_launch, making.traffic_bytes / machine.memory_bytes_per_second
+        )
 
     @property
     def prepared_key(self) -> Hashable:

@@ -28,7 +28,6 @@ struct BFloat16 : Half {
     }
 };
 
-#ifdef __CUDACC_RTC__
 struct Float16 : Half {
     __device__ float get() const {
         float value;
@@ -37,7 +36,6 @@ struct Float16 : Half {
     }
     __device__ void set(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
 };
-#endif
 
 constexpr int VECTORS = CHANNELS / LANES;  // in a cell
 constexpr int VECTORS_PER_THREAD = (VECTORS + THREADS - 1) / THREADS;

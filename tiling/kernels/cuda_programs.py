@@ -45,20 +45,26 @@ def add(
     _launch(total, (main, skip, total, into), bias, norm or Norm(0.0, None, None), block, window)
 
 
-def source_for(dtype: torch.dtype, channels: int, lanes: int, threads: int) -> str:
+def source_for(dtype: torch.dtype, channels: int, lanes: int) -> str:
     """Return the source with its constants defined."""
+    threads = _threads_per_cell(channels, lanes)
     constants = {"ELEMENT": _ELEMENT_TYPES[dtype], "CHANNELS": channels, "LANES": lanes, "THREADS": threads}
     definitions = "".join(f"#define {name} {value}\n" for name, value in constants.items())
     return definitions + Path(__file__).with_suffix(".cu").read_text("utf-8")
 
 
-@functools.cache
-def _program(device: torch.device, dtype: torch.dtype, channels: int, lanes: int) -> tuple[Program, int]:
-    """Return the compiled kernel, and the number of cells that one block of threads takes."""
+def _threads_per_cell(channels: int, lanes: int) -> int:
     threads = 1
     while threads < _WARP_THREADS and threads * _VECTORS_PER_THREAD * lanes < channels:
         threads *= 2
-    return Program(source_for(dtype, channels, lanes, threads), "add_and_norm", device), _THREADS_PER_BLOCK // threads
+    return threads
+
+
+@functools.cache
+def _program(device: torch.device, dtype: torch.dtype, channels: int, lanes: int) -> tuple[Program, int]:
+    """Return the compiled kernel, and the number of cells that one block of threads takes."""
+    program = Program(source_for(dtype, channels, lanes), "add_and_norm", device)
+    return program, _THREADS_PER_BLOCK // _threads_per_cell(channels, lanes)
 
 
 def _launch(
@@ -70,6 +76,9 @@ def _launch(
     normed: Box | None,
 ) -> None:
     """Run the kernel on every cell of `covered`. `blocks` are the source's main, skip, total and into."""
+    if covered.is_meta:  # a dry run has only to count one launch
+        covered.zero_()
+        return
     frames, height, width, channels = covered.shape
     cells = frames * height * width
     pointers_and_strides: list[int] = []

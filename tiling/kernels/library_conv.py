@@ -1,4 +1,4 @@
-"""Convolution by the device's library: cuDNN, MIOpen, oneDNN or Metal."""
+"""Convolution by the device's library: cuDNN, oneDNN or Metal."""
 
 import math
 from collections.abc import Iterator
@@ -17,12 +17,23 @@ from ..graph.weight import Lookup
 from .base import Cost, Work, rounded_up
 from .conv import ConvKernel
 
+_WAVE_OUTPUTS = 128 * 128  # about as many as one multiprocessor of a GPU computes at a time
+
+
+def needs_contiguous_filters(device: torch.device) -> bool:
+    """Say whether the library may silently misread any other filters, as Metal does (pytorch/pytorch#192212)."""
+    return device.type == "mps"
+
 
 def library_form(filters: Tensor) -> Tensor:
-    """View filters [out, kt, kh, kw, in] as a channels-last [out, in, ...], without the time axis if kt is 1."""
+    """Return filters [out, kt, kh, kw, in] as [out, in, ...], without the time axis if kt is 1.
+
+    The result is a channels-last view wherever the library can read one.
+    """
     if filters.shape[1] == 1:
         filters = filters[:, 0]
-    return filters.movedim(-1, 1)
+    form = filters.movedim(-1, 1)
+    return form.clone(memory_format=torch.contiguous_format) if needs_contiguous_filters(form.device) else form
 
 
 def convolve(window: Tensor, form: Tensor, bias: Tensor | None, stride: Size) -> Tensor:
@@ -87,6 +98,14 @@ def padded_flops(op: Conv, machine: Machine) -> int:
     return 2 * math.prod(op.filter_size) * outputs * inputs
 
 
+def idle_flops(op: Conv, machine: Machine) -> float:
+    """Return the FLOPs that a GPU could have done while it finishes a convolution, whose last wave is half empty.
+
+    This is what makes a small tile of a wide layer slow, however little the launch takes.
+    """
+    return machine.multiprocessors * _WAVE_OUTPUTS / 2 * (2 * op.products_per_output)
+
+
 def grouping_slowdown(kernel: ConvKernel) -> float:
     """Return the factor by which the library's work grows when the output channels are split into groups."""
     return 1 + 8 / kernel.outputs if kernel.group_count > 1 else 1.0
@@ -109,10 +128,15 @@ class LibraryConv(ConvKernel):
     def nominal_rate(self, machine: Machine) -> Rate:
         if machine.is_cpu:
             return Rate(6e11 / machine.itemsize, weight_bytes_per_second=5e9, seconds_per_call=8e-5)
-        return Rate(1e14, machine.memory_bytes_per_second, 3 * machine.seconds_per_launch)
+        return Rate(1.5e14, machine.memory_bytes_per_second, 4.5 * machine.seconds_per_launch)
 
     def form(self, filters: Tensor) -> Tensor:
         return library_form(filters)
+
+    def form_bytes(self, outputs: int, machine: Machine) -> int:
+        if needs_contiguous_filters(machine.device):
+            return outputs * self.op.products_per_output * machine.itemsize
+        return 0
 
     def use_bytes(self, outputs: int, machine: Machine) -> int:
         return repacked_bytes(self.op, outputs, math.prod(self.op.filter_size), machine)
@@ -136,13 +160,14 @@ class LibraryConv(ConvKernel):
         result_traffic_bytes = work.cells * (op.channels * itemsize * 2 * (result_copies + bias_passes))
         window_traffic_bytes = work.calls * window_cells * (op.in_channels * itemsize * 2 * window_copies)
         weight_bytes = op.products_per_output * op.channels * itemsize
+        calls = work.calls * self.group_count
         cost = Cost(
             scratch_bytes=held_elements * itemsize + workspace_bytes(op, window_cells, machine),
             flops=work.cells * (2 * op.products_per_output * op.channels),
-            work=work.cells * padded_flops(op, machine) * grouping_slowdown(self),
+            work=work.cells * padded_flops(op, machine) * grouping_slowdown(self) + calls * idle_flops(op, machine),
             weight_bytes=work.calls * weight_bytes * (4 if weight_bytes > machine.cache_bytes else 1),
-            calls=work.calls * self.group_count,
-            launches=work.calls * (result_copies * self.group_count),
+            calls=calls,
+            launches=calls * result_copies,
             traffic_bytes=result_traffic_bytes + window_traffic_bytes,
             shapes=work.shapes,
         )

@@ -209,7 +209,7 @@ class BoxAttention(_Neighbourhood):
         """Return what torch's attention allocates on this machine, for operands of this itemsize."""
         wide_itemsize = machine.wide.itemsize
         heads = op.channels // op.head_width
-        if machine.fused_attention or machine.device.type == "meta":
+        if machine.fused_attention:
             wide_query_copies = 1
             per_seen_key = 4 * op.channels if machine.is_cpu and itemsize < 4 else 0  # a CPU may pack half precision
             per_score = 0

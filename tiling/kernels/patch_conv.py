@@ -21,7 +21,7 @@ from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
 from .base import Cost, Work, chunk_size, chunks
 from .conv import ConvKernel
-from .library_conv import padded_flops
+from .library_conv import idle_flops, padded_flops
 
 
 def _is_emulated(machine: Machine, dtype: torch.dtype) -> bool:
@@ -38,7 +38,7 @@ def matmul_rate(machine: Machine, dtype: torch.dtype) -> Rate:
     elif dtype != machine.dtype:
         flops_per_second = 1e13
     else:
-        flops_per_second = 9e13
+        flops_per_second = 1.5e14
     return Rate(flops_per_second, machine.memory_bytes_per_second, machine.seconds_per_launch)
 
 
@@ -95,14 +95,15 @@ class PatchConv(ConvKernel):
         chunk_count = work.chunks(self.cells)
         rows_are_views = op.filter_size == (1, 1, 1) and work.dense and self.dtype == machine.dtype
         copied_per_cell = 0 if rows_are_views else op.products_per_output
+        copy_passes = 1 if machine.is_cpu else 2  # a CPU's chunk stays in its cache
         cost = Cost(
             scratch_bytes=np.minimum(work.box_cells, self.cells) * (op.products_per_output + self.outputs) * itemsize,
             flops=work.cells * (2 * op.products_per_output * op.channels),
-            work=work.cells * padded_flops(op, machine) * (1 + 8 / self.outputs),
+            work=work.cells * padded_flops(op, machine) * (1 + 8 / self.outputs) + work.calls * idle_flops(op, machine),
             weight_bytes=chunk_count * (op.products_per_output * op.channels * itemsize),
             calls=(chunk_count * self.group_count + 3 * work.calls) / 4,
             launches=chunk_count * (1 + self.group_count),
-            traffic_bytes=work.cells * ((copied_per_cell + 2 * op.channels) * itemsize),
+            traffic_bytes=work.cells * ((copy_passes * copied_per_cell + 2 * op.channels) * itemsize),
         )
         return self.with_groups(cost, chunk_count, machine)
 

@@ -1,16 +1,15 @@
 """Timing the kernels on the real device, for about half a second."""
 
 import math
-import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ..device.copier import PIECE_BYTES, allocate_pinned
 from ..device.machine import MIB, Machine, Rate
-from ..device.memory import synchronize
 from ..graph.ops.conv import Conv, channels_last
 from ..graph.ops.norm import NormSiLU
 from ..graph.span import Size, Span, whole
@@ -18,29 +17,29 @@ from ..graph.weight import Weight
 from . import offers
 from .base import Kernel, Lengths, Work, machine_seconds
 from .conv import ConvKernel
+from .timing import Call, Timing, best_timings
 
-_SECONDS = 0.4  # no new round starts after this
-_MIN_ROUNDS = 2
-_MAX_ROUNDS = 30
+_MACHINE_SECONDS = 0.05
+_KERNEL_SECONDS = 0.3
 _TIMED_LAUNCHES = 50
 _SMALL_BOX = (2, 4, 4)
 # The least share of its own trial's time that each term of a rate is given: the calls, the weights and the work.
 _MIN_SHARES = (0.05, 0.05, 0.5)
-
-_Call = Callable[[], object]
 
 
 class _Sizes(NamedTuple):
     """The sizes of the trials on one kind of device."""
 
     channels: int
-    box: Size  # it is large enough to be bound by arithmetic
+    box: Size  # it is large enough to be bound by arithmetic, not by launches
+    repeats: int  # of each call in one sample, so that the wait for a GPU to start is a small part of it
     copied_elements: int  # the length of the copy that times the memory
+    scratch_bytes: int  # what one kernel may take
     peak_bytes: int  # what the whole probe takes in float32
 
 
-_CPU = _Sizes(128, (8, 16, 16), 2**19, 64 * MIB)
-_GPU = _Sizes(192, (8, 64, 96), 2**24, 384 * MIB)
+_CPU = _Sizes(128, (8, 16, 16), 1, 2**19, 32 * MIB, 64 * MIB)
+_GPU = _Sizes(384, (8, 56, 64), 3, 44 * 2**20, 128 * MIB, 384 * MIB)  # its copy does not fit in any card's cache
 
 
 def peak_bytes(machine: Machine) -> float:
@@ -55,64 +54,73 @@ class _Trial(NamedTuple):
 
     kernel: Kernel[Any]
     work: Work
-    run: _Call
+    run: Call
 
 
 def probe(machine: Machine) -> dict[str, Any]:
-    """Time a launch, a copy and the kernels, and return the results as fields of `Machine`."""
-    deadline = time.perf_counter() + _SECONDS
+    """Time a launch, the memory, the bus and the kernels, and return the results as fields of `Machine`."""
     sizes = _CPU if machine.is_cpu else _GPU
-    # Constant values would let a GPU run cooler, and so faster, than it does on a picture.
-    noise = torch.randn(65521, generator=torch.Generator().manual_seed(0)).to(machine.device, machine.dtype)
-    window_elements = math.prod(length + 2 for length in sizes.box) * sizes.channels
-    pool = noise.repeat(max(2 * sizes.copied_elements, window_elements) // len(noise) + 1)
-    cell = noise[:8].clone()
-    source, target = pool[: 2 * sizes.copied_elements].chunk(2)
+    fields = _machine_speeds(machine, sizes)
+    machine = replace(machine, **fields)
+    trials = _trials(machine, sizes)
+    runs = [trial.run for group in trials.values() for trial in group]
+    timings = _timings_of_one_call(runs, sizes.repeats, machine, _KERNEL_SECONDS)
+    fit = _fit_on_a_cpu if machine.is_cpu else _fit_on_a_gpu
+    rates = {name: fit(group, [timings[trial.run] for trial in group], machine) for name, group in trials.items()}
+    return {**fields, "rates": rates}
+
+
+def _timings_of_one_call(calls: list[Call], repeats: int, machine: Machine, seconds: float) -> dict[Call, Timing]:
+    """Time each call so many times in a row, and return what one of them takes."""
+
+    def repeated(call: Call) -> Call:
+        def run() -> None:
+            for _ in range(repeats):
+                call()
+
+        return run
+
+    timings = best_timings([repeated(call) for call in calls], machine.device, seconds).values()
+    return {call: Timing(host / repeats, done / repeats) for call, (host, done) in zip(calls, timings, strict=True)}
+
+
+def _machine_speeds(machine: Machine, sizes: _Sizes) -> dict[str, Any]:
+    """Time what is the same for all kernels: a launch, a copy on the device, and a copy to it."""
+    source, target = torch.zeros(2, sizes.copied_elements, device=machine.device, dtype=machine.dtype)
+    tail, next_tail = target[:512].view(2, 2, 4, 4, 8)[:, :, :, :2]  # the commonest launch copies a part of a buffer
 
     def launch() -> None:
         for _ in range(_TIMED_LAUNCHES):
-            cell.neg_()
+            next_tail.copy_(tail)
 
     def copy() -> None:
         target.copy_(source)
 
-    trials = _trials(machine, sizes, pool)
-    runs = [trial.run for group in trials.values() for trial in group]
-    seconds = _best_seconds([launch, copy, *runs], machine.device, deadline)
+    calls: list[Call] = [launch, copy]
+    if machine.separate_memory:
+        piece = allocate_pinned(PIECE_BYTES) if machine.pinned_copies else torch.zeros(PIECE_BYTES, dtype=torch.uint8)
+        staged = target.view(torch.uint8)[:PIECE_BYTES]
+        calls.append(lambda: staged.copy_(piece, non_blocking=machine.pinned_copies))
 
-    fields: dict[str, Any] = {
-        # A real launch takes about three times as long, because it also makes views and has strides to follow.
-        "seconds_per_launch": 3 * seconds[launch] / _TIMED_LAUNCHES,
-        "memory_bytes_per_second": 2 * source.nbytes / seconds[copy],
+    timings = _timings_of_one_call(calls, 4 * sizes.repeats, machine, _MACHINE_SECONDS)
+    fields = {
+        "seconds_per_launch": timings[launch].host_seconds / _TIMED_LAUNCHES,
+        "memory_bytes_per_second": 2 * source.nbytes / timings[copy].seconds,
     }
-    machine = replace(machine, **fields)
-    rates = {name: fit(group, [seconds[trial.run] for trial in group], machine) for name, group in trials.items()}
-    return {**fields, "rates": rates}
+    if machine.separate_memory:
+        fields["bus_bytes_per_second"] = PIECE_BYTES / timings[calls[-1]].seconds
+    return fields
 
 
-def _best_seconds(calls: list[_Call], device: torch.device, deadline: float) -> dict[_Call, float]:
-    """Run all calls in rounds until the deadline, and return the shortest time of each.
-
-    With rounds, a busy moment does not fall on one kernel alone. The first round also loads the libraries.
-    """
-    best = dict.fromkeys(calls, math.inf)
-    for rounds_done in range(_MAX_ROUNDS):
-        if rounds_done >= _MIN_ROUNDS and time.perf_counter() > deadline:
-            break
-        for call in calls:
-            synchronize(device)
-            started = time.perf_counter()
-            call()
-            synchronize(device)
-            best[call] = min(best[call], time.perf_counter() - started)
-    return best
-
-
-def _trials(machine: Machine, sizes: _Sizes, pool: torch.Tensor) -> dict[str, list[_Trial]]:
-    """Return three trials for each kernel that has a rate of its own, by name. `pool` supplies inputs and weights.
+def _trials(machine: Machine, sizes: _Sizes) -> dict[str, list[_Trial]]:
+    """Return three trials for each kernel that has a rate of its own, by name.
 
     The first trial is bound by the overhead of a call, the second by reading the weights, and the third by the work.
     """
+    # Constant values would let a GPU run cooler, and so faster, than it does on a picture.
+    noise = torch.randn(65521, generator=torch.Generator().manual_seed(0)).to(machine.device, machine.dtype)
+    window_elements = math.prod(length + 2 for length in sizes.box) * sizes.channels
+    pool = noise.repeat(max(window_elements, 27 * sizes.channels**2) // len(noise) + 1)  # of inputs and weights
     weights: dict[Weight, torch.Tensor] = {}
     prepared_by_key: dict[Hashable, Any] = {}
 
@@ -138,7 +146,7 @@ def _trials(machine: Machine, sizes: _Sizes, pool: torch.Tensor) -> dict[str, li
         conv = Conv(channels, channels, filters, None, (Span(3),) * 3, tolerant=True)
         norm = NormSiLU(channels, 1e-8, Weight("gain", (channels,)))
         for op in conv, norm:
-            for kernel in offers(op, machine, sizes.peak_bytes / 2):
+            for kernel in offers(op, machine, sizes.scratch_bytes):
                 if _is_timed(kernel, machine):
                     trials.setdefault(kernel.name, []).append(make_trial(kernel, size))
     return {name: group for name, group in trials.items() if len(group) == len(layers)}
@@ -157,19 +165,41 @@ def _is_timed(kernel: Kernel[Any], machine: Machine) -> bool:
     return nominal is None or nominal.work_per_second < math.inf
 
 
-def fit(trials: list[_Trial], seconds: list[float], machine: Machine) -> Rate:
+def _fit_on_a_gpu(trials: list[_Trial], timings: list[Timing], machine: Machine) -> Rate:
+    """Return a kernel's rate from its smallest trial, which times the host, and its largest, which times the device.
+
+    A small trial says nothing of the device, which waits for each launch. Weights are read like any other memory.
+    """
+    small, _, large = trials
+    small_timing, _, large_timing = timings
+    cost = small.kernel.cost(small.work, machine)
+    call_seconds = small_timing.host_seconds - machine_seconds(cost, small.work, small.kernel.op.channels, machine).host
+    seconds_per_call = max(call_seconds, _MIN_SHARES[0] * small_timing.host_seconds) / cost.calls
+
+    cost = large.kernel.cost(large.work, replace(machine, multiprocessors=0))  # a trial this large leaves none idle
+    work_seconds = (
+        large_timing.seconds
+        - machine_seconds(cost, large.work, large.kernel.op.channels, machine).device
+        - cost.weight_bytes / machine.memory_bytes_per_second
+    )
+    work_per_second = cost.work / max(work_seconds, _MIN_SHARES[2] * large_timing.seconds)
+    return Rate(float(work_per_second), machine.memory_bytes_per_second, float(seconds_per_call))
+
+
+def _fit_on_a_cpu(trials: list[_Trial], timings: list[Timing], machine: Machine) -> Rate:
     """Return the rate that best explains how long one kernel's three trials took, by least squares.
 
     Apart from launches and traffic, a trial's time is the sum of three terms: for its calls, its weights and its work.
     Trial n is the one that term n dominates. Each term is held between a floor and the whole of that trial's time, so
     that noise can neither make it vanish nor make it huge.
     """
+    seconds = [timing.seconds for timing in timings]
     amounts = np.zeros((3, 3))  # [trial, term]
     own_seconds = np.array(seconds)
     for number, trial in enumerate(trials):
         cost = trial.kernel.cost(trial.work, machine)
         amounts[number] = cost.calls, cost.weight_bytes, cost.work
-        own_seconds[number] -= machine_seconds(cost, trial.work, trial.kernel.op.channels, machine)
+        own_seconds[number] -= machine_seconds(cost, trial.work, trial.kernel.op.channels, machine).elapsed(machine)
 
     # A term that the kernel lacks, such as a norm's weights, costs nothing, and its trial is left out.
     own_amounts = amounts.diagonal()

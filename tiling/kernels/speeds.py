@@ -2,16 +2,17 @@
 
 import logging
 import math
-import os
-import platform
+import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..device.abilities import own_settings
+from ..device.hardware import hardware_of
 from ..device.machine import MIB, Machine, Rate
 from ..device.records import Record
 from ..device.shortage import shortage_in
@@ -19,11 +20,15 @@ from ..graph.graph import Graph
 from ..graph.ops.conv import Conv
 from ..graph.ops.transformer import NeighbourhoodAttention
 from . import KERNELS, attention_probe, probe
+from .timing import DisturbedError, having_cores
 
-_FORMAT = 1  # raise it when a change to a kernel, its costs or a probe outdates the figures that users have kept
+_FORMAT = 2  # raise it when a change to a kernel, its costs or a probe outdates the figures that users have kept
 # A smaller job than these would not repay a probe.
 _WORTH_CPU_FLOPS = 2e11
 _WORTH_GPU_FLOPS = 2e13
+# After a disturbed probe, jobs plan with nominal speeds for so long before one of them tries again.
+_SECONDS_BETWEEN_TRIES = 60
+_next_try: dict[Path, float] = {}  # by record, on the monotonic clock
 
 MakeRoom = Callable[[float], bool]  # it tries to free so many bytes on the device, and says whether they are now free
 
@@ -41,7 +46,7 @@ def measured_for(graph: Graph, machine: Machine, budget_bytes: float, make_room:
 
     Whether another job has already measured them plays no part, or the same job would get two plans.
     """
-    if machine.device.type == "meta" or not machine.optional_kernels:
+    if not machine.optional_kernels:
         return machine
     conv_flops, attention_flops = _conv_and_attention_flops(graph)
     worth_flops = _WORTH_CPU_FLOPS if machine.is_cpu else _WORTH_GPU_FLOPS
@@ -69,7 +74,10 @@ def _conv_and_attention_flops(graph: Graph) -> tuple[float, float]:
 
 
 def measure_afresh(machine: Machine) -> tuple[Machine, bool]:
-    """Run all probes again. Return `machine` with the new speeds, and whether they replaced the old ones on disk."""
+    """Run all probes again. Return `machine` with the new speeds, and whether they replaced the old ones on disk.
+
+    Raises `DisturbedError` if other programs keep the machine busy.
+    """
     measured = machine
     kept = True
     for wanted in _probes(machine, with_attention=True):
@@ -87,7 +95,7 @@ def measure_afresh(machine: Machine) -> tuple[Machine, bool]:
 def _probes(machine: Machine, with_attention: bool) -> list[_Probe]:
     """Return the probes that can run on this machine."""
     probes = [_Probe("speeds", probe.probe, probe.peak_bytes(machine))]
-    if with_attention and attention_probe.may_try(machine):
+    if with_attention and not machine.is_dry and attention_probe.may_try(machine):
         probes.append(_Probe("attention-speeds", attention_probe.probe, attention_probe.PEAK_BYTES))
     return probes
 
@@ -95,18 +103,25 @@ def _probes(machine: Machine, with_attention: bool) -> list[_Probe]:
 def _kept_or_measured(wanted: _Probe, machine: Machine, make_room: MakeRoom) -> dict[str, Any]:
     """Return a probe's results from its record, after measuring and writing them if there are none yet.
 
-    The result is empty if they cannot be measured or cannot be kept. Nominal speeds then apply, which unlike a timing
-    are the same after a restart.
+    The result is empty if they cannot be measured undisturbed or cannot be kept. Nominal speeds then apply, which
+    unlike a timing are the same after a restart.
     """
+    if machine.is_dry:
+        return _of_a_typical_card(machine)
     record = _record(wanted, machine)
     if (fields := record.read()) is not None:
         return fields
+    if time.monotonic() < _next_try.get(record.path, -math.inf):
+        return {}
     try:
         with record.locked():
             # In memory that is not free, Windows would spill to RAM, and those slow figures would be kept.
             if record.read() is None and make_room(wanted.peak_bytes):
                 record.write(_measure(wanted, machine))
             return record.read() or {}
+    except DisturbedError as error:
+        _next_try[record.path] = time.monotonic() + _SECONDS_BETWEEN_TRIES
+        logging.info("Tiled Video VAE: planning with nominal speeds for now, as %s.", error)
     except OSError as error:
         logging.info("Tiled Video VAE: planning with nominal speeds, as measured ones cannot be kept: %s", error)
     except Exception as error:
@@ -115,9 +130,20 @@ def _kept_or_measured(wanted: _Probe, machine: Machine, make_room: MakeRoom) -> 
     return {}
 
 
+def _of_a_typical_card(machine: Machine) -> dict[str, Any]:
+    """Return the rates that the probe finds on a model of the card whose other speeds are the nominal ones."""
+    bytes_per_second = machine.memory_bytes_per_second
+    rates = {
+        "library": Rate(1.5e14, bytes_per_second, 45e-6),
+        "patches": Rate(1.6e14, bytes_per_second, 1e-6),
+        "time Winograd": Rate(1.52e14, bytes_per_second, 260e-6),
+    }
+    return {"rates": rates}
+
+
 def _measure(wanted: _Probe, machine: Machine) -> dict[str, Any]:
     """Run a probe under the torch settings of a real job, with its weights on the device and ready to use."""
-    with own_settings(machine.device):
+    with own_settings(machine.device), having_cores(machine.threads):
         return wanted.measure(replace(machine, weights_resident=True, filters_channels_last=True))
 
 
@@ -132,15 +158,14 @@ def _record(wanted: _Probe, machine: Machine) -> Record:
 
     Machines may share a home folder, so it is named after the hardware and the libraries, not after the host.
     """
-    hardware: list[Any] = [platform.machine(), torch.backends.cpu.get_cpu_capability(), os.cpu_count()]
     libraries: list[Any] = [_FORMAT, [kind.name for kind in KERNELS], torch.__version__]
-    if machine.device.type in ("cuda", "xpu"):
-        hardware.append(getattr(torch, machine.device.type).get_device_name(machine.device))
+    if machine.device.type == "cuda":
         libraries.append(torch.backends.cudnn.version())
     if wanted.measure is attention_probe.probe:
         libraries.append(attention_probe.library_version())
     abilities = machine.native, sorted(machine.library_dims), machine.onednn, machine.fused_norm, machine.compiler
-    return Record(wanted.name, (hardware, libraries, machine.device.type, machine.dtype, machine.threads, abilities))
+    settings = machine.dtype, machine.threads, machine.pinned_copies
+    return Record(wanted.name, (hardware_of(machine.device), libraries, abilities, settings))
 
 
 def _keep_freed_blocks() -> None:

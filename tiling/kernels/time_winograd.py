@@ -22,6 +22,7 @@ from .conv import ConvKernel, FilterGroup
 from .library_conv import (
     convolve,
     grouping_slowdown,
+    idle_flops,
     library_form,
     padded_flops,
     repacked_bytes,
@@ -65,7 +66,8 @@ class TimeWinograd(ConvKernel):
 
     def forming_bytes(self, outputs: int, machine: Machine) -> int:
         float32_bytes = 5 * self._tap_elements(outputs) * 4  # `form` holds the three taps and two sums of them
-        return self.form_bytes(outputs, machine) + float32_bytes
+        rounded_bytes = self._tap_elements(outputs) * self.dtype.itemsize  # which `library_form` may copy
+        return self.form_bytes(outputs, machine) + float32_bytes + rounded_bytes
 
     def use_bytes(self, outputs: int, machine: Machine) -> int:
         return repacked_bytes(self.op, outputs, taps=9, machine=machine)
@@ -79,19 +81,25 @@ class TimeWinograd(ConvKernel):
         pairs = np.ceil(time.most / 2)
         input_cells = pairs * (height.most + 2) * (width.most + 2)
         output_cells = pairs * height.most * width.most
-        result_copies = 2 if transposes_results(machine) else 1
+        result_copies = 3 if transposes_results(machine) else 2
         held_elements = input_cells * op.in_channels + output_cells * self.outputs * result_copies
 
         # A frame in a pair takes two convolutions, and a last, single frame takes three.
         odd_boxes = np.where(time.kinds > 1, 0.5, time.most % 2) * time.boxes
         convolved_cells = (2 * time.total + odd_boxes) * height.total * width.total
+        calls = work.calls * self.group_count
+        # Each of a call's four convolutions has a third of the taps.
+        spent_flops = convolved_cells * padded_flops(op, machine) + 4 * calls * idle_flops(op, machine)
+        # The sums pass six times over each input frame, with its margins, and six times over each output frame.
+        margin_factor = (1 + 2 * height.boxes / height.total) * (1 + 2 * width.boxes / width.total)
+        passed_channels = 6 * op.in_channels * margin_factor * self.group_count + 6 * op.channels
         cost = Cost(
             scratch_bytes=held_elements * itemsize + workspace_bytes(op, input_cells, machine),
             flops=convolved_cells * (18 * op.in_channels * op.channels),
-            work=convolved_cells * padded_flops(op, machine) / 3 * grouping_slowdown(self),
+            work=spent_flops / 3 * grouping_slowdown(self),
             weight_bytes=work.calls * self.form_bytes(op.channels, machine),
-            calls=work.calls * self.group_count,
-            traffic_bytes=work.cells * ((6 * op.in_channels * self.group_count + 8 * op.channels) * itemsize),
+            calls=calls,
+            traffic_bytes=work.cells * passed_channels * itemsize,
             shapes=work.shapes * np.where(odd_boxes > 0, 2, 1),
         )
         return self.with_groups(cost, work.calls, machine)
@@ -116,11 +124,12 @@ class TimeWinograd(ConvKernel):
         d0, d1, d2 = (window[first : first + frames : 2] for first in range(3))
         d3 = window[3::2]
         combined = window.new_empty(d0.shape)  # it holds each sum or difference of input frames in turn
-        even.copy_(convolve(torch.add(d1, d2, out=combined), group.form[1], group.bias, _STRIDE))
+        m2 = convolve(torch.add(d1, d2, out=combined), group.form[1], group.bias, _STRIDE)
         m3 = convolve(torch.sub(d2, d1, out=combined), group.form[2], None, _STRIDE)
-        torch.sub(even[:pairs], m3[:pairs], out=odd)
-        even.add_(m3)
+        torch.sub(m2[:pairs], m3[:pairs], out=odd)
+        m2.add_(m3)
         del m3
-        even.add_(convolve(torch.sub(d0, d2, out=combined), group.form[0], None, _STRIDE))
+        torch.add(m2, convolve(torch.sub(d0, d2, out=combined), group.form[0], None, _STRIDE), out=even)
+        del m2
         if pairs:
             odd.sub_(convolve(torch.sub(d1[:pairs], d3, out=combined[:pairs]), group.form[3], None, _STRIDE))

@@ -6,9 +6,6 @@ Triton sees that every row is aligned. No size is specialised, so that it compil
 tensor has 2^31 elements.
 """
 
-from contextlib import AbstractContextManager, nullcontext
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -99,11 +96,10 @@ def add_program(  # type: ignore[no-untyped-def]
 def norm_silu(block: Tensor, bias: Tensor | None, norm: Norm, into: Tensor) -> None:
     """Write the SiLU of the norm of block + bias to `into`."""
     grid, sizes, constants = _launch_sizes(block)
-    with _on_device(block.device):
-        norm_program[grid](
-            block, into, *_pointers(block, bias, norm.gain, norm.shift), norm.eps, *sizes, *_cell_strides(block, into),
-            *constants, bias is not None, norm.gain is not None, norm.shift is not None,
-        )  # fmt: skip
+    norm_program[grid](
+        block, into, *_pointers(block, bias, norm.gain, norm.shift), norm.eps, *sizes, *_cell_strides(block, into),
+        *constants, bias is not None, norm.gain is not None, norm.shift is not None,
+    )  # fmt: skip
 
 
 def add(
@@ -124,11 +120,10 @@ def add(
     eps, gain, shift = Norm(0.0, None, None) if norm is None else norm
     blocks = _pointers(total, main, skip, total, into)
     corners = [*bounds(block), *bounds(window)]
-    with _on_device(total.device):
-        add_program[grid](
-            *blocks, *_pointers(total, bias, gain, shift), eps, *sizes, *_cell_strides(*blocks), *corners,
-            *constants, bias is not None, norm is not None, gain is not None, shift is not None,
-        )  # fmt: skip
+    add_program[grid](
+        *blocks, *_pointers(total, bias, gain, shift), eps, *sizes, *_cell_strides(*blocks), *corners,
+        *constants, bias is not None, norm is not None, gain is not None, shift is not None,
+    )  # fmt: skip
 
 
 def _launch_sizes(block: Tensor) -> tuple[tuple[int], tuple[int, int, int], tuple[int, int, int]]:
@@ -149,8 +144,3 @@ def _cell_strides(*blocks: Tensor) -> list[int]:
 def _pointers(stand_in: Tensor, *tensors: Tensor | None) -> list[Tensor]:
     """Replace each missing tensor by `stand_in`, because a program needs a pointer even for what it never reads."""
     return [stand_in if tensor is None else tensor for tensor in tensors]
-
-
-def _on_device(device: torch.device) -> AbstractContextManager[object]:
-    """Return a context in which Triton launches on `device`."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -6,16 +6,18 @@ from the largest length along each axis, so it is never too low.
 
 import collections
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..device.machine import Machine
+from ..device.seconds import Seconds, transfer_seconds
 from ..graph.graph import Graph
 from ..graph.ops.base import Figure
 from ..graph.wiring import Wiring
 from ..kernels import offers
-from ..kernels.base import MAX_TENSOR_ELEMENTS, Cost, Kernel, Work, machine_seconds
+from ..kernels.base import MAX_TENSOR_ELEMENTS, Cost, Kernel, Work
 from .candidates import Candidates, of_value
 
 _PREPARED_PENALTY = 1.03  # prepared weights must be this many times faster than making them at each use
@@ -35,8 +37,9 @@ class PricedKernel(NamedTuple):
     """A kernel, and what it costs to run one layer with it."""
 
     kernel: Kernel[Any]
-    seconds: Figure  # includes this call's share of the time to prepare its weights
-    first_call_seconds: Figure  # includes all of that time
+    seconds: Seconds  # includes this call's share of the time to prepare its weights
+    elapsed_seconds: Figure  # the same, if no other layer's work overlapped it
+    first_call_seconds: Figure  # likewise, but with all the time to prepare its weights
     scratch_bytes: Figure
     flops: Figure
     prepared_bytes: int
@@ -53,10 +56,11 @@ class StageCost(NamedTuple):
     """What the layers of one stage cost with their chosen kernels, apart from their buffers and tails."""
 
     choices: dict[int, Choice]  # by layer
-    seconds: np.ndarray
+    seconds: Seconds
     peak_bytes: np.ndarray  # of unbuffered values and scratch
     exit_peak_bytes: np.ndarray  # the peak where a segment ends here, so that the last value is unbuffered
     prepared_bytes: int  # enough for any tile
+    preparing_bytes: int  # the scratch for making those of any one layer
 
 
 class Layers:
@@ -95,7 +99,11 @@ class Layers:
         }
         return [self._stage_cost(layers, options, allowance.scratch_bytes) for layers in self.graph.stages()]
 
-    def uploaded_bytes(self, value: int) -> int:
+    def preparing_bytes(self, value: int, priced: PricedKernel) -> int:
+        """Return the scratch memory that preparing this layer's weights takes."""
+        return priced.kernel.preparing_bytes(self.machine) + self._uploaded_bytes(value) if priced.prepared_bytes else 0
+
+    def _uploaded_bytes(self, value: int) -> int:
         """Return the bytes of weights that this layer uploads at each use, if ComfyUI left them off the device."""
         if self.machine.weights_resident:
             return 0
@@ -134,37 +142,38 @@ class Layers:
         machine = self.machine
         work = self.works[value]
         cost = kernel.cost(work, machine)
-        uploaded_bytes = 0 if prepared_bytes else self.uploaded_bytes(value)
-        uploading_seconds = work.calls * (uploaded_bytes / machine.bus_bytes_per_second)
-        seconds = self._running_seconds(value, kernel, cost) + uploading_seconds
+        uploaded_bytes = 0 if prepared_bytes else self._uploaded_bytes(value)
+        seconds = self._running_seconds(value, kernel, cost)
+        if uploaded_bytes:  # with a blocking copy
+            seconds += transfer_seconds(work.calls * uploaded_bytes, 0, replace(machine, pinned_copies=False))
 
         first_call_seconds = seconds
         if prepared_bytes:
             preparing_seconds = kernel.preparing_seconds(machine)
             sharing_calls = _CALLS_PER_PREPARING if machine.is_cpu else 1
             first_call_seconds = seconds + preparing_seconds
-            seconds = seconds * _PREPARED_PENALTY + preparing_seconds / sharing_calls
+            seconds = seconds * _PREPARED_PENALTY + preparing_seconds * (1 / sharing_calls)
 
-        scratch_bytes = cost.scratch_bytes + uploaded_bytes
-        priced = PricedKernel(kernel, seconds, first_call_seconds, scratch_bytes, cost.flops, prepared_bytes)
+        priced = PricedKernel(
+            kernel,
+            seconds,
+            seconds.elapsed(machine),
+            first_call_seconds.elapsed(machine),
+            cost.scratch_bytes + uploaded_bytes,
+            cost.flops,
+            prepared_bytes,
+        )
         self._priced[value, kernel] = priced
         return priced
 
-    def _running_seconds(self, value: int, kernel: Kernel[Any], cost: Cost) -> Figure:
+    def _running_seconds(self, value: int, kernel: Kernel[Any], cost: Cost) -> Seconds:
         """Return the time that a kernel takes for all of a layer's blocks, once its weights are ready."""
         machine = self.machine
         work = self.works[value]
-        rate = kernel.rate(machine)
-        assert rate is not None
-        # A library plans each shape once, and layers that are alike share the cost of their commonest one.
+        # A library plans each shape once, and layers that are alike share the cost of their commonest one. The device
+        # waits meanwhile, because new shapes come many at a time, in the tiles at the borders.
         new_shapes = cost.shapes - (cost.shapes > 0) * (1 - 1 / self._alike_layers[value])
-        seconds = (
-            machine_seconds(cost, work, kernel.op.channels, machine)
-            + new_shapes * machine.seconds_per_shape
-            + cost.work / rate.work_per_second
-            + cost.calls * rate.seconds_per_call
-            + cost.weight_bytes / rate.weight_bytes_per_second
-        )
+        seconds = kernel.seconds(cost, work, machine) + Seconds(device=new_shapes * machine.seconds_per_shape)
         if not machine.is_cpu:
             return seconds
 
@@ -174,7 +183,7 @@ class Layers:
         allocates_block = allocates_result | (cost.scratch_bytes >= block_bytes)
         has_page_faults = allocates_block & (block_bytes > machine.fresh_block_bytes)
         fault_seconds_per_cell = kernel.op.channels * machine.itemsize / machine.fresh_bytes_per_second
-        return seconds + has_page_faults * work.cells * fault_seconds_per_cell
+        return seconds + Seconds(has_page_faults * work.cells * fault_seconds_per_cell)
 
     def _stage_cost(
         self, layers: range, options: dict[int, list[PricedKernel]], scratch_allowance_bytes: float
@@ -190,13 +199,15 @@ class Layers:
             peak_bytes = peak_bytes + self._input_bytes
 
         choices = {}
-        stage_seconds = self._zeros
+        stage_seconds = Seconds(self._zeros, self._zeros)
         prepared_bytes = 0
+        preparing_bytes = 0
         for value in layers:
             chosen, seconds, scratch_bytes = self._choose(options[value], scratch_allowance_bytes)
             choices[value] = Choice(options[value], chosen)
-            ever_chosen = np.flatnonzero(np.bincount(chosen.ravel()))
-            prepared_bytes += max(options[value][index].prepared_bytes for index in ever_chosen)
+            ever_chosen = [options[value][index] for index in np.flatnonzero(np.bincount(chosen.ravel()))]
+            prepared_bytes += max(priced.prepared_bytes for priced in ever_chosen)
+            preparing_bytes = max(preparing_bytes, *(self.preparing_bytes(value, priced) for priced in ever_chosen))
 
             block_bytes = self._block_bytes(value)
             held_bytes = sum(live_bytes.values()) + scratch_bytes
@@ -208,13 +219,15 @@ class Layers:
             for source in wiring.freed_after(value):
                 del live_bytes[source]
 
-            stage_seconds = stage_seconds + seconds + self._padding_seconds(value)
-            stage_seconds = np.where(block_bytes > MAX_TENSOR_ELEMENTS * self.machine.itemsize, np.inf, stage_seconds)
+            impossible = np.where(block_bytes > MAX_TENSOR_ELEMENTS * self.machine.itemsize, np.inf, 0)
+            stage_seconds += seconds + Seconds(self._padding_seconds(value), impossible)
 
         exit_peak_bytes = np.maximum(peak_bytes, held_if_unbuffered_bytes)  # that of the last layer
-        return StageCost(choices, stage_seconds, peak_bytes, exit_peak_bytes, prepared_bytes)
+        return StageCost(choices, stage_seconds, peak_bytes, exit_peak_bytes, prepared_bytes, preparing_bytes)
 
-    def _choose(self, options: list[PricedKernel], scratch_allowance_bytes: float) -> tuple[np.ndarray, Figure, Figure]:
+    def _choose(
+        self, options: list[PricedKernel], scratch_allowance_bytes: float
+    ) -> tuple[np.ndarray, Seconds, Figure]:
         """Return the index, seconds and scratch bytes of the fastest kernel within the allowance, for each tile.
 
         Most calls are first calls. So a kernel is passed over if, with the preparing of its weights, it would be
@@ -224,7 +237,7 @@ class Layers:
             return np.zeros((1, 1, 1), dtype=np.int64), options[0].seconds, options[0].scratch_bytes
         # These three are [option, time tile, height tile, width tile].
         scratch_bytes = np.stack([option.scratch_bytes + self._zeros for option in options])
-        seconds = np.stack([option.seconds + self._zeros for option in options])
+        seconds = np.stack([option.elapsed_seconds + self._zeros for option in options])
         first_call_seconds = np.stack([option.first_call_seconds + self._zeros for option in options])
 
         too_large = scratch_bytes > scratch_bytes.min(0) + scratch_allowance_bytes
@@ -233,7 +246,9 @@ class Layers:
         plain_seconds = first_call_seconds[is_plain].min(0, initial=np.inf)
         seconds[too_large | (first_call_seconds > plain_seconds)] = np.inf
         chosen = seconds.argmin(0)
-        return chosen, seconds.min(0), np.take_along_axis(scratch_bytes, chosen[None], 0)[0]
+        host_seconds = np.choose(chosen, [option.seconds.host for option in options])
+        device_seconds = np.choose(chosen, [option.seconds.device for option in options])
+        return chosen, Seconds(host_seconds, device_seconds), np.choose(chosen, scratch_bytes)
 
     def _padding_seconds(self, value: int) -> Figure:
         """Return the time of the launches that fill in this layer's padding, in the blocks at the clip's borders."""

@@ -1,4 +1,4 @@
-"""The fastest plan within a given memory, and the leanest plan. Which memory to ask about is decided in `policy`.
+"""The best plan within a given memory, and the leanest plan. Which memory to ask about is decided in `policy`.
 
 A `Search` needs to be told how much the kernels may take, and whether the segments are chained. This module tries the
 few choices of those that are worth trying.
@@ -9,10 +9,9 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import numpy as np
-
 from ..device.machine import MIB
 from ..kernels.prepared import MAX_PREPARED_BYTES
+from . import price
 from .layers import Allowance
 from .plan import Plan
 from .search import Search
@@ -20,30 +19,21 @@ from .segments import Mode
 
 SMALL_BYTES = 8 * MIB  # less than this is not worth saving
 _AMPLE_BYTES = 2.0**40
-_TIGHT_SHARES = (1 / 3, 1 / 4), (1 / 3, 1 / 32), (1 / 10, 1 / 32)  # of the memory: for scratch, and prepared weights
+_TIGHT_SHARES = (1 / 3, 1 / 4), (1 / 3, 1 / 8), (1 / 10, 1 / 32)  # of the memory: for scratch, and prepared weights
+_MODEST_BYTES = 256 * MIB  # the price of a smaller plan is not worth a longer search
 _LEAST_SCRATCH_SHARE = 1 / 64  # with less, kernels would work cell by cell to save next to nothing
 
 
 class _Found(NamedTuple):
     score: float  # the plan's seconds, raised by the price of its memory
     plan: Plan
-    allowance: Allowance
     mode: Mode
 
 
-def fastest(search: Search, room_bytes: float, host_bytes: float, memory_price: float) -> Plan | None:
-    """Find the fastest plan that fits, if twice the memory has to save the share `memory_price` of the time."""
-    if room_bytes <= 0:
-        return None
-    found = _Optimiser(search, room_bytes, host_bytes, memory_price).in_the_better_mode()
-    if found is None:
-        return None
-    best = found.plan
-    if len(best.segments) == 1:
-        return best
-    # The largest segment sets the memory, so the others may take as much at no price.
-    again = search.best(found.allowance, found.mode, best.working_bytes, best.host_bytes, lambda seconds, _: seconds)
-    return again if again and again.seconds < best.seconds else best
+def best(search: Search, room_bytes: float, host_bytes: float) -> Plan | None:
+    """Find the plan that best weighs time against memory, among those that fit."""
+    found = _Optimiser(search, room_bytes, host_bytes).in_the_better_mode() if room_bytes > 0 else None
+    return found.plan if found else None
 
 
 def leanest(search: Search, host_bytes: float) -> Plan | None:
@@ -55,11 +45,10 @@ def leanest(search: Search, host_bytes: float) -> Plan | None:
 class _Optimiser:
     """Tries allowances and modes for one amount of memory, and keeps the plan with the best score."""
 
-    def __init__(self, search: Search, room_bytes: float, host_bytes: float, memory_price: float) -> None:
+    def __init__(self, search: Search, room_bytes: float, host_bytes: float) -> None:
         self.search = search
         self.room_bytes = room_bytes
         self.host_bytes = host_bytes
-        self.memory_price = memory_price
 
     def in_the_better_mode(self) -> _Found | None:
         """Find the best plan, searching both with and without chaining only where either could win."""
@@ -94,20 +83,15 @@ class _Optimiser:
         return _best([unchained, self._best_with(chained=True)])
 
     def _best_with(self, chained: bool) -> _Found | None:
-        """Try an ample allowance for the kernels, then tight ones if memory is scarce, then the least there is."""
-        room_bytes = self.room_bytes
+        """Try an ample allowance for the kernels, then tight ones if memory is dear, then the least there is."""
+        room_bytes = min(self.room_bytes, _AMPLE_BYTES)
         modes = [mode for mode in self.search.modes() if mode.chained == chained]
         if not modes:
             return None
-        found = self._best_of([Allowance(_AMPLE_BYTES, min(MAX_PREPARED_BYTES, room_bytes / 4))], modes)
-        if room_bytes >= _AMPLE_BYTES or (found and found.plan.working_bytes <= room_bytes / 2):
-            return found
-
-        tight = [
-            Allowance(room_bytes * scratch_share, min(MAX_PREPARED_BYTES, room_bytes * prepared_share))
-            for scratch_share, prepared_share in _TIGHT_SHARES
-        ]
-        if found := _best([found, self._best_of(tight, [found.mode] if found else modes)]):
+        found = self._best_of([Allowance(_AMPLE_BYTES, min(MAX_PREPARED_BYTES, room_bytes))], modes)
+        if found and found.plan.working_bytes <= room_bytes / 2:
+            return _best([found, self._best_of(self._worth_their_price(found.plan), [found.mode])])
+        if found := _best([found, self._best_of(_tight_allowances(room_bytes), [found.mode] if found else modes)]):
             return found
 
         if least := _least_allowance(self.search, self.host_bytes):
@@ -116,19 +100,38 @@ class _Optimiser:
                     return found
         return None
 
+    def _worth_their_price(self, plan: Plan) -> list[Allowance]:
+        """Return the allowances that could make a plan cheaper, although it fits with ease."""
+        if plan.request.budget_bytes < math.inf or plan.working_bytes < _MODEST_BYTES:
+            return []
+        return [
+            allowance
+            for allowance in _tight_allowances(plan.working_bytes)
+            if allowance.prepared_bytes < plan.prepared_bytes or allowance.scratch_bytes < plan.machine.chunk_bytes
+        ]
+
     def _best_of(self, allowances: list[Allowance], modes: list[Mode]) -> _Found | None:
         """Search with every pair of an allowance and a mode, and return the best that is found."""
         found = []
         for allowance, mode in itertools.product(allowances, modes):
-            if plan := self.search.best(allowance, mode, self.room_bytes, self.host_bytes, self._score):
-                score = self._score(np.array(plan.seconds), np.array(plan.working_bytes - plan.prepared_bytes))
-                found.append(_Found(float(score), plan, allowance, mode))
+            if plan := self.search.best(allowance, mode, self.room_bytes, self.host_bytes):
+                found.append(_Found(_score(plan), plan, mode))
         return _best(found)
 
-    def _score(self, seconds: np.ndarray, device_bytes: np.ndarray) -> np.ndarray:
-        """Raise the seconds by the price of memory, once for each doubling past `SMALL_BYTES`."""
-        doublings = np.log2(np.maximum(device_bytes / SMALL_BYTES, 1), dtype=np.float32)
-        return seconds * (1 + self.memory_price * doublings)
+
+def _tight_allowances(room_bytes: float) -> list[Allowance]:
+    return [
+        Allowance(room_bytes * scratch_share, min(MAX_PREPARED_BYTES, room_bytes * prepared_share))
+        for scratch_share, prepared_share in _TIGHT_SHARES
+    ]
+
+
+def _score(plan: Plan) -> float:
+    request = plan.request
+    seconds = price.with_host_memory(request, plan.seconds, plan.host_bytes)
+    if plan.chained:
+        seconds = price.with_slabs_of(request, seconds, plan.segments[0].tile[0])
+    return float(price.with_working_memory(request, seconds, plan.working_bytes))
 
 
 def _best(found: Iterable[_Found | None]) -> _Found | None:
@@ -137,7 +140,7 @@ def _best(found: Iterable[_Found | None]) -> _Found | None:
 
 def _leanest_with(allowance: Allowance, search: Search, host_bytes: float) -> Plan | None:
     """Find the leanest plan in any mode, with this allowance for the kernels."""
-    plans = (search.best(allowance, mode, math.inf, host_bytes, None) for mode in search.modes())
+    plans = (search.leanest(allowance, mode, host_bytes) for mode in search.modes())
     return min(filter(None, plans), key=lambda plan: plan.working_bytes, default=None)
 
 

@@ -17,7 +17,7 @@ def overhead_of(graph: Graph, output_frames: int, machine: Machine) -> Overhead:
         weight.elements * (8 if weight.indices else machine.itemsize) for weight in graph.made_weights()
     ]
     norm_constant_bytes = 16 * len(graph.ops)
-    nan_check_bytes = 24 * output_frames
+    nan_check_bytes = 24 * (output_frames + 1)
     staging_bytes = STAGING_BYTES if machine.pinned_copies else 0
     return Overhead(
         held_bytes=sum(made_weight_bytes) + norm_constant_bytes + nan_check_bytes + staging_bytes,

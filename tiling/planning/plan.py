@@ -31,6 +31,11 @@ class Segment:
     parked_slab: bool = False  # its result waits for the next segment in host memory
 
 
+def prepares_by_segment(machine: Machine, chained: bool) -> bool:
+    """Say whether only the running segment's weights are held prepared. A CPU keeps all of them for the next call."""
+    return not (chained or machine.is_cpu)
+
+
 @dataclass(frozen=True)
 class Plan:
     """How a job will run, and what it is predicted to take."""
@@ -120,7 +125,13 @@ class Plan:
                 parts.append(f"{label}: " + ", ".join(f"{count} {name}" for name, count in counts.most_common()))
         if any(kernel.name == "compiled" for kernel in self.kernels.values()):
             parts.append(f"norms compiled by {self.machine.compiler}")
-        return "; ".join([*parts, f"{'measured' if self.machine.rates else 'nominal'} speeds"])
+        if self.machine.why_no_compiler:
+            parts.append(f"norms not compiled, since {self.machine.why_no_compiler}")
+        if self.machine.is_dry:
+            parts.append("a typical card's speeds")
+        else:
+            parts.append("measured speeds" if self.machine.rates else "nominal speeds")
+        return "; ".join(parts)
 
 
 def _flops_text(flops: float) -> str:

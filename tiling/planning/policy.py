@@ -1,11 +1,11 @@
 """Which plan a job gets: what is preferred, and what is given up first when memory is short.
 
-Read it from the top. `choose` gives a job its plan, in four steps that each call the next:
+Read it from the top. `choose` gives a job its plan, in three steps that each call the next:
 
-1. `choose` rounds the free memory, so that the same job gets the same plan.
+1. `choose` plans as if memory had no limit, so that `price` alone sets the plan's size. It looks at what is free only
+   if that plan does not fit.
 2. `_within_host_memory` falls back on stretches of time, and then on swapping.
 3. `within` falls back on smaller tiles, ComfyUI's reserve of device memory, and the leanest plan.
-4. `_sparing_other_models` weighs speed against unloading another model, and asks the optimiser.
 
 `shrink` gives a smaller plan after memory has run out, and `for_the_rest` plans what is then left to do.
 """
@@ -25,16 +25,8 @@ from . import optimiser, stretches
 from .plan import Plan
 from .request import Request
 from .search import Search
-from .steady import SteadyMemory
-
-# The share of the time that twice the memory has to save.
-_PRICE_WITHIN_A_BUDGET = 0.002
-_PRICE_WITHOUT_A_BUDGET = 0.02
-_PRICE_WHEN_EVICTING = 0.05
 
 # How many times slower than the best a plan may be, for what it spares.
-_SLOWDOWN_TO_SPARE_A_MODEL = 1.1
-_SLOWDOWN_FOR_SHORT_SLABS = 1.08
 _SLOWDOWN_TO_AVOID_STRETCHES = 1.1
 _SLOWDOWN_TO_AVOID_SWAPPING = 1.5
 
@@ -55,28 +47,16 @@ def sharing_searches() -> Iterator[None]:
 
 
 def choose(request: Request, machine: Machine, memory: Memory, host_limit_bytes: float) -> Plan | None:
-    """Choose the best plan that stays the same when a little more or less memory is free. None means that nothing fits.
+    """Choose a job's plan. None means that nothing fits.
 
     `memory` is what `available` gives. `host_limit_bytes` is all that the process could have, swap included.
     """
     unlimited = available(request, machine, Memory(), host_limit_bytes)
-    ideal = _within_host_memory(request, machine, unlimited, host_limit_bytes)
-    steady = SteadyMemory(request, machine, memory)
-    if ideal is None or memory == unlimited or steady.is_ample_for(ideal):
-        return ideal
-
-    rounded = steady.rounded()
-    plan = ideal if steady.holds(ideal, rounded) else within(request, machine, rounded)
-    if plan is None:
-        rounded = steady.rounded(finely=True)
-        plan = _within_host_memory(request, machine, rounded, host_limit_bytes)
-    if plan is None:
-        plan = _within_host_memory(request, machine, memory, host_limit_bytes)
-    else:
-        steady.keep(rounded)
-        if steady.holds(plan, memory):
-            plan = replace(plan, overdrawn=False)
-
+    plan = _within_host_memory(request, machine, unlimited, host_limit_bytes)
+    if plan is None or fits(plan, memory):
+        return plan
+    plan = within(request, machine, rounded_down(request, memory))
+    plan = plan or _within_host_memory(request, machine, memory, host_limit_bytes)
     if plan and plan.overdrawn:
         swapping = warning(
             f"Only {gib_text(memory.host_bytes)} of host memory was free, so this is the leanest plan, and the system "
@@ -86,11 +66,32 @@ def choose(request: Request, machine: Machine, memory: Memory, host_limit_bytes:
     return plan
 
 
+def fits(plan: Plan, memory: Memory) -> bool:
+    device_bytes = plan.working_bytes + plan.request.output.device_bytes
+    return device_bytes <= memory.device_bytes and plan.host_bytes <= memory.host_bytes
+
+
+def rounded_down(request: Request, memory: Memory) -> Memory:
+    """Round what is free beside the result down by up to 29%, so that a small change in it seldom changes a plan.
+
+    The steps lie between the powers of two and their halves, where the memory of cards and containers clusters.
+    """
+
+    def rounded(free_bytes: float, result_bytes: int) -> float:
+        if not 1 <= free_bytes - result_bytes < math.inf:
+            return free_bytes
+        step = math.floor(2 * math.log2(free_bytes - result_bytes) - 0.5) + 0.5
+        return result_bytes + math.floor(2 ** (step / 2))
+
+    host_bytes = memory.host_bytes if request.has_host_budget else rounded(memory.host_bytes, request.result_host_bytes)
+    return Memory(rounded(memory.device_bytes, request.output.device_bytes), host_bytes, memory.reserve_bytes)
+
+
 def available(request: Request, machine: Machine, free: Memory, host_limit_bytes: float) -> Memory:
     """Return what the engine may use of the free memory. A host budget stands in for the free host memory."""
     if not request.has_host_budget:
         return _without_the_sink(request, machine, free)
-    if machine.device.type == "meta":  # a dry run may plan for a larger computer
+    if machine.is_dry:  # a dry run may plan for a larger computer
         host_limit_bytes = math.inf
     return _with_host_memory(min(request.host_budget_bytes, host_limit_bytes), request, machine, free)
 
@@ -127,7 +128,7 @@ def host_budget_that_works(request: Request, machine: Machine, memory: Memory) -
         ample.host_bytes + request.output.sink_bytes + (0 if machine.separate_memory else ample.working_bytes)
     )
 
-    def fits(host_bytes: float) -> bool:
+    def is_enough(host_bytes: float) -> bool:
         limited = _with_host_memory(host_bytes, request, machine, memory)
         plan_part = functools.partial(within, machine=machine, memory=limited)
         return bool(stretches.shortest_fit(request, machine, plan_part) or plan_part(request))
@@ -135,7 +136,7 @@ def host_budget_that_works(request: Request, machine: Machine, memory: Memory) -
     fixed_bytes = request.result_host_bytes + request.output.sink_bytes
     spare_bytes = max(request.host_budget_bytes - fixed_bytes, (enough_bytes - fixed_bytes) / 64)
     while fixed_bytes + 2 * spare_bytes < enough_bytes:
-        if fits(fixed_bytes + spare_bytes):
+        if is_enough(fixed_bytes + spare_bytes):
             return fixed_bytes + 2 * spare_bytes
         spare_bytes *= 2
     return enough_bytes
@@ -179,7 +180,7 @@ def _beyond_free_host_memory(request: Request, machine: Machine, memory: Memory,
     def plan_in(host_bytes: float) -> Plan | None:
         allowed = replace(memory, host_bytes=host_bytes)
         if not machine.separate_memory:
-            allowed = replace(allowed, device_bytes=host_bytes, reclaimable_bytes=0)
+            allowed = replace(allowed, device_bytes=host_bytes)
         return within(request, machine, allowed)
 
     if limit_bytes <= memory.host_bytes and machine.separate_memory:
@@ -200,26 +201,14 @@ def _beyond_free_host_memory(request: Request, machine: Machine, memory: Memory,
 
 @functools.lru_cache(_REMEMBERED_PLANS)
 def within(request: Request, machine: Machine, memory: Memory) -> Plan | None:
-    """Plan the whole request within this memory, or return None. The plan depends on nothing but the arguments."""
-    found = _first_that_fits(request, machine, memory)
-    stream = request.stream
-    if not (found and found.chained and stream) or (request.tile_frames and not request.at_most):
-        return found
-    # A longer clip would be given longer slabs, and so more memory, for next to no gain.
-    if max(segment.tile[0] for segment in found.segments) > stream.short_slab_frames:
-        short_stream = replace(stream, slab_frames=stream.short_slab_frames)
-        short = _first_that_fits(replace(request, stream=short_stream), machine, memory)
-        if short and short.seconds <= _SLOWDOWN_FOR_SHORT_SLABS * found.seconds:
-            return replace(short, request=replace(short.request, stream=stream))
-    return found
+    """Plan the whole request within this memory, or return None. The plan depends on nothing but the arguments.
 
-
-def _first_that_fits(request: Request, machine: Machine, memory: Memory) -> Plan | None:
-    """Try the request and its concessions, then the same with the device's reserve, and last the leanest plan."""
+    It tries the request and its concessions, then the same with the device's reserve, and last the leanest plan.
+    """
     for reserve_bytes in dict.fromkeys([0, memory.reserve_bytes]):
-        free_bytes = memory.device_bytes + reserve_bytes - request.output.device_bytes
+        room_bytes = min(request.budget_bytes, memory.device_bytes + reserve_bytes - request.output.device_bytes)
         for conceded in _concessions(request):
-            found = _sparing_other_models(_search_for(conceded, machine), free_bytes, memory)
+            found = optimiser.best(_search_for(conceded, machine), room_bytes, memory.host_bytes)
             if found and conceded.at_most != request.at_most:
                 return found.with_notices(note("The tiles asked for do not fit in memory, so smaller ones are used."))
             if found:
@@ -241,7 +230,7 @@ def _just_over_budget(request: Request, machine: Machine, memory: Memory) -> Pla
 
     Release 1.0.0 left small tables and copies out of its count, and every budget that it took has to go on working.
     """
-    if request.budget_bytes == math.inf or machine.device.type == "meta":
+    if request.budget_bytes == math.inf or machine.is_dry:
         return None
     plan = leanest(request, machine, memory.host_bytes)
     if plan is None or plan.working_bytes > memory.device_bytes + memory.reserve_bytes - request.output.device_bytes:
@@ -255,20 +244,6 @@ def _just_over_budget(request: Request, machine: Machine, memory: Memory) -> Pla
     return plan.with_notices(
         note(f"No plan is leaner than this one, which takes {excess_kib} KiB more than memory_gib.")
     )
-
-
-def _sparing_other_models(search: Search, free_bytes: float, memory: Memory) -> Plan | None:
-    """Prefer a plan that fits in `free_bytes`, unless one that unloads another model is much faster."""
-    budget_bytes = search.request.budget_bytes
-    price = _PRICE_WITHOUT_A_BUDGET if budget_bytes == math.inf else _PRICE_WITHIN_A_BUDGET
-    all_bytes = min(budget_bytes, free_bytes + memory.reclaimable_bytes)
-    best = optimiser.fastest(search, all_bytes, memory.host_bytes, price)
-    if best is None or best.working_bytes <= free_bytes:
-        return best
-    sparing = optimiser.fastest(search, free_bytes, memory.host_bytes, price)
-    if sparing and sparing.seconds <= _SLOWDOWN_TO_SPARE_A_MODEL * best.seconds:
-        return sparing
-    return optimiser.fastest(search, all_bytes, memory.host_bytes, _PRICE_WHEN_EVICTING)
 
 
 @functools.lru_cache(_REMEMBERED_PLANS)
@@ -287,7 +262,7 @@ def shrink(plan: Plan, memory: Memory, in_host_memory: bool) -> tuple[Plan, Memo
     """
     request = replace(plan.request, at_most=True)
     room_bytes = max(memory.device_bytes, plan.working_bytes + request.output.device_bytes)
-    memory = replace(memory, device_bytes=room_bytes, reclaimable_bytes=0)
+    memory = replace(memory, device_bytes=room_bytes)
     for share in RETRY_SHARES:
         if in_host_memory:
             parked_bytes = plan.host_bytes - request.result_host_bytes

@@ -1,38 +1,41 @@
-"""The best way to group the stages into segments, each with its tile and its loops, by dynamic programming.
+"""The best way to group the stages into segments, each with its tile and its loops.
 
-Boundary n lies just before stage n, and the last boundary after the last stage. A route is a list of segments that
-leads from boundary 0 to another. For each boundary, and each place where the slab there can wait, the search keeps the
-best route that ends so, and extends it by every segment that fits.
+This module prices the ways to run each segment with all that is held beside it, and turns a route into a plan.
+`routes` finds that route.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..device.copier import PINNED_BYTES
 from ..device.machine import MIB, Machine
+from ..device.seconds import Seconds, transfer_seconds
+from ..graph.ops.base import Figure
 from ..graph.span import Size, extent
 from ..graph.wiring import Wiring
 from ..kernels.base import MAX_TENSOR_ELEMENTS
+from . import price
 from .candidates import Candidates
 from .layers import Allowance, Layers, PricedKernel, StageCost
 from .overhead import overhead_of
-from .plan import Plan, Segment
+from .plan import Plan, Segment, prepares_by_segment
 from .request import Request
+from .routes import End, Routes
 from .segments import Loops, Mode, Segments
 
 # This allows for the rounding of floats, so that a plan is found again in exactly its own working memory.
 _ROUNDING_BYTES = 1e-3
-
-Score = Callable[[np.ndarray, np.ndarray], np.ndarray]  # from a segment's seconds and its bytes on the device
+_MOST_FOR_KEEPING = 1.15  # keeping buffers may multiply the memory by so much
+_LIMITS_BYTES = MIB * 2 ** np.arange(0, 20, 1 / 8)  # the sizes of plan that are weighed against one another
 
 
 class _PricedSegment(NamedTuple):
-    """One way to run some stages as a segment. Its bytes are all that is held while it runs, but prepared weights."""
+    """One way to run some stages as a segment. Its bytes are all that is held while it runs."""
 
     stages: range
     loops: Loops
@@ -57,7 +60,8 @@ class _Slab(NamedTuple):
 
     device_bytes: np.ndarray  # infinite where it is too large for one tensor
     host_bytes: np.ndarray
-    seconds: float  # to move it once
+    reading_seconds: Seconds
+    writing_seconds: Seconds  # its figures are [time tile, height tile, width tile]
 
 
 class _Query(NamedTuple):
@@ -66,13 +70,30 @@ class _Query(NamedTuple):
     stage_costs: list[StageCost]
     mode: Mode
     baseline: _Baseline
-    device_room_bytes: float  # what is left beside the prepared weights
+    device_room_bytes: float
     host_room_bytes: float
-    score: Score | None
 
 
-_RouteEnd = tuple[int, bool]  # a boundary, and whether the slab there is parked
-_ScoredRoute = tuple[float, list[_PricedSegment]]
+class _Options(NamedTuple):
+    """The tiles and nestings with which one segment fits, and their costs, as flat arrays."""
+
+    indices: np.ndarray  # into the flattened arrays of its `Loops`
+    tiles: np.ndarray  # indices into the flattened grid of candidates
+    time_tiles: np.ndarray  # indices into the candidates along time
+    seconds: Seconds
+    device_bytes: np.ndarray
+    host_bytes: np.ndarray
+
+
+class _Objective(NamedTuple):
+    """What a search makes least."""
+
+    cost_of: Callable[[_Options], Figure]  # a segment
+    combine: Callable[..., np.ndarray]  # it turns the costs of segments into that of a route
+    score_of: Callable[[np.ndarray], Figure]  # the costs [table, limit] of whole routes
+
+
+_LEAST_MEMORY = _Objective(lambda options: options.device_bytes, np.maximum, lambda size_bytes: size_bytes)
 
 
 class Search:
@@ -90,6 +111,7 @@ class Search:
             input_copies += 1
         self.layers = Layers(self.wiring, self.candidates, machine, input_copies * request.input.element_bytes)
         self.segments = Segments(self.wiring, self.candidates, machine)
+        self._grid_zeros = np.zeros([len(axis.tiles) for axis in self.candidates])
         self._slabs: dict[tuple[int, bool, Mode], _Slab] = {}
         self._stage_costs: dict[Allowance, list[StageCost]] = {}
         self._overhead = overhead_of(self.graph, extent(self.boxes[-1][0]), machine)
@@ -104,24 +126,37 @@ class Search:
             modes.append(Mode(chained=True, parks_time=True))
         return modes
 
-    def best(
-        self, allowance: Allowance, mode: Mode, room_bytes: float, host_bytes: float, score: Score | None
-    ) -> Plan | None:
-        """Find the plan with the least sum of scores over its segments, or return None if no plan fits.
+    def best(self, allowance: Allowance, mode: Mode, room_bytes: float, host_bytes: float) -> Plan | None:
+        """Find the plan that best weighs time against memory, or return None if no plan fits."""
+        request = self.request
+        query = self._query(allowance, mode, room_bytes, host_bytes)
+        limits_bytes = np.append(_LIMITS_BYTES[query.device_room_bytes > _LIMITS_BYTES], query.device_room_bytes)
+        table_frames = np.array(self._table_frames(mode))[:, None]
+        working_bytes = limits_bytes.clip(max=_LIMITS_BYTES[-1]) / self.machine.usable_share
 
-        With no `score`, it finds the plan that takes the least working memory.
-        """
+        def cost_of(options: _Options) -> Figure:
+            return price.with_host_memory(request, options.seconds.elapsed(self.machine), options.host_bytes)
+
+        def score_of(seconds: np.ndarray) -> Figure:
+            return price.with_working_memory(
+                request, price.with_slabs_of(request, seconds, table_frames), working_bytes
+            )
+
+        route = self._best_route(query, limits_bytes, _Objective(cost_of, np.add, score_of))
+        plan = self._plan_of(route, query) if route else None
+        return plan if plan and plan.working_bytes <= room_bytes else None
+
+    def leanest(self, allowance: Allowance, mode: Mode, host_bytes: float) -> Plan | None:
+        """Find the plan that takes the least working memory, or return None if no plan fits in the host memory."""
+        query = self._query(allowance, mode, math.inf, host_bytes)
+        route = self._best_route(query, np.array([math.inf]), _LEAST_MEMORY)
+        return self._plan_of(route, query) if route else None
+
+    def _query(self, allowance: Allowance, mode: Mode, room_bytes: float, host_bytes: float) -> _Query:
         if allowance not in self._stage_costs:
             self._stage_costs[allowance] = self.layers.stage_costs(allowance)
-        stage_costs = self._stage_costs[allowance]
         usable_bytes = (float(np.floor(room_bytes)) + _ROUNDING_BYTES) * self.machine.usable_share
-        prepared_bytes = sum(stage.prepared_bytes for stage in stage_costs)
-        query = _Query(stage_costs, mode, self._baseline(mode), usable_bytes - prepared_bytes, host_bytes, score)
-        route = self._best_route(query)
-        if not route:
-            return None
-        plan = self._plan_of(route, query, usable_bytes)
-        return plan if plan.working_bytes <= room_bytes else None
+        return _Query(self._stage_costs[allowance], mode, self._baseline(mode), usable_bytes, host_bytes)
 
     def _block_frames(self, value: int) -> np.ndarray:
         """Return the most frames of this value that one time step makes, for each time tile."""
@@ -163,116 +198,139 @@ class Search:
         # The input and the output are moved like any slab, but their memory is counted elsewhere.
         held_bytes = frame_bytes * held_frames if self._is_between_stages(boundary) else zeros
 
-        if parked or not machine.separate_memory:
-            allocating_seconds = held_bytes.max() / machine.fresh_bytes_per_second / 2  # each side of it pays half
-            seconds = frames * frame_bytes / machine.bus_bytes_per_second + allocating_seconds
-            return _Slab(zeros if parked else held_bytes, held_bytes, seconds)
-        too_large = held_bytes > MAX_TENSOR_ELEMENTS * machine.itemsize
-        seconds = frames * frame_bytes / machine.memory_bytes_per_second
-        return _Slab(np.where(too_large, np.inf, held_bytes), zeros, seconds)
+        moved_bytes = frames * frame_bytes
+        if machine.separate_memory and not parked and self._is_between_stages(boundary):
+            too_large = held_bytes > MAX_TENSOR_ELEMENTS * machine.itemsize
+            seconds = Seconds(device=moved_bytes / machine.memory_bytes_per_second)
+            return _Slab(np.where(too_large, np.inf, held_bytes), zeros, seconds, seconds)
+
+        fresh_bytes = held_bytes.max()
+        if value == self.graph.last:
+            fresh_bytes = moved_bytes * self.request.output.itemsize / machine.itemsize
+        reading = transfer_seconds(moved_bytes, 0, machine)
+        writing = transfer_seconds(moved_bytes, fresh_bytes, machine)
+        if machine.pinned_copies:
+            # The device waits for the part of a block that the pinned buffers cannot hold, and for a slab's last block.
+            work = self.layers.works[value]
+            block_bytes = work.box_cells * self.graph.channels[value] * machine.itemsize
+            slab_count = work.lengths[0].boxes if mode.chained else 1
+            waiting_share = np.maximum(1 - PINNED_BYTES / block_bytes, slab_count / work.calls)
+            writing += Seconds(device=waiting_share * writing.host)
+        return _Slab(zeros if parked else held_bytes, held_bytes, reading, writing)
 
     def _is_between_stages(self, boundary: int) -> bool:
         return 0 < boundary < len(self.segments.stages)
 
-    def _parking_choices(self, boundary: int) -> tuple[bool, ...]:
-        """Return the values that `parked` can have for the slab at this boundary."""
-        return (False, True) if self.machine.separate_memory and self._is_between_stages(boundary) else (False,)
+    def _ends_at(self, boundary: int) -> list[End]:
+        """Return the places in which the slab at this boundary can wait."""
+        can_park = self.machine.separate_memory and self._is_between_stages(boundary)
+        return [End(boundary, parked) for parked in ((False, True) if can_park else (False,))]
 
-    def _table_count(self, mode: Mode) -> int:
-        """Count the tables of routes that are filled side by side.
+    def _table_frames(self, mode: Mode) -> list[int]:
+        """Return the time tile of each table of routes, or a single 0 if the segments need not share one.
 
-        Chained segments share their time tile, so each time tile that is allowed has a table of its own, with the same
-        index. Unchained segments need only one.
+        Chained segments do, so each time tile that is allowed has a table of its own, with the same index.
         """
         if not mode.chained:
-            return 1
+            return [0]
         request = self.request
         time_tiles = self.candidates[0].tiles
         if request.stream and (request.tile_frames is None or request.at_most):
-            return max(1, sum(tile <= request.stream.slab_frames for tile in time_tiles))
-        return len(time_tiles)
+            return [tile for tile in time_tiles if tile <= request.stream.slab_frames] or time_tiles[:1]
+        return time_tiles
 
-    def _best_route(self, query: _Query) -> list[_PricedSegment]:
-        """Find the best route through all stages. Returns an empty list if none fits."""
+    def _best_route(self, query: _Query, limits_bytes: np.ndarray, objective: _Objective) -> list[_PricedSegment]:
+        """Find the route with the least score within any of these limits. It is empty if none fits."""
         stage_count = len(query.stage_costs)
-        table_count = self._table_count(query.mode)
-        tables: list[dict[_RouteEnd, _ScoredRoute]] = [{(0, False): (0, [])} for _ in range(table_count)]
-        for start, stop in itertools.combinations(range(stage_count + 1), 2):
-            if not any((start, parked) in table for table in tables for parked in (False, True)):
-                continue  # nothing that fits ends where this segment would start
-            for parked_input, table_index, score, segment in self._best_segments(range(start, stop), query):
-                if table_index >= table_count or (start, parked_input) not in tables[table_index]:
-                    continue
-                table = tables[table_index]
-                score_so_far, route = table[start, parked_input]
-                # Scores add up, but the memory of a route is that of its largest segment.
-                total = score_so_far + score if query.score else max(score_so_far, score)
-                end = stop, segment.parked_slab
-                if total < (table[end][0] if end in table else math.inf):
-                    table[end] = total, [*route, segment]
-
-        complete = [table[stage_count, False] for table in tables if (stage_count, False) in table]
-        _, best_route = min(complete, key=lambda scored: scored[0], default=(math.inf, []))
-        return best_route
-
-    def _best_segments(self, stages: range, query: _Query) -> Iterator[tuple[bool, int, float, _PricedSegment]]:
-        """Yield the best way to run these stages as one segment, for each table and each place of its two slabs.
-
-        Before each segment come whether its input is parked, the index of its table, and its score.
-        """
-        stage_costs, mode, baseline, device_room_bytes, host_room_bytes, score = query
-        loops = self.segments.loops(stages, mode)
-        if loops is None:
-            return
-
-        # The segment's own costs, without slabs and baseline, are [time tile, nesting, height tile, width tile].
-        peaks = [*(stage_costs[number].peak_bytes for number in stages), stage_costs[stages[-1]].exit_peak_bytes]
-        own_bytes = loops.device_bytes + functools.reduce(np.maximum, peaks)[:, None]
-        own_seconds = loops.seconds + sum(stage_costs[number].seconds for number in stages)[:, None]  # type: ignore[index]
-
-        # From here on, they are flat lists of the options that can fit at all, in the order of their time tiles.
-        options = np.flatnonzero((own_bytes <= device_room_bytes) & (own_seconds < np.inf))
-        own_bytes = own_bytes.take(options)
-        own_seconds = own_seconds.take(options)
-        parked_tail_bytes = loops.parked_bytes.take(options)
-        time_indices = options // loops.seconds[0].size
-        # Table n chooses among the options from table_bounds[n] to table_bounds[n + 1].
-        if mode.chained:
-            table_bounds = np.searchsorted(time_indices, range(len(loops.seconds) + 1)).tolist()
-        else:
-            table_bounds = [0, len(options)]
-
-        parkings = itertools.product(self._parking_choices(stages.start), self._parking_choices(stages.stop))
-        for parked_input, parked_output in parkings:
-            slab_in = self._slab(stages.start, parked_input, mode)
-            slab_out = self._slab(stages.stop, parked_output, mode)
-            other_device_bytes = slab_in.device_bytes + slab_out.device_bytes + baseline.device_bytes
-            if other_device_bytes.min() > device_room_bytes:
+        routes = Routes(len(self._table_frames(query.mode)), limits_bytes, objective.combine)
+        for first, last in itertools.combinations(range(stage_count + 1), 2):
+            starts = [start for start in self._ends_at(first) if start in routes.costs]
+            own = self._own_options(range(first, last), query) if starts else None
+            if own is None:
                 continue
-            other_host_bytes = slab_in.host_bytes + slab_out.host_bytes + baseline.host_bytes
-            device_bytes = own_bytes + other_device_bytes[time_indices]
-            host_bytes = parked_tail_bytes + other_host_bytes[time_indices]
-            seconds = own_seconds + (slab_in.seconds + slab_out.seconds)
-            fits = (device_bytes <= device_room_bytes) & (host_bytes <= host_room_bytes)
-            scores = np.where(fits, score(seconds, device_bytes) if score else device_bytes, np.inf)
+            for start, stop in itertools.product(starts, self._ends_at(last)):
+                options = self._with_slabs(own, start, stop, query)
+                if len(options.indices):
+                    tables = options.time_tiles * query.mode.chained
+                    routes.extend(start, stop, tables, options.device_bytes, np.asarray(objective.cost_of(options)))
 
-            for table_index, (lo, hi) in enumerate(itertools.pairwise(table_bounds)):
-                if lo == hi:
-                    continue
-                best = lo + int(scores[lo:hi].argmin())
-                if scores[best] < np.inf:
-                    t, nesting, h, w = map(int, np.unravel_index(options[best], loops.seconds.shape))
-                    costs = float(seconds[best]), float(device_bytes[best]), float(host_bytes[best])
-                    segment = _PricedSegment(stages, loops, nesting, (t, h, w), parked_output, *costs)
-                    yield parked_input, table_index, float(scores[best]), segment
+        finish = End(stage_count, False)
+        if finish not in routes.costs:
+            return []
+        scores = np.asarray(objective.score_of(routes.costs[finish]))
+        table, limit = map(int, np.unravel_index(scores.argmin(), scores.shape))
+        if scores[table, limit] == np.inf:
+            return []
+        within_the_limit = query._replace(device_room_bytes=limits_bytes[limit])
+        return [
+            self._best_segment(start, stop, table, within_the_limit, objective)
+            for start, stop in itertools.pairwise(routes.ends_on_the_way_to(finish, table, limit))
+        ]
 
-    def _plan_of(self, route: list[_PricedSegment], query: _Query, usable_bytes: float) -> Plan:
+    def _best_segment(self, start: End, stop: End, table: int, query: _Query, objective: _Objective) -> _PricedSegment:
+        """Return the cheapest way to run the stages between these ends as one segment, in this table."""
+        stages = range(start.boundary, stop.boundary)
+        loops = self.segments.loops(stages, query.mode)
+        own = self._own_options(stages, query)
+        assert loops is not None and own is not None
+        options = self._with_slabs(own, start, stop, query)
+        best = np.where(options.time_tiles * query.mode.chained == table, objective.cost_of(options), np.inf).argmin()
+        t, nesting, h, w = map(int, np.unravel_index(options.indices[best], loops.device_bytes.shape))
+        seconds = float(options.seconds.take(best).elapsed(self.machine))
+        sizes_bytes = float(options.device_bytes[best]), float(options.host_bytes[best])
+        return _PricedSegment(stages, loops, nesting, (t, h, w), stop.parked, seconds, *sizes_bytes)
+
+    def _own_options(self, stages: range, query: _Query) -> _Options | None:
+        """List the ways to run these stages as one segment that fit without slabs, or return None if there is none."""
+        loops = self.segments.loops(stages, query.mode)
+        if loops is None:
+            return None
+        costs = [query.stage_costs[number] for number in stages]
+        peak_bytes = functools.reduce(np.maximum, [*(cost.peak_bytes for cost in costs), costs[-1].exit_peak_bytes])
+        layer_seconds = sum((cost.seconds for cost in costs), Seconds())
+
+        # These are [time tile, nesting, height tile, width tile].
+        device_bytes = loops.device_bytes + peak_bytes[:, None]
+        if prepares_by_segment(self.machine, query.mode.chained):
+            device_bytes = np.maximum(device_bytes, max(cost.preparing_bytes for cost in costs))
+            device_bytes += sum(cost.prepared_bytes for cost in costs)
+        else:
+            device_bytes += sum(cost.prepared_bytes for cost in query.stage_costs)
+        seconds = loops.seconds + Seconds(layer_seconds.host[:, None], layer_seconds.device[:, None])  # type: ignore[index]
+
+        fits = (device_bytes <= query.device_room_bytes) & (seconds.device < np.inf)
+        if query.mode.chained:
+            fits[len(self._table_frames(query.mode)) :] = False
+        indices = np.flatnonzero(fits)
+        if not len(indices):
+            return None
+        time_tiles = indices // fits[0].size
+        tiles = time_tiles * fits[0, 0].size + indices % fits[0, 0].size
+        sizes_bytes = device_bytes.take(indices), loops.parked_bytes.take(indices)
+        return _Options(indices, tiles, time_tiles, seconds.take(indices), *sizes_bytes)
+
+    def _with_slabs(self, own: _Options, start: End, stop: End, query: _Query) -> _Options:
+        """Add the slabs at a segment's ends, and the baseline, to its own costs. Keep the options that still fit."""
+        read = self._slab(*start, query.mode)
+        written = self._slab(*stop, query.mode)
+        other_device_bytes = query.baseline.device_bytes + read.device_bytes + written.device_bytes
+        other_host_bytes = query.baseline.host_bytes + read.host_bytes + written.host_bytes
+        device_bytes = own.device_bytes + other_device_bytes[own.time_tiles]
+        host_bytes = own.host_bytes + other_host_bytes[own.time_tiles]
+        is_possible = device_bytes < np.inf
+        kept = np.flatnonzero(
+            is_possible & (device_bytes <= query.device_room_bytes) & (host_bytes <= query.host_room_bytes)
+        )
+        tiles = own.tiles[kept]
+        moving_seconds = Seconds(self._grid_zeros, self._grid_zeros) + read.reading_seconds + written.writing_seconds
+        seconds = own.seconds.take(kept) + moving_seconds.take(tiles)
+        return _Options(own.indices[kept], tiles, own.time_tiles[kept], seconds, device_bytes[kept], host_bytes[kept])
+
+    def _plan_of(self, route: list[_PricedSegment], query: _Query) -> Plan:
         """Turn a complete route into a plan, with its kernels and its predictions."""
         machine = self.machine
         kernels, flops = self._chosen_kernels(route, query.stage_costs)
-        prepared_bytes = sum(priced.prepared_bytes for priced in kernels.values())
-        keeps_buffers, running_bytes = _decide_on_buffers(route, query.mode, prepared_bytes, usable_bytes)
-        device_bytes = prepared_bytes + max(running_bytes, self._overhead.held_bytes + self._preparing_bytes(kernels))
+        keeps_buffers, prepared_bytes, device_bytes = self._memory_of(route, kernels, query)
         parked_bytes = max(map(_parked_tail_bytes, route)) + query.baseline.parked_bytes[route[0].tile[0]]
         return Plan(
             self.graph,
@@ -296,6 +354,29 @@ class Search:
             machine=machine,
             wiring=self.wiring,
         )
+
+    def _memory_of(
+        self, route: list[_PricedSegment], kernels: dict[int, PricedKernel], query: _Query
+    ) -> tuple[bool, int, float]:
+        """Return whether the segments keep their buffers, the most bytes of prepared weights, and the device's peak.
+
+        The search allowed for the prepared weights of any tile, where these kernels may prepare fewer.
+        """
+        by_segment = prepares_by_segment(self.machine, query.mode.chained)
+        prepared_bytes = []
+        running_bytes = []
+        for segment in route:
+            stages = segment.stages if by_segment else range(len(query.stage_costs))
+            allowed_bytes = sum(query.stage_costs[number].prepared_bytes for number in stages)
+            layers = self._layers_of(segment) if by_segment else kernels
+            prepared_bytes.append(sum(kernels[value].prepared_bytes for value in layers))
+            running_bytes.append(segment.device_bytes - allowed_bytes + prepared_bytes[-1])
+        keeps_buffers, peak_bytes = _decide_on_buffers(route, running_bytes, query)
+
+        # Weights are made, and then prepared, before the first buffer exists.
+        preparing_bytes = (self.layers.preparing_bytes(value, priced) for value, priced in kernels.items())
+        scratch_bytes = max(self._overhead.making_bytes, 0 if by_segment else max(preparing_bytes) + prepared_bytes[0])
+        return keeps_buffers, max(prepared_bytes), max(peak_bytes, self._overhead.held_bytes + scratch_bytes)
 
     def _layers_of(self, segment: _PricedSegment) -> range:
         stages = self.segments.stages
@@ -328,31 +409,19 @@ class Search:
                         flops += _at_tile(priced.flops, tile)
         return kernels, flops
 
-    def _preparing_bytes(self, kernels: dict[int, PricedKernel]) -> int:
-        """Return the most scratch memory that making or preparing one layer's weights takes, before the first tile."""
-        preparing_bytes = [
-            priced.kernel.preparing_bytes(self.machine) + self.layers.uploaded_bytes(value)
-            for value, priced in kernels.items()
-            if priced.prepared_bytes
-        ]
-        return max([self._overhead.making_bytes, *preparing_bytes])
 
-
-def _decide_on_buffers(
-    route: list[_PricedSegment], mode: Mode, prepared_bytes: int, usable_bytes: float
-) -> tuple[bool, float]:
+def _decide_on_buffers(route: list[_PricedSegment], running_bytes: list[float], query: _Query) -> tuple[bool, float]:
     """Say whether each segment keeps its buffers while the others run, and give the peak on the device that follows.
 
     Chained segments take turns at every time step, so they keep their buffers if that fits and adds little memory.
-    The peak leaves out the prepared weights.
+    `running_bytes` is each segment's peak while the others hold none.
     """
     buffer_bytes = [float(segment.loops.buffer_bytes[segment.tile]) for segment in route]
-    other_bytes = [segment.device_bytes - own for segment, own in zip(route, buffer_bytes, strict=True)]
+    other_bytes = [running - own for running, own in zip(running_bytes, buffer_bytes, strict=True)]
     keeping_bytes = sum(buffer_bytes) + max(other_bytes)
-    releasing_bytes = max(segment.device_bytes for segment in route)
-    limit_bytes = min(usable_bytes, 1.25 * releasing_bytes + 4 * MIB + prepared_bytes)
-    keeps_buffers = len(route) == 1 or (mode.chained and keeping_bytes + prepared_bytes <= limit_bytes)
-    return keeps_buffers, keeping_bytes if keeps_buffers else releasing_bytes
+    limit_bytes = min(query.device_room_bytes, _MOST_FOR_KEEPING * max(running_bytes) + 4 * MIB)
+    keeps_buffers = len(route) == 1 or (query.mode.chained and keeping_bytes <= limit_bytes)
+    return keeps_buffers, keeping_bytes if keeps_buffers else max(running_bytes)
 
 
 def _parked_tail_bytes(segment: _PricedSegment) -> float:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..device.machine import Machine
+from ..device.seconds import Seconds, transfer_seconds
 from ..graph.span import Size
 from ..graph.wiring import Wiring
 from ..kernels.base import MAX_TENSOR_ELEMENTS
@@ -50,7 +51,7 @@ class Loops(NamedTuple):
     """The ways to loop over one segment, and their costs as arrays [time tile, nesting, height tile, width tile]."""
 
     nestings: list[Nesting]
-    seconds: np.ndarray  # infinite for a tile that is not allowed
+    seconds: Seconds  # infinite on the device for a tile that is not allowed
     device_bytes: np.ndarray  # the buffers and the tails, without the time tails that chained segments all hold
     parked_bytes: np.ndarray
     buffer_bytes: np.ndarray  # [time tile, height tile, width tile]
@@ -154,9 +155,11 @@ class Segments:
                 seconds.append(its_seconds)
                 device_bytes.append(buffer_bytes + kept)
                 parked_bytes.append(parked)
+        host_seconds = np.stack([each.host for each in seconds], axis=1)
+        device_seconds = np.stack([each.device for each in seconds], axis=1)
         return Loops(
             nestings,
-            np.stack(seconds, axis=1),
+            Seconds(host_seconds, device_seconds),
             np.stack(device_bytes, axis=1),
             np.stack(parked_bytes, axis=1),
             buffer_bytes,
@@ -164,7 +167,7 @@ class Segments:
 
     def _price_order(
         self, stages: range, mode: Mode, order: Size, buffer_seconds: np.ndarray
-    ) -> Iterator[tuple[Nesting, np.ndarray, np.ndarray, np.ndarray]]:
+    ) -> Iterator[tuple[Nesting, Seconds, np.ndarray, np.ndarray]]:
         """Yield each nesting in this order, with its seconds, and the bytes of its tails that are kept and parked."""
         machine = self.machine
         # These lists have an entry for each loop, outermost first.
@@ -176,19 +179,18 @@ class Segments:
             held_bytes[0] = self._zeros  # `time_tail_bytes` counts these for all segments together
 
         # A tail is copied out of its buffer and back in, and each copy both reads and writes it.
-        copying_seconds = (
-            2 * sum(copies) * machine.seconds_per_launch + 4 * sum(moved_bytes) / machine.memory_bytes_per_second
+        unparked_seconds = Seconds(
+            host=2 * sum(copies) * machine.seconds_per_launch,
+            device=4 * sum(moved_bytes) / machine.memory_bytes_per_second + buffer_seconds,
         )
         for parked_axes in self._parking_choices(mode):
             parked_bytes = sum(held_bytes[:parked_axes], self._zeros)
             kept_bytes = sum(held_bytes[parked_axes:], self._zeros)
             host_bytes = parked_bytes + kept_bytes if machine.is_cpu else parked_bytes
             seconds = (
-                buffer_seconds
-                + copying_seconds
-                + 2 * sum(moved_bytes[:parked_axes]) / machine.bus_bytes_per_second
-                + 8 * sum(copies[:parked_axes]) * machine.seconds_per_launch
-                + host_bytes / machine.fresh_bytes_per_second
+                unparked_seconds
+                + transfer_seconds(2 * sum(moved_bytes[:parked_axes]), host_bytes, machine)
+                + Seconds(host=8 * sum(copies[:parked_axes]) * machine.seconds_per_launch)
             )
             yield Nesting(order, parked_axes), seconds, kept_bytes, parked_bytes
 

@@ -1,7 +1,7 @@
 """Running a plan. All state belongs to the call."""
 
 import functools
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from ..device.copier import Copier, copier_for
 from ..graph.ops.noise import NOISE
 from ..graph.span import Box, extent, size_of, within
 from ..kernels.prepared import MAX_PREPARED_BYTES, PreparedStore
-from ..planning.plan import Plan
+from ..planning.plan import Plan, prepares_by_segment
 from .tensors import Tensors
 from .tiles import Fill, SegmentRun, Tails, Write
 
@@ -32,6 +32,14 @@ class Bindings(NamedTuple):
     noises: Sequence[Tensor] = ()  # `NOISE` for each reader, where the graph has any
 
 
+class Finished(NamedTuple):
+    """Frames of the output that can be read."""
+
+    first_frame: int
+    slab: Tensor  # [items, frames, H, W, C]
+    is_finite: bool  # as computed. If this is False, the values may still be finite but large
+
+
 def run(
     plan: Plan,
     bindings: Bindings,
@@ -39,8 +47,8 @@ def run(
     allocate: Allocate,
     progress: Progress | None = None,
     on_frame: OnFrame | None = None,
-) -> Generator[tuple[int, Tensor], None, None]:
-    """Yield (first frame, slab) for the request's box, in order. Each reader is a batch item, run in lockstep."""
+) -> Generator[Finished, None, None]:
+    """Yield the slabs of the request's box, in order. Each reader is a batch item, run in lockstep."""
     # Buffers made under inference mode can be written only there, and a stream's caller may leave it.
     inference = torch.is_inference_mode_enabled()
     with closing(_slabs(plan, bindings, readers, allocate, progress, on_frame)) as slabs:
@@ -60,7 +68,7 @@ def _slabs(
     allocate: Allocate,
     progress: Progress | None,
     on_frame: OnFrame | None,
-) -> Generator[tuple[int, Tensor], None, None]:
+) -> Generator[Finished, None, None]:
     """Yield what `run` yields. `run` resumes this generator only under our own torch settings."""
     call = _Call(plan, bindings)
     try:
@@ -83,7 +91,7 @@ def _slabs(
                     call.finished_frame = None
             call.copier.flush()
             if extent(box[0]):
-                yield box[0].start, call.output
+                yield Finished(box[0].start, call.output, plan.machine.is_dry or bool(call.output_sum.isfinite()))
     finally:
         # A traceback keeps this frame alive for as long as anyone holds the exception.
         tails = []
@@ -112,10 +120,13 @@ class _Call:
         self.copier = Copier(plan.device)
         self.runs: list[SegmentRun] = []
         self.output: Tensor = torch.empty(0)
+        # Any NaN or infinity shows in a sum. Taken on the device, it saves the host a pass over the whole result.
+        self.output_sum = torch.zeros((), device=plan.device, dtype=plan.machine.wide)
         self.finished_frame: Tensor | None = None  # the output's frame that the last tile completed
         self._slabs: list[_Slab] = []  # the one that the running segment reads, if any, and the one that it writes
         self._prepared: dict[int, Any] = {}
         self._lookup: Tensors | None = None
+        self._prepares_by_segment = prepares_by_segment(plan.machine, plan.chained) and not plan.keeps_buffers
 
     def start(self) -> None:
         """Make and prepare the weights, and then set up the copier and the segments.
@@ -127,15 +138,17 @@ class _Call:
         self._lookup = lookup
         for weight in plan.graph.made_weights():
             lookup(weight)
-        self._prepare_kernels(lookup)
+        if not self._prepares_by_segment:
+            self._prepare_kernels(plan.kernels)
         self.copier = copier_for(plan.machine)
         self.runs = [
             SegmentRun(plan, segment, self.axes, lookup, self._prepared, self.copier) for segment in plan.segments
         ]
 
-    def _prepare_kernels(self, lookup: Tensors) -> None:
-        """Prepare each layer's kernel. On a CPU, prepared weights go through the store, which keeps them for later."""
-        kernels = self.plan.kernels
+    def _prepare_kernels(self, layers: Iterable[int]) -> None:
+        """Prepare these layers' kernels. A CPU's prepared weights go through the store, which keeps them for later."""
+        assert self._lookup is not None
+        kernels = {value: self.plan.kernels[value] for value in layers}
         machine = self.plan.machine
         store = self.bindings.store
         size_bytes: dict[int, int] = {}
@@ -144,7 +157,7 @@ class _Call:
         keys = {value: (machine.dtype, kernels[value].prepared_key) for value, size in size_bytes.items() if size}
         store.make_room({key: size_bytes[value] for value, key in keys.items()}, MAX_PREPARED_BYTES)
         for value, kernel in kernels.items():
-            make = functools.partial(kernel.prepare, lookup, machine)
+            make = functools.partial(kernel.prepare, self._lookup, machine)
             self._prepared[value] = store.fetch(keys[value], size_bytes[value], make) if value in keys else make()
 
     def close(self) -> None:
@@ -153,7 +166,7 @@ class _Call:
             segment_run.release()
         self.runs = []
         self._slabs = []
-        self.output = torch.empty(0)
+        self.output = self.output_sum = torch.empty(0)
         self.finished_frame = None
         self._prepared.clear()
         self._lookup = None
@@ -189,6 +202,8 @@ class _Call:
         for segment_run, segment_tails in zip(self.runs, tails, strict=True):
             is_last = segment_run is self.runs[-1]
             parked = segment_run.segment.parked_slab
+            if self._prepares_by_segment:
+                self._prepare_kernels(segment_run.segment.values)
             if is_last:
                 self._slabs.append(_Slab(self.output[item], output_box))
                 write = self._write_output
@@ -199,6 +214,8 @@ class _Call:
             yield from segment_run.run(time_steps, segment_tails, read, write)
             if not self.plan.keeps_buffers:
                 segment_run.release()
+            if self._prepares_by_segment:
+                self._prepared.clear()
             if is_last:
                 self._slabs.clear()
             else:
@@ -245,6 +262,7 @@ class _Call:
         output = self._slabs[-1]
         wanted = _intersection(box, output.box)
         if min(size_of(wanted)) > 0:
+            self.output_sum += block.sum()
             self.copier.copy(output.part(wanted), block[within(wanted, box)])
             t, y, x = wanted
             if (y.stop, x.stop) == (output.box[1].stop, output.box[2].stop):  # in any loop order, this corner is last

@@ -42,7 +42,7 @@ class Tensors:
             return self._settings[argument.name]
         if not isinstance(argument, Weight):
             return argument
-        if self._machine.weights_resident or self._machine.device.type == "meta":
+        if self._machine.weights_resident or self._machine.is_dry:
             return self(argument)
         # A large weight that ComfyUI left behind is used where it lies.
         tensor = self(argument) if argument.make else self._stored(argument.name)

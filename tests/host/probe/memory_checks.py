@@ -86,12 +86,13 @@ def memory_requests():
             assert plan.working_bytes <= management.get_free_memory() and vae.patcher.loaded_size() > 0
             return plan, (before - diffusion.loaded_size()) / GIB
 
-    fastest, unloaded = decode_beside(8, Tiling())
-    assert unloaded == 0 and fastest.working_bytes < 4 * GIB
-    plan, unloaded = decode_beside(21.5, Tiling())  # a little slower, and the diffusion model stays
-    assert unloaded == 0 and plan.working_bytes < fastest.working_bytes and plan.seconds <= 1.1 * fastest.seconds
-    plan, unloaded = decode_beside(23.75, Tiling())  # only a part of it goes
-    assert 1 < unloaded < 4 and plan.seconds <= 1.15 * fastest.seconds
+    default, unloaded = decode_beside(21.5, Tiling())
+    assert unloaded == 0 and default.working_bytes <= 2 * GIB
+    for diffusion_gib in 8, 22.5, 23.75:  # what is loaded changes no plan, and only what the plan needs goes
+        plan, unloaded = decode_beside(diffusion_gib, Tiling())
+        weights_and_reserve_gib = 0.27 + management.extra_reserved_memory() / GIB
+        lacking_gib = max(0, diffusion_gib + plan.working_bytes / GIB + weights_and_reserve_gib - 24)
+        assert plan.segments == default.segments and abs(unloaded - lacking_gib) < 0.1, (unloaded, lacking_gib)
     plan, unloaded = decode_beside(23.75, Tiling(0.25))  # the host has a floor of its own
     assert plan.working_bytes <= 0.25 * GIB and 0.8 < unloaded < 1.5
     assert decode_beside(0.1, Tiling(), other_programs_gib=23.2)[0].working_bytes < 0.6 * GIB

@@ -131,11 +131,5 @@ def fold_upsampling(weight: Weight, bias: Weight | None) -> tuple[FoldedConv, De
     channels, in_channels = weight.shape[:2]
     pair = Span(taps=2, before=1, after=1)
     double = Span(up=2, drop=1, drop_after=1)
-    if bias is not None:
-        bias = Weight(f"{bias.name} x4", (4 * channels,), _four_times, (bias,))
-    conv = FoldedConv(4 * channels, in_channels, weight, bias, (POINT, pair, pair))
-    return conv, DepthToSpace(channels, (POINT, double, double), "dt dy dx c")
-
-
-def _four_times(bias: Tensor) -> Tensor:
-    return bias.repeat(4)
+    conv = FoldedConv(4 * channels, in_channels, weight, None, (POINT, pair, pair))
+    return conv, DepthToSpace(channels, (POINT, double, double), "dt dy dx c", bias)

@@ -115,6 +115,7 @@ class DepthToSpace(SimpleOp):
 
     reach: Spans
     order: str
+    bias: Weight | None = None  # it is added on the way, which saves the convolution before it a pass
 
     linear = True
     launches = 3
@@ -125,10 +126,14 @@ class DepthToSpace(SimpleOp):
 
     def write(self, lookup: Lookup, box: Box, into: Tensor, *windows: Tensor) -> None:
         for source, target in spread(windows[0], [into], box, self.reach, self.order):
-            target.copy_(source)
+            if self.bias:
+                torch.add(source, lookup(self.bias), out=target)
+            else:
+                target.copy_(source)
 
     def formula(self, lookup: Lookup, box: Box, *windows: Tensor) -> Tensor:
-        return depth_to_space(windows[0], box, self.reach, self.order)
+        wide = depth_to_space(windows[0], box, self.reach, self.order)
+        return wide + lookup(self.bias) if self.bias else wide
 
 
 @dataclass(frozen=True)
