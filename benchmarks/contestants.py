@@ -10,17 +10,21 @@ import common
 from tiled_video_vae.vae.files.naming import vae_names
 
 PLAIN, OURS, LEAN = "ComfyUI plain", "Ours", "Ours, in stock's memory"
+CHANNELS_LAST = "ComfyUI, channels-last"  # the plain path with nothing changed but the filters' order in memory
 
 
 class Models(NamedTuple):
     ours: Any
     stock: Any
+    channels_last: Any  # a second stock VAE
     diffusers: Any  # None where it has no class for the layout
 
 
 def build(vae, family, config):
-    """All three hold the same values."""
-    return Models(vae, common.stock_vae(vae, config), family and diffusers_twin(vae, family))
+    """All hold the same values."""
+    stock, channels_last = (common.stock_vae(vae, config) for _ in range(2))
+    with_channels_last(channels_last.first_stage_model)
+    return Models(vae, stock, channels_last, family and diffusers_twin(vae, family))
 
 
 def diffusers_twin(vae, family, divisor=1):
@@ -33,17 +37,19 @@ def diffusers_twin(vae, family, divisor=1):
         {stored: tensors[name] for name, stored in vae_names(model.state_dict()).items()}, assign=True
     )
     model = model.to(vae.device)
+    # With cuDNN 9.8 to 9.14, torch keeps a contiguous half-precision conv3d from it (pytorch/pytorch#166643) and
+    # copies out all the patches instead. ComfyUI works around that, and channels-last filters do so here.
     if vae.device.type == "cuda":
-        on_cudnn(model)
+        with_channels_last(model)
     return model
 
 
-def on_cudnn(model):
-    """With cuDNN 9.8 to 9.14, torch keeps a contiguous half-precision conv3d from it (pytorch/pytorch#166643) and
-    copies out all the patches instead. ComfyUI works around that, and channels-last filters do so here."""
+def with_channels_last(model):
+    formats = {torch.nn.Conv2d: torch.channels_last, torch.nn.Conv3d: torch.channels_last_3d}
     for layer in model.modules():
-        if isinstance(layer, torch.nn.Conv3d):
-            layer.to(memory_format=torch.channels_last_3d)
+        for kind, memory_format in formats.items():
+            if isinstance(layer, kind):
+                layer.to(memory_format=memory_format)
 
 
 def ours(vae, kind, data, tiling=None, on_plan=None):
@@ -57,13 +63,14 @@ def others(models, kind, data, size):
     import nodes
 
     stock, tile = models.stock, max(64, max(size[1:]) // 64 * 32)
-    stock.first_stage_model.decode_noise_scale = 0
+    for each in stock, models.channels_last:
+        each.first_stage_model.decode_noise_scale = 0
     if kind == "decode":
-        plain = functools.partial(nodes.VAEDecode().decode, stock, {"samples": data})
+        plain = functools.partial(nodes.VAEDecode().decode, samples={"samples": data})
         tiled = functools.partial(nodes.VAEDecodeTiled().decode, stock, {"samples": data})
     else:
         pixels = (data[0].movedim(0, 3) + 1) / 2
-        plain = functools.partial(nodes.VAEEncode().encode, stock, pixels)
+        plain = functools.partial(nodes.VAEEncode().encode, pixels=pixels)
         tiled = functools.partial(nodes.VAEEncodeTiled().encode, stock, pixels)
 
     def unpacked(node, *args):
@@ -71,7 +78,8 @@ def others(models, kind, data, size):
         return result if kind == "decode" else result["samples"]
 
     calls = {
-        PLAIN: lambda: unpacked(plain),
+        PLAIN: lambda: unpacked(plain, stock),
+        CHANNELS_LAST: lambda: unpacked(plain, models.channels_last),
         "ComfyUI tiled, defaults": lambda: unpacked(tiled, 512, 64, 64, 8),
         "ComfyUI tiled, space only": lambda: unpacked(tiled, tile, tile // 96 * 32 or 16, 4096, 8),
     }

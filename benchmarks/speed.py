@@ -27,7 +27,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))  # an isolated or porta
 import common
 import contestants
 from common import GIB, MIB
-from contestants import LEAN, OURS, PLAIN
+from contestants import CHANNELS_LAST, LEAN, OURS, PLAIN
 from support.comfyui import MISSING
 from support.models import METADATA, clip, distance, image_to_video, latent, released_config
 from tiled_video_vae import BudgetError, Tiling, load
@@ -104,10 +104,11 @@ def race(models, family, job, size, args):
         return measured, counter
 
     if vae.device.type != "cpu":
-        others[PLAIN]()  # loads ComfyUI's weights, which are not working memory
+        for name in PLAIN, CHANNELS_LAST:
+            others[name]()  # loads ComfyUI's weights, which are not working memory
     getattr(vae, f"plan_{kind}")(data.shape)  # so that the probe's memory is not counted
     counts, note = {PLAIN: counted(others[PLAIN])}, ""
-    main_calls = {PLAIN: others.pop(PLAIN), OURS: ours}
+    main_calls = {PLAIN: others.pop(PLAIN), CHANNELS_LAST: others.pop(CHANNELS_LAST), OURS: ours}
     # Stock's tensors alone, without the copies inside its libraries, which our budget has to cover.
     run, counter = counts[PLAIN]
     lean = Tiling(min(run.working_bytes, counter.peak_bytes - run.result.nbytes * (vae.device.type == "cpu")) / GIB)
@@ -140,17 +141,21 @@ def race(models, family, job, size, args):
         f"Warm, ours ran at {min(ratios):.2f}x to {max(ratios):.2f}x. {plan.prepared_bytes / MIB:.0f} MiB of its "
         f"memory are prepared weights. {plan.description()[-1]}.{note}"
     )
-    return Race(job, size, results, {name: lean if name == LEAN else None for name in main_calls}, [summary])
+    tilings = {name: lean if name == LEAN else None for name in main_calls if name != CHANNELS_LAST}
+    return Race(job, size, results, tilings, [summary])
 
 
 def report(title, raced, first_seconds):
     results = raced.results
     plain = results[PLAIN]
-    common.print_header(title, "First call", "Warm", "Working MiB", "TFLOP", "Largest error")
+    common.print_header(title, "First call", "Warm", "Warm / channels-last", "Working MiB", "TFLOP", "Largest error")
     for name, result in results.items():
         first = f"{first_seconds[PLAIN] / first_seconds[name]:.2f}x" if name in first_seconds else ""
         warm, memory = f"{plain.seconds / result.seconds:.2f}x", f"{result.working_bytes / MIB:.0f}"
-        common.print_row(name, first, warm, memory, f"{result.flops / 1e12:.2f}", f"{result.error:.1e}")
+        against_the_peer = f"{results[CHANNELS_LAST].seconds / result.seconds:.2f}x"
+        common.print_row(
+            name, first, warm, against_the_peer, memory, f"{result.flops / 1e12:.2f}", f"{result.error:.1e}"
+        )
     print(f"\nComfyUI plain took {first_seconds[PLAIN]:.1f} s at first, and {plain.seconds:.1f} s warm.", *raced.notes)
 
 
@@ -197,7 +202,7 @@ def draw(decodes, caption, path):
     figure, axes = plt.subplots(1, len(decodes), figsize=(3.6 * len(decodes), 4.2), squeeze=False, layout="constrained")
     colours = {"Ours": "tab:green", "ComfyUI": "tab:blue", "diffusers": "tab:orange"}
     for axis, (title, results) in zip(axes[0], decodes.items(), strict=True):
-        for (name, result), marker in zip(results.items(), "o*Ps^os", strict=False):
+        for (name, result), marker in zip(results.items(), "oD*Ps^os", strict=False):
             colour, point = (
                 colours[name.split()[0].rstrip(",")],
                 (result.working_bytes / MIB, result.seconds / results[PLAIN].seconds),
@@ -258,7 +263,7 @@ def main():
     parser.add_argument("--kind", choices=KINDS, action="append")
     parser.add_argument("--size", type=int, nargs=3, metavar=("FRAMES", "HEIGHT", "WIDTH"))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--quick", action="store_true", help="only ours and ComfyUI plain, and no larger size")
+    parser.add_argument("--quick", action="store_true", help="only ours and ComfyUI untiled, and no larger size")
     parser.add_argument("--chart", type=Path, help="a .png file to draw the decodes in")
     args = parser.parse_args()
 

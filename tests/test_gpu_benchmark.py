@@ -62,6 +62,6 @@ def test_diffusers_convolves_channels_last_as_cudnn_needs(monkeypatch):
     from support.references import diffusers_model
 
     model = diffusers_model("wan2.1", 16)
-    contestants.on_cudnn(model)
+    contestants.with_channels_last(model)
     filters = [each for each in model.parameters() if each.ndim == 5]
     assert filters and all(each.is_contiguous(memory_format=torch.channels_last_3d) for each in filters)

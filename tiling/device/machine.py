@@ -56,9 +56,8 @@ class Machine:
     memory_bytes_per_second: float = 8.8e11
     bus_bytes_per_second: float = 2.4e10
     seconds_per_shape: float = 5e-3  # a library plans or compiles each new shape of convolution
-    ram_bytes_per_second: float = 1e10  # of the copy within host memory that comes before or after the bus
+    ram_bytes_per_second: float = 1e10  # of a copy in host memory that does not stay in the cache
     fresh_bytes_per_second: float = 3e9  # the first write to newly allocated host memory
-    growth_bytes_per_second: float = 1e9  # the same past the process's peak so far, as for prepared weights
 
     @property
     def is_cpu(self) -> bool:
@@ -95,7 +94,7 @@ class Machine:
             seconds_per_launch=8e-6,
             memory_bytes_per_second=4e10,
             seconds_per_shape=1e-3,
-            bus_bytes_per_second=1.5e10,
-            ram_bytes_per_second=math.inf,
-            fresh_bytes_per_second=2e9,
+            bus_bytes_per_second=math.inf,
+            ram_bytes_per_second=1.5e10,
+            fresh_bytes_per_second=1e9,
         )

@@ -66,9 +66,10 @@ class Cost(NamedTuple):
     work: Figure = 0
     weight_bytes: Figure = 0
     calls: Figure = 0
-    # These three are priced at the machine's speeds, which are the same for all kernels.
+    # The rest are priced at the machine's speeds, which are the same for all kernels.
     launches: Figure = 0
     traffic_bytes: Figure = 0
+    made_bytes: Figure = 0  # of filters that are put into a kernel's form, temporaries included
     shapes: Figure = 0
 
 
@@ -106,7 +107,7 @@ class Kernel(ABC, Generic[AnOp]):
 
     def preparing_seconds(self, machine: Machine) -> Seconds:
         """Estimate how long `prepare` takes. On a CPU that is mostly the system's time to hand over the memory."""
-        return Seconds(self.prepared_bytes(machine) / machine.growth_bytes_per_second if machine.is_cpu else 0)
+        return Seconds(self.prepared_bytes(machine) / machine.fresh_bytes_per_second if machine.is_cpu else 0)
 
     @property
     def prepared_key(self) -> Hashable:
@@ -147,7 +148,15 @@ def machine_seconds(cost: Cost, work: Work, channels: int, machine: Machine) -> 
     """Return the time for a kernel's launches and memory traffic, which does not depend on its own rate."""
     exceeds_cache = work.box_cells * channels * machine.itemsize > machine.cache_bytes
     traffic_bytes = cost.traffic_bytes * np.where(exceeds_cache, 1.3, 1)
-    return Seconds(cost.launches * machine.seconds_per_launch, traffic_bytes / machine.memory_bytes_per_second)
+    device_seconds = traffic_bytes / machine.memory_bytes_per_second + making_seconds(cost.made_bytes, machine)
+    return Seconds(cost.launches * machine.seconds_per_launch, device_seconds)
+
+
+def making_seconds(made_bytes: Figure, machine: Machine) -> Figure:
+    """Return the time of the few passes that make filters. Unlike a block, they do not stay in a CPU's cache."""
+    if machine.is_cpu:
+        return 1.5 * made_bytes / machine.ram_bytes_per_second
+    return 4 * made_bytes / machine.memory_bytes_per_second
 
 
 def chunk_size(size: Sequence[int], cells: int) -> Size:

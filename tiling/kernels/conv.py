@@ -18,7 +18,7 @@ from ..graph.ops.base import Figure
 from ..graph.ops.conv import Conv
 from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
-from .base import Cost, Kernel, even_step
+from .base import Cost, Kernel, even_step, making_seconds
 
 AConvKernel = TypeVar("AConvKernel", bound="ConvKernel")
 
@@ -124,7 +124,7 @@ class ConvKernel(Kernel[Conv]):
     def preparing_seconds(self, machine: Machine) -> Seconds:
         making = replace(self, kept=False).with_groups(Cost(), 1, machine)
         return super().preparing_seconds(machine) + Seconds(
-            making.launches * machine.seconds_per_launch, making.traffic_bytes / machine.memory_bytes_per_second
+            making.launches * machine.seconds_per_launch, making_seconds(making.made_bytes, machine)
         )
 
     @property
@@ -160,7 +160,7 @@ class ConvKernel(Kernel[Conv]):
         return cost._replace(
             scratch_bytes=cost.scratch_bytes + making_bytes + self.use_bytes(self.outputs, machine),
             launches=cost.launches + uses * self.group_count * making_launches,
-            traffic_bytes=cost.traffic_bytes + uses * self.group_count * 4 * making_bytes,
+            made_bytes=uses * self.group_count * making_bytes,
         )
 
     def target(self, box: Box, into: Tensor | None, window: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..device.machine import Machine
+from ..device.machine import Machine, Rate
 from ..graph.ops.base import Op
 from .base import Cost, Work, rounded_up
 from .library_conv import packed_outputs
@@ -28,6 +28,10 @@ class GroupedWinograd(Winograd):
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator[Winograd]:
         if machine.onednn and op.channels % 8 == 0:
             yield from super().offers(op, machine, scratch_bytes)
+
+    def nominal_rate(self, machine: Machine) -> Rate:
+        """It is assumed to be the faster of the two, because a wrong guess costs far less that way round."""
+        return super().nominal_rate(machine)._replace(work_per_second=1.5e11)
 
     def form(self, filters: Tensor) -> Any:
         """Return the transformed filters as those of a 2-D convolution, [points * outputs, in, 1, kt]."""

@@ -38,7 +38,7 @@ class _Sizes(NamedTuple):
     peak_bytes: int  # what the whole probe takes in float32
 
 
-_CPU = _Sizes(128, (8, 16, 16), 1, 2**19, 32 * MIB, 64 * MIB)
+_CPU = _Sizes(128, (8, 16, 16), 1, 2**22, 32 * MIB, 64 * MIB)
 _GPU = _Sizes(384, (8, 56, 64), 3, 44 * 2**20, 128 * MIB, 384 * MIB)  # its copy does not fit in any card's cache
 
 
@@ -87,11 +87,11 @@ def _timings_of_one_call(calls: list[Call], repeats: int, machine: Machine, seco
 def _machine_speeds(machine: Machine, sizes: _Sizes) -> dict[str, Any]:
     """Time what is the same for all kernels: a launch, a copy on the device, and a copy to it."""
     source, target = torch.zeros(2, sizes.copied_elements, device=machine.device, dtype=machine.dtype)
-    tail, next_tail = target[:512].view(2, 2, 4, 4, 8)[:, :, :, :2]  # the commonest launch copies a part of a buffer
+    buffer = target[:256].view(2, 4, 4, 8)
 
     def launch() -> None:
         for _ in range(_TIMED_LAUNCHES):
-            next_tail.copy_(tail)
+            buffer[0, :, :2].copy_(buffer[1, :, 2:])  # the commonest launch copies a part of a buffer
 
     def copy() -> None:
         target.copy_(source)
@@ -212,5 +212,5 @@ def _fit_on_a_cpu(trials: list[_Trial], timings: list[Timing], machine: Machine)
     seconds_per_call, seconds_per_weight_byte, seconds_per_work = prices.tolist()
 
     # The trials' weights stay in the cache, and a real layer's do not.
-    seconds_per_weight_byte = max(seconds_per_weight_byte, 2 / machine.memory_bytes_per_second)
+    seconds_per_weight_byte = max(seconds_per_weight_byte, 1 / machine.ram_bytes_per_second)
     return Rate(1 / seconds_per_work, 1 / seconds_per_weight_byte, seconds_per_call)

@@ -21,7 +21,7 @@ from ..kernels.base import MAX_TENSOR_ELEMENTS, Cost, Kernel, Work
 from .candidates import Candidates, of_value
 
 _PREPARED_PENALTY = 1.03  # prepared weights must be this many times faster than making them at each use
-_CALLS_PER_PREPARING = 16  # a CPU keeps prepared weights, so about this many calls share the time to make them
+_CALLS_PER_PREPARING = 2  # a CPU keeps prepared weights, but a process seldom runs a job more often than this
 
 _Offer = tuple[Kernel[Any], int]  # a kernel, and the bytes of its prepared weights
 
