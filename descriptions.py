@@ -18,7 +18,7 @@ INPUTS = {
     "with no memory limit, and the summary says why. With stop, the run ends with an error.",
     # Memory
     "memory_gib": "This limits the GPU memory (RAM on a CPU) that is used beside the loaded weights and the result, in "
-    "GiB. It changes the speed, not the picture. At 0, the free memory is used.",
+    "GiB. It changes the speed, not the picture. At 0, a small amount is chosen for you. More may be faster.",
     "tile_frames": "This sets a tile's length in latent frames, each of which is 4 frames for Wan and 8 for LTX. At 0, "
     "it is chosen for you.",
     "tile_size": "This sets a tile's height and width in pixels. It changes speed and memory, not the picture. At 0, "

@@ -74,8 +74,8 @@ def count(job):
 
 
 def untiled_flops(vae, source):
-    """Counted on the same graph in one tile, which the planner would never choose at these sizes."""
-    job = vae.job(source, Sink(vae.device))
+    """Counted on the same graph in one tile, which the planner would never choose at these sizes, in plain kernels."""
+    job = replace(vae, kernels="plain").job(source, Sink(vae.device))
     whole = Segment(range(1, job.plan.graph.last + 1), (10**6,) * 3, (0, 1, 2))
     job.plan = replace(job.plan, segments=(whole,), chained=False)
     return count(job).flops

@@ -4,6 +4,7 @@ python benchmarks/overlap.py
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -25,7 +26,7 @@ REPORTED_GB = {1: 3.3, 2: 5.5, 4: 10.4, 8: 19.7}  # by stable-diffusion.cpp, for
 
 def main():
     latent = torch.randn(1, 128, 17, 16, 16, generator=torch.Generator().manual_seed(0))
-    released = random_vae(RELEASED["ltx2.3"], "meta", torch.bfloat16)
+    released = replace(random_vae(RELEASED["ltx2.3"], "meta", torch.bfloat16), kernels="plain")
     narrow = random_vae(RELEASED["ltx2.3"].narrowed(16), "cpu", torch.float32)
     source, sink = Latents(released.layout, latent, released.conditioning()), Sink(stream=True)
     untiled_flops, untiled = count(released.job(source, sink, ONE_TILE)).flops, narrow.decode(latent, ONE_TILE)

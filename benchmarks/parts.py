@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -67,7 +68,7 @@ def shares():
         (vae, shape), (_, height, width) = dry(family, size), size
 
         def flops(vae=vae, shape=shape, **part):
-            return vae.plan_decode(shape, Tiling(4), **part).flops
+            return replace(vae, kernels="plain").plan_decode(shape, Tiling(4), **part).flops
 
         whole, square = flops(), ((width - 256) // 2, (height - 256) // 2, 256, 256)
         found = flops(frames=slice(-1, None)), flops(frames=slice(40, 51)), flops(crop=square)

@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     job.add_argument("--encode", action="store_true", help="Plan an encode, not a decode.")
     job.add_argument("--stream", action="store_true", help="Plan a decode that goes straight to a file.")
     options.add_shared(parser, "extra_frames", "extra_pixels", *options.RUNNING, "temporal_overlap")
-    parser.epilog = "--device meta plans for a GPU that is not in this machine, in bfloat16 unless told otherwise."
+    parser.epilog = "--device meta plans for a typical card, like an RTX 4090, in bfloat16 unless told otherwise."
 
 
 def run(args: Namespace) -> data.Data:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from support import CONFIGS
-from support.models import CORE_FAMILIES, distance, job_for, latent, result_of, small_vae
+from support.models import CORE_FAMILIES, distance, job_for, latent, preparing_for_free, result_of, small_vae
 from support.plans import first_call_peak, pretend, smallest_gib
 from tiled_video_vae import BudgetError, InputError, Tiling, load
 from tiled_video_vae.demo import DEMO_VAE
@@ -40,6 +40,7 @@ def job_in_a_random_budget(vae, kind, size, rng):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("family", CORE_FAMILIES)
+@preparing_for_free()
 def test_the_allocators_peak_is_within_the_budget(device, family, kind, dtype):
     rng, vae = random.Random(f"{family} {kind} {dtype}"), small_vae(family, dtype, device, divisor=16)
     size = rng.randint(1, 4), rng.randint(2, 4), rng.randint(2, 4)
@@ -65,6 +66,7 @@ def test_a_dry_run_is_within_its_budget_and_its_plan_is_exact(monkeypatch, famil
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("budget_gib", [None, 0.05, 0.012])
+@preparing_for_free()
 def test_prepared_weights_and_their_making_are_in_the_plan(monkeypatch, dtype, budget_gib):
     if dtype == torch.bfloat16:  # a processor that has instructions for it would need to prepare nothing
         pretend(monkeypatch, native=False, library_dims=frozenset())

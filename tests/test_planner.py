@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from support.models import job_for, latent, small_vae
+from support.models import job_for, latent, preparing_for_free, small_vae
 from support.plans import first_call_peak, pretend
 from tiled_video_vae import InputError, Tiling
 from tiled_video_vae.measuring.counter import Counter
@@ -55,7 +55,8 @@ def share_of(name, plan):
     return multiplies[name] / multiplies.total()
 
 
-def test_a_plan_depends_on_nothing_but_its_arguments(forgetful_planner):
+@preparing_for_free()
+def test_a_plan_depends_on_nothing_but_its_arguments():
     vae = small_vae("wan2.2", torch.float32, divisor=8)
     plans = []
     vae.weights.prepared.clear()

@@ -93,7 +93,7 @@ def test_half_precision_is_no_worse(device, family, dtype):
 def test_winograd_along_time_is_no_worse_in_every_layer_that_allows_it(monkeypatch, device, family, dtype):
     with_half_convolutions(monkeypatch)
     pretend(monkeypatch, rates={"time Winograd": Rate(1e30), "library": Rate(1e10)}, memory_bytes_per_second=1e30)
-    pretend(monkeypatch, seconds_per_shape=0, seconds_per_launch=0)
+    pretend(monkeypatch, seconds_per_shape=0, seconds_per_launch=0, ram_bytes_per_second=1e30)
     for plan in assert_no_worse_in(dtype, family, device, ONE_TILE):
         tolerant = [kernel for kernel in plan.kernels.values() if getattr(kernel.op, "tolerant", False)]
         assert {kernel.name for kernel in tolerant} == {"time Winograd"}

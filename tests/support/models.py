@@ -3,12 +3,16 @@
 import functools
 import itertools
 import json
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
 import torch
 
 from support import CONFIGS
+from tiled_video_vae.tiling.device.seconds import Seconds
+from tiled_video_vae.tiling.kernels.conv import ConvKernel
+from tiled_video_vae.tiling.planning import policy
 from tiled_video_vae.vae.decoding import Latents
 from tiled_video_vae.vae.encoding import Pixels
 from tiled_video_vae.vae.families.hunyuan import HunyuanLayout
@@ -72,6 +76,16 @@ def job_for(vae, kind, size, tiling=None, dtype=None):
         return vae.job(Pixels(vae.layout, clip(vae, *size, dtype=dtype).movedim(1, 4)), tiling=tiling)
     source = Latents(vae.layout, latent(vae, *size, dtype=dtype), vae.conditioning())
     return vae.job(source, Sink(stream=kind == "stream"), tiling)
+
+
+@contextmanager
+def preparing_for_free():
+    """Let even a small job prepare its weights, which it would otherwise never repay."""
+    with (
+        mock.patch.object(ConvKernel, "preparing_seconds", return_value=Seconds()),
+        mock.patch.object(policy, "within", policy.within.__wrapped__),
+    ):
+        yield
 
 
 def result_of(job):

@@ -110,7 +110,7 @@ class Layers:
         stored_elements = sum(weight.elements for weight in self.graph.ops[value].weights if not weight.make)
         return stored_elements * self.machine.itemsize
 
-    def _block_bytes(self, value: int) -> Figure:
+    def block_bytes(self, value: int) -> Figure:
         """Return the size of this value's largest block."""
         return self.works[value].box_cells * (self.graph.channels[value] * self.machine.itemsize)
 
@@ -178,7 +178,7 @@ class Layers:
             return seconds
 
         # The C allocator maps each large tensor afresh, and then every page of it faults.
-        block_bytes = self._block_bytes(value)
+        block_bytes = self.block_bytes(value)
         allocates_result = not work.buffered and not self.wiring.overwrites(value)
         allocates_block = allocates_result | (cost.scratch_bytes >= block_bytes)
         has_page_faults = allocates_block & (block_bytes > machine.fresh_block_bytes)
@@ -193,7 +193,7 @@ class Layers:
         entry = layers.start - 1
         live_bytes: dict[int, Figure] = {}  # of each unbuffered value that is still to be read
         if entry not in wiring.buffered:
-            live_bytes[entry] = self._block_bytes(entry)
+            live_bytes[entry] = self.block_bytes(entry)
         peak_bytes = self._zeros + sum(live_bytes.values())
         if entry == 0:
             peak_bytes = peak_bytes + self._input_bytes
@@ -209,7 +209,7 @@ class Layers:
             prepared_bytes += max(priced.prepared_bytes for priced in ever_chosen)
             preparing_bytes = max(preparing_bytes, *(self.preparing_bytes(value, priced) for priced in ever_chosen))
 
-            block_bytes = self._block_bytes(value)
+            block_bytes = self.block_bytes(value)
             held_bytes = sum(live_bytes.values()) + scratch_bytes
             held_if_unbuffered_bytes = held_bytes if wiring.overwrites(value) else held_bytes + block_bytes
             if value not in wiring.buffered:

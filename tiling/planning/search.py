@@ -12,21 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..device.copier import PINNED_BYTES
 from ..device.machine import MIB, Machine
-from ..device.seconds import Seconds, transfer_seconds
+from ..device.seconds import Seconds
 from ..graph.ops.base import Figure
-from ..graph.span import Size, extent
+from ..graph.span import Size
 from ..graph.wiring import Wiring
-from ..kernels.base import MAX_TENSOR_ELEMENTS
 from . import price
 from .candidates import Candidates
 from .layers import Allowance, Layers, PricedKernel, StageCost
-from .overhead import overhead_of
 from .plan import Plan, Segment, prepares_by_segment
 from .request import Request
 from .routes import End, Routes
 from .segments import Loops, Mode, Segments
+from .slabs import Baseline, Slabs
 
 # This allows for the rounding of floats, so that a plan is found again in exactly its own working memory.
 _ROUNDING_BYTES = 1e-3
@@ -47,29 +45,12 @@ class _PricedSegment(NamedTuple):
     host_bytes: float
 
 
-class _Baseline(NamedTuple):
-    """The memory that is held whichever segment is running, as arrays [time tile]."""
-
-    device_bytes: np.ndarray
-    host_bytes: np.ndarray
-    parked_bytes: np.ndarray
-
-
-class _Slab(NamedTuple):
-    """The cost of the value between two segments. Its bytes are [time tile] when chained, and else [1]."""
-
-    device_bytes: np.ndarray  # infinite where it is too large for one tensor
-    host_bytes: np.ndarray
-    reading_seconds: Seconds
-    writing_seconds: Seconds  # its figures are [time tile, height tile, width tile]
-
-
 class _Query(NamedTuple):
     """What stays fixed while one route is searched for."""
 
     stage_costs: list[StageCost]
     mode: Mode
-    baseline: _Baseline
+    baseline: Baseline
     device_room_bytes: float
     host_room_bytes: float
 
@@ -83,6 +64,10 @@ class _Options(NamedTuple):
     seconds: Seconds
     device_bytes: np.ndarray
     host_bytes: np.ndarray
+
+    def tables(self, mode: Mode) -> np.ndarray:
+        """Return the table of routes to which each option belongs."""
+        return self.time_tiles if mode.chained else np.zeros_like(self.time_tiles)
 
 
 class _Objective(NamedTuple):
@@ -104,17 +89,15 @@ class Search:
         self.machine = machine
         self.wiring = Wiring(request.computed_graph, fused=machine.compiler is not None)
         self.graph = self.wiring.graph
-        self.boxes = request.boxes()
         self.candidates = [Candidates(request, axis, number) for number, axis in enumerate(request.axes(self.wiring))]
         input_copies = request.input.tile_copies
         if self.graph.frame_times:  # where frames are left out, a copy joins those on both sides of the gap
             input_copies += 1
         self.layers = Layers(self.wiring, self.candidates, machine, input_copies * request.input.element_bytes)
         self.segments = Segments(self.wiring, self.candidates, machine)
+        self.slabs = Slabs(request, self.layers, self.segments)
         self._grid_zeros = np.zeros([len(axis.tiles) for axis in self.candidates])
-        self._slabs: dict[tuple[int, bool, Mode], _Slab] = {}
         self._stage_costs: dict[Allowance, list[StageCost]] = {}
-        self._overhead = overhead_of(self.graph, extent(self.boxes[-1][0]), machine)
 
     def modes(self) -> list[Mode]:
         """Return the modes that this request can run in on this machine."""
@@ -156,75 +139,7 @@ class Search:
         if allowance not in self._stage_costs:
             self._stage_costs[allowance] = self.layers.stage_costs(allowance)
         usable_bytes = (float(np.floor(room_bytes)) + _ROUNDING_BYTES) * self.machine.usable_share
-        return _Query(self._stage_costs[allowance], mode, self._baseline(mode), usable_bytes, host_bytes)
-
-    def _block_frames(self, value: int) -> np.ndarray:
-        """Return the most frames of this value that one time step makes, for each time tile."""
-        return self.candidates[0].block.most[value].ravel()  # type: ignore[index]
-
-    def _baseline(self, mode: Mode) -> _Baseline:
-        """Add up the memory that belongs to no one segment: constants, input, output and chained time tails."""
-        request = self.request
-        machine = self.machine
-        zeros = np.zeros(len(self.candidates[0].tiles))
-        tail_bytes = self.segments.time_tail_bytes() * request.lockstep_items if mode.chained else zeros
-        parked_bytes = tail_bytes if mode.parks_time else zeros
-
-        streamed_bytes = zeros + (request.output.host_bytes if request.stream else 0)
-        if mode.chained:  # the caller still holds one slab while the next is written
-            streamed_bytes = streamed_bytes * 2 * self._block_frames(self.graph.last) / extent(self.boxes[-1][0])
-        read_frames = self._block_frames(0) if mode.chained else self.graph.sizes[0][0]
-        host_bytes = parked_bytes + streamed_bytes + request.input.copy_bytes + request.input.frame_bytes * read_frames
-
-        device_bytes = self._overhead.held_bytes + tail_bytes - parked_bytes
-        if not machine.separate_memory:
-            device_bytes = device_bytes + host_bytes
-        pinned_bytes = PINNED_BYTES if machine.pinned_copies else 0
-        return _Baseline(device_bytes, host_bytes + pinned_bytes + request.result_host_bytes, parked_bytes)
-
-    def _slab(self, boundary: int, parked: bool, mode: Mode) -> _Slab:
-        """Return the cost of the slab at this boundary. It is priced only once."""
-        if (boundary, parked, mode) not in self._slabs:
-            self._slabs[boundary, parked, mode] = self._price_slab(boundary, parked, mode)
-        return self._slabs[boundary, parked, mode]
-
-    def _price_slab(self, boundary: int, parked: bool, mode: Mode) -> _Slab:
-        machine = self.machine
-        value = self.segments.stages[boundary - 1][-1] if boundary else 0
-        frames, height, width = map(extent, self.boxes[value])
-        frame_bytes = float(height * width * self.graph.channels[value] * machine.itemsize)
-        held_frames = self._block_frames(value) if mode.chained else np.array([frames])
-        zeros = np.zeros(len(held_frames))
-        # The input and the output are moved like any slab, but their memory is counted elsewhere.
-        held_bytes = frame_bytes * held_frames if self._is_between_stages(boundary) else zeros
-
-        moved_bytes = frames * frame_bytes
-        if machine.separate_memory and not parked and self._is_between_stages(boundary):
-            too_large = held_bytes > MAX_TENSOR_ELEMENTS * machine.itemsize
-            seconds = Seconds(device=moved_bytes / machine.memory_bytes_per_second)
-            return _Slab(np.where(too_large, np.inf, held_bytes), zeros, seconds, seconds)
-
-        fresh_bytes = held_bytes.max()
-        if value == self.graph.last:
-            fresh_bytes = moved_bytes * self.request.output.itemsize / machine.itemsize
-        reading = transfer_seconds(moved_bytes, 0, machine)
-        writing = transfer_seconds(moved_bytes, fresh_bytes, machine)
-        if machine.pinned_copies:
-            # The device waits for the part of a block that the pinned buffers cannot hold, and for a slab's last block.
-            work = self.layers.works[value]
-            block_bytes = work.box_cells * self.graph.channels[value] * machine.itemsize
-            slab_count = work.lengths[0].boxes if mode.chained else 1
-            waiting_share = np.maximum(1 - PINNED_BYTES / block_bytes, slab_count / work.calls)
-            writing += Seconds(device=waiting_share * writing.host)
-        return _Slab(zeros if parked else held_bytes, held_bytes, reading, writing)
-
-    def _is_between_stages(self, boundary: int) -> bool:
-        return 0 < boundary < len(self.segments.stages)
-
-    def _ends_at(self, boundary: int) -> list[End]:
-        """Return the places in which the slab at this boundary can wait."""
-        can_park = self.machine.separate_memory and self._is_between_stages(boundary)
-        return [End(boundary, parked) for parked in ((False, True) if can_park else (False,))]
+        return _Query(self._stage_costs[allowance], mode, self.slabs.baseline(mode), usable_bytes, host_bytes)
 
     def _table_frames(self, mode: Mode) -> list[int]:
         """Return the time tile of each table of routes, or a single 0 if the segments need not share one.
@@ -244,15 +159,15 @@ class Search:
         stage_count = len(query.stage_costs)
         routes = Routes(len(self._table_frames(query.mode)), limits_bytes, objective.combine)
         for first, last in itertools.combinations(range(stage_count + 1), 2):
-            starts = [start for start in self._ends_at(first) if start in routes.costs]
+            starts = [start for start in self.slabs.ends_at(first) if start in routes.costs]
             own = self._own_options(range(first, last), query) if starts else None
             if own is None:
                 continue
-            for start, stop in itertools.product(starts, self._ends_at(last)):
+            for start, stop in itertools.product(starts, self.slabs.ends_at(last)):
                 options = self._with_slabs(own, start, stop, query)
                 if len(options.indices):
-                    tables = options.time_tiles * query.mode.chained
-                    routes.extend(start, stop, tables, options.device_bytes, np.asarray(objective.cost_of(options)))
+                    costs = np.asarray(objective.cost_of(options))
+                    routes.extend(start, stop, options.tables(query.mode), options.device_bytes, costs)
 
         finish = End(stage_count, False)
         if finish not in routes.costs:
@@ -274,7 +189,7 @@ class Search:
         own = self._own_options(stages, query)
         assert loops is not None and own is not None
         options = self._with_slabs(own, start, stop, query)
-        best = np.where(options.time_tiles * query.mode.chained == table, objective.cost_of(options), np.inf).argmin()
+        best = np.where(options.tables(query.mode) == table, objective.cost_of(options), np.inf).argmin()
         t, nesting, h, w = map(int, np.unravel_index(options.indices[best], loops.device_bytes.shape))
         seconds = float(options.seconds.take(best).elapsed(self.machine))
         sizes_bytes = float(options.device_bytes[best]), float(options.host_bytes[best])
@@ -311,8 +226,8 @@ class Search:
 
     def _with_slabs(self, own: _Options, start: End, stop: End, query: _Query) -> _Options:
         """Add the slabs at a segment's ends, and the baseline, to its own costs. Keep the options that still fit."""
-        read = self._slab(*start, query.mode)
-        written = self._slab(*stop, query.mode)
+        read = self.slabs.at(start, query.mode)
+        written = self.slabs.at(stop, query.mode)
         other_device_bytes = query.baseline.device_bytes + read.device_bytes + written.device_bytes
         other_host_bytes = query.baseline.host_bytes + read.host_bytes + written.host_bytes
         device_bytes = own.device_bytes + other_device_bytes[own.time_tiles]
@@ -373,10 +288,12 @@ class Search:
             running_bytes.append(segment.device_bytes - allowed_bytes + prepared_bytes[-1])
         keeps_buffers, peak_bytes = _decide_on_buffers(route, running_bytes, query)
 
-        # Weights are made, and then prepared, before the first buffer exists.
-        preparing_bytes = (self.layers.preparing_bytes(value, priced) for value, priced in kernels.items())
-        scratch_bytes = max(self._overhead.making_bytes, 0 if by_segment else max(preparing_bytes) + prepared_bytes[0])
-        return keeps_buffers, max(prepared_bytes), max(peak_bytes, self._overhead.held_bytes + scratch_bytes)
+        # Before the first buffer exists, weights are made, and those that all segments hold are prepared.
+        held_bytes, scratch_bytes = self.slabs.overhead
+        if not by_segment:
+            preparing_bytes = max(self.layers.preparing_bytes(value, priced) for value, priced in kernels.items())
+            scratch_bytes = max(scratch_bytes, prepared_bytes[0] + preparing_bytes)
+        return keeps_buffers, max(prepared_bytes), max(peak_bytes, held_bytes + scratch_bytes)
 
     def _layers_of(self, segment: _PricedSegment) -> range:
         stages = self.segments.stages

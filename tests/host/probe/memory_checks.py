@@ -15,7 +15,7 @@ import psutil
 import torch
 from comfy.model_patcher import ModelPatcher
 
-from support.models import distance, latent
+from support.models import distance, latent, preparing_for_free
 from tiled_video_vae import BudgetError, Tiling
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.measuring.measure import allocator_peak
@@ -116,6 +116,7 @@ def the_stock_model_is_copied_once_unloaded_and_let_go(name):
     assert copied() is None
 
 
+@preparing_for_free()
 def prepared_weights_go_when_the_host_asks_for_memory(name):
     vae = ours(name)
     z, store = latent(vae.model.vae, 2, 4, 4), vae.model.vae.weights.prepared

@@ -18,7 +18,7 @@ from comfy.ldm.wan import vae as wan21
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
-from support.models import distance, small_vae
+from support.models import distance, preparing_for_free, small_vae
 from tiled_video_vae import Tiling
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.nodes.compare import CompareVideoVAEDecode
@@ -390,6 +390,7 @@ def a_2x_head_gives_stock_nodes_its_12_channels(name):
     assert_same(TiledTemporalDecode.execute({"samples": z}, theirs).args[0], picture, "our node")
 
 
+@preparing_for_free()
 def changes_to_our_loaders_vae_are_never_lost_in_silence(name):
     vae = ours(name)
     z = {"samples": z_for(vae)}
