@@ -1,5 +1,6 @@
 """The `tiled-video-vae` command."""
 
+import _thread
 import argparse
 import io
 import json
@@ -83,7 +84,19 @@ def _stopping_cleanly() -> Iterator[None]:
             signal.signal(each, signal.SIG_IGN)  # a second one must not break off the cleaning up
         raise KeyboardInterrupt(number)
 
+    def stop_again(lost: "sys.UnraisableHookArgs") -> None:
+        """Python drops an exception that is raised inside a finaliser, so send that signal again a moment later."""
+        if not isinstance(lost.exc_value, KeyboardInterrupt):
+            previous_hook(lost)
+            return
+        for each in numbers:
+            signal.signal(each, stop)
+        threading.Timer(0.01, _thread.interrupt_main, lost.exc_value.args).start()
+
+    previous_hook = sys.unraisablehook
     with ExitStack() as stack:
+        stack.callback(setattr, sys, "unraisablehook", previous_hook)
+        sys.unraisablehook = stop_again
         for number in numbers:
             previous_handler = signal.signal(number, stop)
             stack.callback(signal.signal, number, previous_handler)

@@ -189,6 +189,26 @@ def test_signals(run):
     assert os.listdir("SIGKILL") == ["b.mp4"]
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_that_lands_in_a_finaliser_still_stops_the_command(run, monkeypatch, number):
+    class Signalled:
+        def __del__(self):
+            signal.raise_signal(number)
+
+    def work(_):
+        Signalled()
+        for _ in range(500):
+            time.sleep(0.01)
+        return {}
+
+    monkeypatch.setattr("tiled_video_vae.commands.inspect.run", work)
+    previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        assert "Cancelled." in run("inspect DEMO", status=128 + number)
+    finally:
+        signal.signal(signal.SIGINT, previous_handler)
+
+
 def test_a_running_write_is_not_swept_away():
     with replacing(Path("first")) as first:
         first.write_bytes(b"1")
