@@ -80,6 +80,21 @@ def test_a_trial_that_ends_the_process_is_not_repeated(monkeypatch):
     assert "once stopped this GPU" in compilers.with_compiler(CARD).why_no_compiler and second.trials == 0
 
 
+def test_once_a_trial_has_passed_only_a_fault_is_recorded(monkeypatch):
+    """A process that is killed at this point has left what the trial sees."""
+    Process(monkeypatch)
+    compilers.with_compiler(CARD)
+    (path,) = records.folder().glob("trial-*")
+    passed = path.read_bytes()
+    Process(monkeypatch, lambda: path.read_bytes() == passed)
+    assert compilers.with_compiler(CARD).compiler == "NVRTC"
+
+    faulting = Process(monkeypatch, lambda: faulting.fault())
+    with pytest.raises(TiledVAEError, match="has stopped"):
+        compilers.with_compiler(CARD)
+    assert Process(monkeypatch) and "once stopped this GPU" in compilers.with_compiler(CARD).why_no_compiler
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), torch.OutOfMemoryError("CUDA out of memory.")])
 def test_a_trial_that_is_cancelled_or_short_of_memory_is_tried_again(monkeypatch, error):
     def fail():
@@ -100,10 +115,11 @@ def test_another_programs_fault_is_not_blamed_on_the_trial(monkeypatch):
     assert compilers.with_compiler(CARD).compiler == "NVRTC"
 
 
+@pytest.mark.parametrize("error", [PermissionError, NotImplementedError])
 @pytest.mark.parametrize("has_passed_before", [False, True])
-def test_where_nothing_can_be_written_only_a_trial_that_has_passed_is_run(monkeypatch, has_passed_before):
+def test_where_nothing_can_be_written_only_a_trial_that_has_passed_is_run(monkeypatch, has_passed_before, error):
     def refuse(*_, **__):
-        raise PermissionError
+        raise error
 
     if has_passed_before:
         Process(monkeypatch)

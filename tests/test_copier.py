@@ -211,3 +211,12 @@ def test_a_thread_of_its_own_writes_the_result_and_ends_with_the_copier(monkeypa
     assert torch.equal(result, block) and len(writers - {threading.current_thread()}) == len(writers) == 1
     card.copier.close()
     assert threading.active_count() == threads_before
+
+
+def test_a_job_that_outlives_the_main_thread_does_its_own_copies(monkeypatch):
+    card = Card(monkeypatch, NAMES, ThreadPoolExecutor)
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)  # as when the main thread has returned
+    block, result = card.holding(torch.randn(40, 30)), torch.zeros(40, 30)
+    card.copier.download(result, block)
+    card.copier.flush()
+    assert torch.equal(result, block)

@@ -92,6 +92,19 @@ def test_where_it_does_not_fit_a_small_change_in_free_memory_changes_no_plan(fre
     assert len(set(map(bits_of, plans))) == 1 and bits_of(plans[0]) != bits_of(plan_in(Memory()))
 
 
+def test_a_plan_parks_less_if_making_room_on_the_card_has_filled_the_ram():
+    vae = released("wan2.2")
+    host = memory_provider.MemoryProvider(vae.device)
+    host.offer = lambda: Memory(21 * GIB, 20 * GIB)
+    host.reserve = lambda _: Memory(21 * GIB, 2 * GIB)
+    source = Latents(vae.layout, placeholder((1, 48, 31, 44, 80)), vae.conditioning())
+    assert (
+        vae.job(source, Sink(CPU), provider=host).plan.host_bytes
+        <= 2 * GIB
+        < vae.job(source, Sink(CPU)).plan.host_bytes
+    )
+
+
 class Planned(Exception):
     """It carries a plan out of a call, before any work."""
 

@@ -148,7 +148,7 @@ def test_one_delay_changes_nothing_although_the_libraries_took_long_to_load(monk
         return [*(figure for rate in found.pop("rates").values() for figure in rate), *found.values()]
 
     undisturbed = delayed_at(None)
-    last_round = range(len(waits) - 16, len(waits) + 1, 6)  # the end of each kernel's smallest trial
+    last_round = range(len(waits) - 10, len(waits) + 1, 4)  # the end of each kernel's smallest trial
     for wait in 8, *last_round, len(waits):
         assert delayed_at(wait) == pytest.approx(undisturbed, rel=1e-6), wait
 

@@ -47,17 +47,19 @@ class Reservation:
         return self._measured if self._provider.weights_resident else replace(self._measured, weights_resident=False)
 
     def _plan_and_reserve(self) -> Plan | None:
-        """Plan for what is offered and reserve that. Plan again if less was granted, or the weights stayed behind."""
+        """Plan for what is offered and reserve that. Plan again if less was granted, or the weights stayed behind.
+
+        Host memory counts too, because what was moved off the device to make room now lies there.
+        """
         self.memory = self._usable(self._provider.offer())
         plan = self._choose()
         if plan is None:
             return None
-        needed_bytes = plan.working_bytes + self._request.output.device_bytes
-        granted = self._provider.reserve(needed_bytes)
+        granted = self._provider.reserve(plan.working_bytes + self._request.output.device_bytes)
         if granted is None:
             return plan
         self.memory = self._usable(granted)
-        if plan.machine == self._machine() and needed_bytes <= self.memory.device_bytes:
+        if plan.machine == self._machine() and policy.fits(plan, self.memory):
             return plan
         return self._choose()
 

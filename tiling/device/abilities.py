@@ -27,7 +27,10 @@ def describe(device: torch.device, dtype: torch.dtype, optional_kernels: bool = 
         machine = _describe_cuda(device, dtype, optional_kernels)
     else:
         _check_mps(device)
-        machine = Machine(device, dtype, separate_memory=not shares_host_memory(device), usable_share=_USABLE_SHARE)
+        separate_memory = not shares_host_memory(device)
+        machine = Machine(
+            device, dtype, multiprocessors=16, separate_memory=separate_memory, usable_share=_USABLE_SHARE
+        )
     return replace(machine, optional_kernels=optional_kernels)
 
 

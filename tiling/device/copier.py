@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .machine import Machine
+from .threads import submitted
 
 PIECE_BYTES = 4 * 2**20
 _STAGING_BUFFERS = 3  # for each direction
@@ -161,7 +162,7 @@ class StreamCopier(Copier):
                 pinned.copy_(staged, non_blocking=True)
             staging_buffer.free.record(self.download_stream)
             pinned_buffer.transferred.record(self.download_stream)
-            arrival = self.unloader.submit(pinned_buffer.unload, pinned, host_piece)
+            arrival = submitted(self.unloader, pinned_buffer.unload, pinned, host_piece)
             pinned_buffer.pending = _Download(target.untyped_storage().data_ptr(), arrival)
 
     def flush(self) -> None:

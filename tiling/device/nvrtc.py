@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from .threads import submitted
+
 _Handle = ctypes.c_void_p
 
 
@@ -70,7 +72,7 @@ def compiled(source: str, capability: tuple[int, int]) -> bytes:
     NVRTC 11.7 to 12.6.1 leaves its thread's locale at ASCII (pytorch/pytorch#180569), so it gets a thread of its own.
     """
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_compile, source, capability).result()
+        return submitted(thread, _compile, source, capability).result()
 
 
 def _compile(source: str, capability: tuple[int, int]) -> bytes:

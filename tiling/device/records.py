@@ -1,9 +1,9 @@
-"""Small records on disk, by which a process plans as an earlier one did. Any of them may be lost without harm."""
+"""Small records on disk, by which a process plans as an earlier one did. What is lost is found out again."""
 
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,11 @@ class Record:
     def locked(self) -> Iterator[None]:
         """Keep other writers out. Raises OSError, before the block starts, if the record cannot be written."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.path.with_name("lock"), timeout=_LOCK_SECONDS):
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(FileLock(self.path.with_name("lock"), timeout=_LOCK_SECONDS))
+            except NotImplementedError as error:  # some network file systems have no locks
+                raise OSError(str(error)) from error
             self.path.open("ab").close()
             yield
 

@@ -37,7 +37,10 @@ class Seconds:
 
 
 def transfer_seconds(moved_bytes: Figure, fresh_bytes: Figure, machine: Machine) -> Seconds:
-    """Return the time to move bytes to or from host memory, where `fresh_bytes` are written for the first time."""
+    """Return the time to move bytes to or from host memory, where `fresh_bytes` are written for the first time.
+
+    The copy within host memory counts as the host's time even on the copier's own thread, which errs on the safe side.
+    """
     in_ram_seconds = moved_bytes / machine.ram_bytes_per_second + fresh_bytes / machine.fresh_bytes_per_second
     bus_seconds = moved_bytes / machine.bus_bytes_per_second
     if machine.pinned_copies:

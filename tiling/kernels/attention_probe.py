@@ -67,6 +67,7 @@ def probe(machine: Machine) -> dict[str, Any]:
     if not agrees:
         logging.warning("Tiled Video VAE: comfy_kitchen's attention is wrong on %s, so it is not used.", machine.device)
         return {}
+    del expected, found
 
     calls = [functools.partial(attend, kernel) for kernel in (ours, theirs)]
     useful_flops = math.prod(size) * op.attending_flops

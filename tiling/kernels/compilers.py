@@ -5,7 +5,7 @@ the installed Triton does not know: its compiler would abort the process, and no
 """
 
 import functools
-import logging
+from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
 from typing import NamedTuple, get_args
@@ -33,6 +33,7 @@ _AMD = {
     **dict.fromkeys([(9, 0), (9, 4), (11, 0)], (3, 2)),
     **dict.fromkeys([(9, 5), (11, 5), (12, 0)], (3, 5)),
 }
+_UNFINISHED = "unfinished"
 
 
 class _Choice(NamedTuple):
@@ -90,37 +91,53 @@ def _may_try(compiler: Compiler, device: torch.device) -> bool:
 
 @functools.cache
 def _recorded_choice(device: torch.device, dtype: torch.dtype) -> _Choice:
-    """Try the compilers, unless a trial on this hardware was started and never finished.
+    """Try the compilers, unless a trial of these programs on this hardware was started and never finished.
 
-    A program that faults leaves the GPU unusable until the process ends, or ends it. So the start of a trial is
-    written to disk first, and a fault can cost only one run.
+    A program that faults leaves the GPU unusable until the process ends, or ends it. So the start of the first trial in
+    each dtype is written to disk, and a fault can cost only one run. Later trials write nothing unless they fault, so
+    that a process which is killed during one leaves no false record.
     """
-    record = Record("trial", (hardware_of(device), torch.__version__))
+    record = Record("trial", (hardware_of(device), torch.__version__, cuda_programs.SOURCE.read_bytes()))
     synchronize(device)  # a fault in earlier work is not the trial's
+    finished = record.read()  # the dtypes whose trial has finished, or `_UNFINISHED`
+    if isinstance(finished, list) and str(dtype) in finished:
+        return _guarded_trial(record, device, dtype)
     try:
         with record.locked():
-            if record.read() == "started":
+            finished = record.read() or []
+            if finished == _UNFINISHED:
                 return _Choice(None, f"their trial once stopped this GPU. To try them again, delete {record.path}")
-            record.write("started")
+            record.write(_UNFINISHED)
             try:
-                return _first_that_works(device, dtype)
+                return _guarded_trial(record, device, dtype)
             finally:
-                _raise_if_stopped(device)
-                record.write("finished")
-    except OSError:
-        if record.read() == "finished":
-            return _first_that_works(device, dtype)
-        return _Choice(None, f"their trial needs to write to {record.path.parent}. Set TORCH_HOME to another folder")
+                if _fault_of(device) is None:
+                    record.write([*finished, str(dtype)])
+    except OSError as error:
+        return _Choice(None, f"their trial cannot be recorded under TORCH_HOME ({error})")
 
 
-def _raise_if_stopped(device: torch.device) -> None:
+def _guarded_trial(record: Record, device: torch.device, dtype: torch.dtype) -> _Choice:
+    """Try the compilers. If that stops the GPU, record it and raise an error that says so."""
+    try:
+        return _first_that_works(device, dtype)
+    finally:
+        if fault := _fault_of(device):
+            with suppress(OSError):
+                record.write(_UNFINISHED)
+            raise TiledVAEError(
+                f"The trial of this pack's compiled norms has stopped {device} ({fault}).",
+                "Restart the program and run the job again. It will then do without them.",
+            )
+
+
+def _fault_of(device: torch.device) -> str | None:
+    """Return the error with which a stopped GPU answers every call, or None if it works."""
     try:
         synchronize(device)
     except RuntimeError as error:
-        raise TiledVAEError(
-            f"The trial of this pack's compiled norms has stopped {device} ({_first_line(error)}).",
-            "Restart the program and run the job again. It will then do without them.",
-        ) from error
+        return _first_line(error)
+    return None
 
 
 def _first_that_works(device: torch.device, dtype: torch.dtype) -> _Choice:
@@ -131,9 +148,7 @@ def _first_that_works(device: torch.device, dtype: torch.dtype) -> _Choice:
         if reason is None:
             return _Choice(compiler)
         reasons.append(f"{compiler} {reason}")
-    why_none = "; ".join(reasons)
-    logging.warning("Tiled Video VAE: norms are not compiled on %s, which is slower: %s.", device, why_none)
-    return _Choice(None, why_none)
+    return _Choice(None, "; ".join(reasons))
 
 
 def why_not(compiler: Compiler, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -159,7 +174,7 @@ def _agrees(programs: ModuleType, device: torch.device, dtype: torch.dtype) -> b
     gain, shift, bias = values[3, 0, 0, :3]
     block = (slice(2, 3), slice(1, 5), slice(0, 7))
     window = (slice(0, 3), slice(0, 4), slice(1, 7))
-    expected_total = total.float()
+    expected_total = total.to(torch.float32, copy=True)
     expected_total[block] = main[block].float() + skip[block] + bias
     expected_norm = functional.normalize(expected_total[window], dim=3) * 96**0.5 * gain + shift
 

@@ -13,6 +13,7 @@ from ..device.nvrtc import Program
 from ..graph.span import Box, whole
 from .programs import Norm, bounds
 
+SOURCE = Path(__file__).with_suffix(".cu")
 _ELEMENT_TYPES = {torch.float32: "Float32", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
 _ARGUMENTS = struct.Struct("Pqq" * 4 + "PPP" + "6i" * 2 + "IIIf")  # the source's `Arguments`
 _LOAD_BYTES = 16  # the most that a thread loads at once
@@ -50,7 +51,7 @@ def source_for(dtype: torch.dtype, channels: int, lanes: int) -> str:
     threads = _threads_per_cell(channels, lanes)
     constants = {"ELEMENT": _ELEMENT_TYPES[dtype], "CHANNELS": channels, "LANES": lanes, "THREADS": threads}
     definitions = "".join(f"#define {name} {value}\n" for name, value in constants.items())
-    return definitions + Path(__file__).with_suffix(".cu").read_text("utf-8")
+    return definitions + SOURCE.read_text("utf-8")
 
 
 def _threads_per_cell(channels: int, lanes: int) -> int:

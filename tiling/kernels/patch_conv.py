@@ -96,6 +96,7 @@ class PatchConv(ConvKernel):
         rows_are_views = op.filter_size == (1, 1, 1) and work.dense and self.dtype == machine.dtype
         copied_per_cell = 0 if rows_are_views else op.products_per_output
         copy_passes = 1 if machine.is_cpu else 2  # a CPU's chunk stays in its cache
+        # Idle time is counted once for each box, because a matrix library splits small products to fill the device.
         cost = Cost(
             scratch_bytes=np.minimum(work.box_cells, self.cells) * (op.products_per_output + self.outputs) * itemsize,
             flops=work.cells * (2 * op.products_per_output * op.channels),

@@ -113,9 +113,10 @@ def _machine_speeds(machine: Machine, sizes: _Sizes) -> dict[str, Any]:
 
 
 def _trials(machine: Machine, sizes: _Sizes) -> dict[str, list[_Trial]]:
-    """Return three trials for each kernel that has a rate of its own, by name.
+    """Return the trials of each kernel that has a rate of its own, by name.
 
-    The first trial is bound by the overhead of a call, the second by reading the weights, and the third by the work.
+    The first is bound by the overhead of a call, and the last by the work. A CPU has one between them, which is bound
+    by reading the weights.
     """
     # Constant values would let a GPU run cooler, and so faster, than it does on a picture.
     noise = torch.randn(65521, generator=torch.Generator().manual_seed(0)).to(machine.device, machine.dtype)
@@ -140,7 +141,9 @@ def _trials(machine: Machine, sizes: _Sizes) -> dict[str, list[_Trial]]:
         return _Trial(kernel, work, lambda: kernel.run(lookup, prepared, whole(size), None, window))
 
     trials: dict[str, list[_Trial]] = {}
-    layers = [(16, _SMALL_BOX), (sizes.channels, _SMALL_BOX), (sizes.channels, sizes.box)]
+    layers = [(16, _SMALL_BOX), (sizes.channels, sizes.box)]
+    if machine.is_cpu:
+        layers.insert(1, (sizes.channels, _SMALL_BOX))
     for channels, size in layers:
         filters = Weight("filters", (channels, channels, 3, 3, 3))
         conv = Conv(channels, channels, filters, None, (Span(3),) * 3, tolerant=True)
@@ -170,8 +173,8 @@ def _fit_on_a_gpu(trials: list[_Trial], timings: list[Timing], machine: Machine)
 
     A small trial says nothing of the device, which waits for each launch. Weights are read like any other memory.
     """
-    small, _, large = trials
-    small_timing, _, large_timing = timings
+    small, large = trials
+    small_timing, large_timing = timings
     cost = small.kernel.cost(small.work, machine)
     call_seconds = small_timing.host_seconds - machine_seconds(cost, small.work, small.kernel.op.channels, machine).host
     seconds_per_call = max(call_seconds, _MIN_SHARES[0] * small_timing.host_seconds) / cost.calls

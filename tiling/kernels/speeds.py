@@ -131,7 +131,7 @@ def _kept_or_measured(wanted: _Probe, machine: Machine, make_room: MakeRoom) -> 
 
 
 def _of_a_typical_card(machine: Machine) -> dict[str, Any]:
-    """Return the rates that the probe finds on a model of the card whose other speeds are the nominal ones."""
+    """Return what the probe finds on the modelled RTX 4090 of the benchmarks. Its other speeds are the nominal ones."""
     bytes_per_second = machine.memory_bytes_per_second
     rates = {
         "library": Rate(1.5e14, bytes_per_second, 45e-6),

@@ -101,7 +101,10 @@ class _Optimiser:
         return None
 
     def _worth_their_price(self, plan: Plan) -> list[Allowance]:
-        """Return the allowances that could make a plan cheaper, although it fits with ease."""
+        """Return the allowances that could make a plan cheaper, although it fits with ease.
+
+        An allowance changes nothing if it holds the plan's prepared weights, and the largest chunk of any kernel.
+        """
         if plan.request.budget_bytes < math.inf or plan.working_bytes < _MODEST_BYTES:
             return []
         return [

@@ -74,7 +74,7 @@ def fits(plan: Plan, memory: Memory) -> bool:
 def rounded_down(request: Request, memory: Memory) -> Memory:
     """Round what is free beside the result down by up to 29%, so that a small change in it seldom changes a plan.
 
-    The steps lie between the powers of two and their halves, where the memory of cards and containers clusters.
+    The steps are 0.59 and 0.84 times a power of two, away from the round figures of cards and containers.
     """
 
     def rounded(free_bytes: float, result_bytes: int) -> float:

@@ -73,9 +73,9 @@ class _Options(NamedTuple):
 class _Objective(NamedTuple):
     """What a search makes least."""
 
-    cost_of: Callable[[_Options], Figure]  # a segment
+    cost_of: Callable[[_Options], Figure]  # it gives the cost of each way to run a segment
     combine: Callable[..., np.ndarray]  # it turns the costs of segments into that of a route
-    score_of: Callable[[np.ndarray], Figure]  # the costs [table, limit] of whole routes
+    score_of: Callable[[np.ndarray], Figure]  # it turns the costs [table, limit] of whole routes into scores
 
 
 _LEAST_MEMORY = _Objective(lambda options: options.device_bytes, np.maximum, lambda size_bytes: size_bytes)

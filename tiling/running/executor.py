@@ -262,7 +262,8 @@ class _Call:
         output = self._slabs[-1]
         wanted = _intersection(box, output.box)
         if min(size_of(wanted)) > 0:
-            self.output_sum += block.sum()
+            # Only CUDA widens as it sums. Elsewhere that would copy the block.
+            self.output_sum += block.sum(dtype=self.output_sum.dtype if block.is_cuda else None)
             self.copier.copy(output.part(wanted), block[within(wanted, box)])
             t, y, x = wanted
             if (y.stop, x.stop) == (output.box[1].stop, output.box[2].stop):  # in any loop order, this corner is last
