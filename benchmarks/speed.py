@@ -15,6 +15,7 @@ import os
 import statistics
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -73,9 +74,9 @@ def first_call_seconds(args, family, kind, size, tiling, is_ours):
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, TORCH_HOME=cache),
-        multiprocessing.get_context("spawn").Pool(1) as pool,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,  # it raises if its process is killed
     ):
-        return pool.apply(_first_call_seconds, (args, family, kind, size, tiling, is_ours))
+        return pool.submit(_first_call_seconds, args, family, kind, size, tiling, is_ours).result()
 
 
 def _first_call_seconds(args, family, kind, size, tiling, is_ours):
@@ -86,7 +87,8 @@ def _first_call_seconds(args, family, kind, size, tiling, is_ours):
     if is_ours:
         call = functools.partial(contestants.ours, vae, verb_of(kind), data, tiling)
     else:
-        call = contestants.others(contestants.build(vae, None, config), verb_of(kind), data, size)[PLAIN]
+        stock = common.stock_vae(vae, config)  # and no channels-last twin, for which memory may be too short
+        call = contestants.others(contestants.Models(vae, stock, stock, None), verb_of(kind), data, size)[PLAIN]
     with torch.inference_mode():
         return timed(call, device)[1]
 
