@@ -23,8 +23,8 @@ INPUTS = {
     "it is chosen for you.",
     "tile_size": "This sets a tile's height and width in pixels. It changes speed and memory, not the picture. At 0, "
     "it is chosen for you.",
-    "host_gib": "This limits the RAM that is used, the result included, in GiB. To stay within it, a long clip is done "
-    "in stretches, which repeats some work. At 0, the free RAM is used.",
+    "host_gib": "This limits the RAM that is used, the result included, in GiB. To stay within it, frames go to a "
+    "temporary file, or a long clip is done in stretches, which repeats some work. At 0, the free RAM is used.",
     "temporal_overlap": "Leave it at -1 for the exact result. From 0 up, LTX uses stable-diffusion.cpp's approximate "
     "tiles, which look ahead by this many latent frames. It must be smaller than tile_frames, if that is set.",
     # Encoding

@@ -16,14 +16,22 @@ from ..errors import FileError
 from ..media.formats import Encoding
 from ..media.video_file import stored_size
 from ..media.video_writer import write_pictures
-from ..notices import Notice, warning
+from ..notices import Notice, Wording, warning
 from .frames import Frames, Run, is_resumable
-from .parts_folders import MANIFEST
+from .parts_folders import MANIFEST, stopped_today
 from .ranks import Ranks
 
 _USUAL_PART_COUNT = 16
 _MIN_PART_FRAMES = 16
 _MAX_PART_FRAMES = 250
+_NOT_RESUMED = warning(
+    "A stopped decode of a clip like this one is not resumed, because its latent, its VAE or its part was another.",
+    Wording(
+        python="To resume it, decode that very latent with the same VAE.",
+        editor="To resume it, open its saved latent with Load Video Latent. Or else put back all that comes before the "
+        "latent, the seed and any memory_gib that an encode gets included, and lower memory_gib on this node alone.",
+    ),
+)
 
 
 def part_frames(frames: int) -> int:
@@ -61,10 +69,21 @@ class Parts:
         finished = set().union(*self.ranks.gather(self._finished(paths, tell)))
         if finished:
             on_resume(f"Resumed: {len(finished)} of {len(paths)} parts were already there.")
+        elif self.digest and any(map(self._differs_only_in_its_frames, stopped_today(folder.parent))):
+            tell(_NOT_RESUMED)
         missing = [number for number in range(len(paths)) if number not in finished]
         self._write(paths, shares_of(missing, self.ranks.size, self.work)[self.ranks.rank])
         self.ranks.collect(paths)
         return paths
+
+    def _differs_only_in_its_frames(self, other: Path) -> bool:
+        """Say whether a stopped decode's folder holds a video of this size and encoding."""
+        with suppress(OSError, ValueError):  # a `FileError` too
+            theirs, ours = (
+                json.loads(text) | {"frames": None} for text in ((other / MANIFEST).read_text(), self.manifest)
+            )
+            return theirs == ours and stored_size(self.paths_in(other)[0])[1:] == tuple(self.frames.shape[2:4])
+        return False
 
     def _finished(self, paths: list[Path], tell: Callable[[Notice], None]) -> set[int]:
         """Return the numbers of the parts that hold all their frames, and delete the other parts.

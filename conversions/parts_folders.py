@@ -16,6 +16,7 @@ from .ranks import Ranks
 
 MANIFEST = "manifest.json"  # only a folder that has one can be resumed from
 _NAME = ".tiled-video-vae-{}.parts"
+_DAY_SECONDS = 24 * 3600
 _KEPT_DAYS = 7
 _KEPT_BYTES = 20 * GIB  # for all stopped decodes in one folder. The latest is kept even if it is larger
 
@@ -44,6 +45,11 @@ def finished_parts(folder: Path) -> list[Path]:
     return list(folder.rglob("*.part")) if any(folder.rglob(MANIFEST)) else []
 
 
+def stopped_today(parent: Path) -> list[Path]:
+    """Return the folders under `parent` of the decodes that stopped within the last day, the latest first."""
+    return [each.folder for each in _stopped_in(parent) if each.parts and each.age_seconds < _DAY_SECONDS]
+
+
 def discard(folder: Path) -> None:
     """Delete a folder of parts, as far as that is possible."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -60,7 +66,7 @@ def _delete_expired(parent: Path, tell: Callable[[Notice], None]) -> None:
     """Delete the parts of stopped decodes that are too old or take too much space, and tell of each."""
     kept_bytes = 0
     for stopped in _stopped_in(parent):
-        if stopped.age_seconds > _KEPT_DAYS * 24 * 3600:
+        if stopped.age_seconds > _KEPT_DAYS * _DAY_SECONDS:
             reason = f"they were more than {_KEPT_DAYS} days old"
         elif kept_bytes and kept_bytes + stopped.size_bytes > _KEPT_BYTES:
             reason = f"those of all stopped decodes there took more than {gib_text(_KEPT_BYTES)}"

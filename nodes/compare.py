@@ -5,7 +5,7 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from . import inputs
-from .host import reports, versions
+from .host import reports, running_job, versions
 from .host.comparison import compare
 from .host.decoding import decoding
 
@@ -66,7 +66,7 @@ class CompareVideoVAEDecode(io.ComfyNode):
         **settings: Any,
     ) -> io.NodeOutput:
         sizes = stock_tile_size, stock_overlap, stock_temporal_size, stock_temporal_overlap
-        with decoding(vae, samples, **settings) as decode:
+        with decoding(vae, samples, **settings) as decode, running_job.own_code():
             picture, report, table, worst_frame = compare(decode, samples, sizes, include_plain)
         preview = ui.PreviewImage(picture[worst_frame][None]).as_dict()
         return reports.shown(report, picture, "\n".join([str(report), "", *table]), **preview)

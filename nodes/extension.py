@@ -10,7 +10,7 @@ from .encode import TiledEncodeVideo, TiledSpatialEncode
 from .host.posted_jobs import follow_posted_jobs
 from .latent_files import LoadVideoLatent, SaveVideoLatent
 from .loaders import TiledVideoVAELoader, VideoVAETiling
-from .switch import TiledVideoVAEAdapter, TiledVideoVAESummary, TileEveryVideoVAE
+from .switch import TileEveryVideoVAE
 from .to_video import TiledDecodeToVideo
 
 
@@ -41,6 +41,4 @@ class TiledVideoVAEExtension(ComfyExtension):
             SaveVideoLatent,
             LoadVideoLatent,
             TileEveryVideoVAE,
-            TiledVideoVAEAdapter,
-            TiledVideoVAESummary,
         ]

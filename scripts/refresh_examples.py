@@ -19,15 +19,14 @@ from support.server import running
 
 NOTES = examples.FOLDER / "notes"
 DOWNLOADS = {url.rsplit("/", 1)[1]: url for url in (NOTES / "downloads.txt").read_text().split()}
-WIDTH, GAP, TITLE = 400, 40, 30
+WIDTH, GAP, TITLE = 340, 26, 30
 VIEW_WIDTH, VIEW_HEIGHT = 1150, 680  # what a template is fitted into, in a window of 1600 x 950
-RESULT_HEIGHT, PREVIEW_HEIGHT = 80, 270  # for what our nodes, and a decode, show after a run
+RESULT_HEIGHT, PREVIEW_HEIGHT = 80, 180  # for what our nodes, and a decode, show after a run
 DECODERS = {
     "TiledTemporalDecode",
     "TimestepConditionedDecode",
     "TiledDecodeToVideo",
     "CompareVideoVAEDecode",
-    "VAEDecode",
 }
 LEAST_HEIGHTS = {
     "TileEveryVideoVAE": 220,
@@ -102,7 +101,7 @@ def height_of(node, modern_height):
     height = max(node["size"][1], modern_height - TITLE, LEAST_HEIGHTS.get(node["type"], 0))
     if node["type"] == "MarkdownNote":
         lines = (line.split("](")[0] for line in node["widgets_values"][0].splitlines())
-        height = 50 + sum(22 * (1 + len(line) // 48) if line else 12 for line in lines)
+        height = 50 + sum(22 * (1 + len(line) // 40) if line else 12 for line in lines)
     if "color" in node:
         height += RESULT_HEIGHT
     elif node["type"] not in ("MarkdownNote", *LEAST_HEIGHTS):

@@ -106,6 +106,26 @@ def test_a_containers_memory_limit_counts(host, tmp_path, limit, swap, expected)
     assert (memory.free_host_bytes(), memory.host_limit_bytes()) == expected
 
 
+@pytest.mark.parametrize("limited", ["", "user", "user/comfy"])
+def test_a_limit_on_the_processs_own_cgroup_or_one_above_it_counts(host, tmp_path, monkeypatch, limited):
+    host(1, 8)
+    (tmp_path / "own").write_text("4:memory:/user/comfy\n0::/\n")
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    for group in "", "user", "user/comfy":
+        folder = tmp_path / "memory" / group
+        folder.mkdir()
+        files = {"limit_in_bytes": 5000 if group == limited else 2**60, "usage_in_bytes": 2000, "stat": "rss 2000"}
+        for name, value in files.items():
+            (folder / f"memory.{name}").write_text(f"{value}\n")
+    assert memory.free_host_bytes() == 3000
+
+
+def test_an_encode_is_not_told_to_do_what_it_does():
+    vae = small_vae("wan2.1", torch.float32)
+    with pytest.raises(BudgetError, match=r"host_gib.*raise it, or leave it automatic\.$"):
+        vae.plan_encode((1, 3, 9, 64, 64), Tiling(host_gib=1e-6))
+
+
 @pytest.mark.parametrize(("device", "stream"), [("cpu", False), ("cpu", True), ("meta", False), ("meta", True)])
 def test_too_small_a_host_budget_names_one_that_works(device, stream):
     vae, shape = small_vae("taew2_1", torch.float32, device), (1, 16, 12, 8, 8)

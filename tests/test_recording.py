@@ -79,6 +79,17 @@ def assert_plays_as(path, reference):
     assert not list(Path().glob(".*"))
 
 
+def test_parts_that_another_latent_cannot_use_are_told_of_and_kept(run, start, z):
+    process = start(f"PACK {DECODE} -o out.mp4")
+    wait_for_part(1, process)
+    process.kill()
+    process.wait()
+    write_slabs(Path("other.latent"), z.shape, [z + 1e-6])  # as from an encode in other tiles
+    assert "is not resumed, because its latent" in run(f"{DECODE.replace('z.latent', 'other.latent')} -o other.mp4")
+    text = run(f"{DECODE} -o out.mp4")
+    assert "Resumed" in text and "not resumed" not in text
+
+
 def test_a_decode_that_is_killed_again_and_again_carries_on(run, start):
     run(f"{DECODE} -o unbroken.mp4")
     for part, stop in (1, subprocess.Popen.kill), (6, subprocess.Popen.terminate), (11, subprocess.Popen.kill):

@@ -104,6 +104,7 @@ class Pixels(Source):
             self.notices += _range_warnings(_check_pixels(self.clips, 1, 0), unit_range)
         else:
             self.frame_bytes = height * width * channels * 4
+            self.too_long_remedy = Wording("Encode fewer frames at a time, or free memory.")
         self.notices += self._changes_to_the_clip(height, width, channels, kept_frames, latent_frames)
 
         # Rescaling, filling up and adding alpha each copy a tile.

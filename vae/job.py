@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..errors import BudgetError, PrecisionError
-from ..tiling.device import abilities
+from ..notices import Notice, note
+from ..tiling.device import abilities, mapped
 from ..tiling.device.machine import Machine
 from ..tiling.device.memory import gib_text, release_cache
 from ..tiling.device.shortage import DeviceFullError, Shortage, shortage_in
@@ -68,21 +69,29 @@ class Job:
         with abilities.own_settings(compute.device):
             machine = compute.machine()
             machine = replace(machine, pinned_copies=machine.pinned_copies and provider.allows_pinning)
-            self._request = request_for(source, self.sink, tiling, machine, at_most)
+            request = request_for(source, self.sink, tiling, machine, at_most)
             reusable_bytes = compute.weights.prepared.held_bytes if machine.is_cpu else 0
-            reservation = Reservation(self._request, machine, provider, source, reusable_bytes)
+            reservation = Reservation(request, machine, provider, source, reusable_bytes, self.sink.folders)
+        self._request = reservation.request
+        self.result_folder = reservation.result_folder  # where the result lies in a file, if it does
         self._memory = reservation.memory
         self.plan = self._for_the_user(reservation.plan)
 
     def _for_the_user(self, plan: Plan) -> Plan:
         """Add what the planner does not know: the source's notices and why it is inexact, the sink's host memory,
         and the work that is saved over the whole batch."""
+        notices = [*self._notices, *plan.notices]
+        if self.result_folder:
+            notices.append(self._note_on_the_file())
         return replace(
-            plan.with_notices(*self._notices, *plan.notices),
+            plan.with_notices(*notices),
             host_bytes=plan.host_bytes + self.sink.held_bytes,
             departure=self.source.why_inexact,
             saved_share=self._saved_share(plan),
         )
+
+    def _note_on_the_file(self) -> Notice:
+        return note(f"RAM is too short for the frames, so they lie in a temporary file in {self.result_folder}.")
 
     def _plan_without_the_sink(self) -> Plan:
         """Return the plan with its host memory as the planner counts it, which leaves out the sink's."""
@@ -144,10 +153,15 @@ class Job:
         """Allocate [B, T, H, W, C] for so much of the result, in the memory order that its users expect."""
         _, _, height, width, channels = self.source.output_shape
         dtype = dtype or self.sink.dtype
-        device = self.sink.device
+        assert dtype is not None
         if self.source.channels_first:
-            return torch.empty(batch, channels, frames, height, width, dtype=dtype, device=device).movedim(1, 4)
-        return torch.empty(batch, frames, height, width, channels, dtype=dtype, device=device)
+            return self._allocated((batch, channels, frames, height, width), dtype).movedim(1, 4)
+        return self._allocated((batch, frames, height, width, channels), dtype)
+
+    def _allocated(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self.result_folder:
+            return mapped.empty(shape, dtype, self.result_folder)
+        return torch.empty(shape, dtype=dtype, device=self.sink.device)
 
     def _copied(self, frames: Tensor) -> Tensor:
         """Return a copy of these frames in the sink's dtype. A dry run only allocates it."""
@@ -155,7 +169,7 @@ class Job:
         return result if self.compute.device.type == "meta" else result.copy_(frames)
 
     def _whole_output(self) -> Tensor:
-        """Allocate the result. If that fails, free what can be freed and try once more."""
+        """Allocate the result. If that fails, free what can be freed and try once more, and then try a file."""
         for is_retry in False, True:
             if is_retry:
                 self._free_memory(Shortage.HOST)
@@ -164,6 +178,10 @@ class Job:
             except (RuntimeError, MemoryError) as error:
                 if (shortage := shortage_in(error)) is None:
                     raise
+        if shortage is Shortage.HOST and self.sink.folders:  # a limit on the process, or on Windows' page file
+            self.result_folder = mapped.folder_for(self.output_bytes, self.sink.folders)
+            self.plan = self.plan.with_notices(*self.plan.notices, self._note_on_the_file())
+            return self._empty(self.source.batch, self.source.frames)
         cause = f"The result takes {gib_text(self.output_bytes)}, and there is not that much"
         if shortage is Shortage.HOST:
             raise BudgetError(f"{cause} host memory.", self.source.too_long_remedy)

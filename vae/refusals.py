@@ -57,6 +57,6 @@ def _host_budget_is_too_small(request: Request, source: Source, workable_bytes: 
     if request.output.sink_bytes:
         cause += f", of which the video encoder takes {gib_text(request.output.sink_bytes)}"
     remedy = f"A value that works is {gib_text(workable_bytes)}: raise it, or leave it automatic."
-    if request.stream:
-        return BudgetError(f"{cause}.", remedy)
-    return BudgetError(f"{cause}.", remedy, source.too_long_remedy)
+    if source.verb == "decode" and request.result_host_bytes:  # a stream would not hold the result
+        return BudgetError(f"{cause}.", remedy, source.too_long_remedy)
+    return BudgetError(f"{cause}.", remedy)

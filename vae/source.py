@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ class Sink(NamedTuple):
     lockstep: bool = True  # a stream's slabs carry all batch items, or else one item after another
     held_bytes: int = 0  # host memory that it takes itself
     progressive: bool = False  # it wants a stream's frames as they come, even where all at once would be cheaper
+    folders: tuple[Path, ...] = ()  # a whole result that does not fit in RAM may lie in a file in one of these
 
 
 class Source(ABC):

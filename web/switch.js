@@ -1,6 +1,7 @@
 // The setting that does what Tile Every Video VAE does, for every run. The server reads it when a job is posted.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { noteThatTheSettingChanged } from "./failed_run.js";
 
 app.registerExtension({
   name: "TiledVideoVAE.switch",
@@ -12,6 +13,7 @@ app.registerExtension({
       tooltip: "This does what the node Tile Every Video VAE does, for every job on this server, API jobs included.",
       type: "boolean",
       defaultValue: false,
+      onChange: (isOn, wasOn) => isOn && wasOn === false && noteThatTheSettingChanged(),
     },
   ],
   setup() {

@@ -1,6 +1,7 @@
 """Getting a `BoundedVAE` from a file, or from whatever arrives on a VAE socket."""
 
 import copy
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,10 @@ from torch import Tensor, nn
 from ...errors import FileError, InputError, check_choice
 from ...media.facts import LATENT_VALUES
 from ...tiling.settings import Tiling
-from ...vae.families.latent_format import LatentFormat
 from ...vae.families.layout import Layout
 from ...vae.loading import opened, recognise
 from ...vae.video_vae import KERNELS, LATENT_SCALINGS
-from . import changes, other_vaes, reports, stock_network, versions
+from . import changes, stock_network, vae_kinds, versions
 from .bounded_vae import BoundedVAE, to_clamped_image
 from .managed_model import ManagedModel, managed
 from .model_view import model_behind
@@ -141,41 +141,31 @@ def with_settings(vae: Any, tiling: Tiling, latent_scaling: str, kernels: str) -
     return result
 
 
-def behind_the_switch(vae: Any, tiling: Tiling, kernels: str, must_be_tiled: bool) -> Any:
-    """Return a `BoundedVAE` with these settings under any that it had. All but video VAEs are returned untouched."""
-    check_choice("kernels", kernels, KERNELS)
-    if not _is_for_video(vae):
-        return vae
-    obstacles = [routed(vae, verb, None)[1] for verb in ("decode", "encode")]
-    if must_be_tiled and obstacles[0] and obstacles[1]:  # now, and not after an hour of sampling
-        raise obstacles[0].as_error()
-    result = _wrapped_if_possible(vae)
-    # These calls never reach a method of ours, which would otherwise tell of them.
-    for verb, obstacle in zip(("decode", "encode"), obstacles, strict=True):
-        if obstacle and (result is None or changes.is_replaced(vae, verb)):
-            if must_be_tiled:
-                raise obstacle.as_error()
-            reports.tell(obstacle.warning)
-    if result is None:
-        return vae
-    result.tiling = result.tiling.with_defaults_from(tiling)
-    result.must_be_tiled = must_be_tiled
-    if result.kernels == "auto":
-        result.kernels = kernels
+def for_one_call(vae: Any, own_call: Callable[[], Tensor]) -> BoundedVAE:
+    """Return a `BoundedVAE` that answers one call of a stock `VAE`'s method, or hands it back to `own_call`."""
+    result = _wrapped(vae)
+    for name in "vae_encode_crop_pixels", "spacial_compression_encode", "vae_output_dtype":
+        if hasattr(vae, name):  # another pack's subclass may have its own
+            setattr(result, name, getattr(vae, name))
+    result.own_call = own_call
+    result.has_known_network = vae_kinds.latent_format_of(vae) is not None
     return result
 
 
-def _is_for_video(vae: Any) -> bool:
-    """Say whether this is a video VAE, or an image VAE that is built like one that the engine runs.
-
-    Some image VAEs have a time axis too, and ComfyUI marks those as `not_video`.
-    """
-    if other := other_vaes.recognised(model_behind(getattr(vae, "first_stage_model", None))):
-        return other.is_for_video
-    latent_dim = getattr(vae, "latent_dim", None)
-    if latent_dim == 3 and not getattr(vae, "not_video", False):
-        return True
-    return latent_dim in (2, 3) and latent_format_of(vae) is not None
+def around_a_network(
+    network: nn.Module, device: torch.device, dtype: torch.dtype, own_call: Callable[[], Tensor]
+) -> BoundedVAE | None:
+    """Return a `BoundedVAE` that answers one call of a stock network, or None if the network is of no known family."""
+    try:
+        stock_network.layout_of(network)
+    except FileError:
+        return None
+    result: Any = object.__new__(BoundedVAE)
+    vars(result).update(first_stage_model=network, device=device, vae_dtype=dtype, latent_dim=3, own_call=own_call)
+    # Only patches that are on the network now count. Some are not put into its weights, but used in each call.
+    patchers = (each for each in management.loaded_models() if each.model is network)
+    result.patcher = next((each for each in patchers if each.patches or each.weight_wrapper_patches), None)
+    return result
 
 
 def _wrapped_if_possible(vae: Any) -> BoundedVAE | None:
@@ -200,7 +190,7 @@ def described(vae: Any) -> Report:
     if obstacles:
         return Report(warnings=[obstacle.warning for obstacle in obstacles])
     layout = vae.layout
-    lines = [f"{layout.name}, {str(vae.vae_dtype).removeprefix('torch.')} on {vae.device}", *layout.assumptions]
+    lines = [f"{layout.name}, {str(vae.compute_dtype).removeprefix('torch.')} on {vae.device}", *layout.assumptions]
     warnings = []
     if vae.is_adopted and layout.output_scale > 1:
         warnings.append(
@@ -210,24 +200,13 @@ def described(vae: Any) -> Report:
     return Report(lines, warnings)
 
 
-def latent_format_of(vae: Any) -> LatentFormat | None:
-    """Return the format of any VAE's latents, if its network is of a family that this pack knows."""
-    model = model_behind(getattr(vae, "first_stage_model", None))
-    if isinstance(model, ManagedModel):
-        return model.vae.layout.latent_format
-    try:
-        return stock_network.layout_of(model).latent_format if isinstance(model, nn.Module) else None
-    except FileError:
-        return None
-
-
 def converted(vae: Any, latent: Tensor, values: str, wanted: str) -> Tensor:
     """Convert a latent between "raw" and "normalised" values, for a call of the VAE's own code."""
     for each in values, wanted:
         check_choice("latent_values", each, LATENT_VALUES)
     if values == wanted:
         return latent
-    if (latent_format := latent_format_of(vae)) is None:
+    if (latent_format := vae_kinds.latent_format_of(vae)) is None:
         raise InputError("This pack does not know that VAE's statistics. Set latent_values to raw.")
     return latent_format.rescaled(latent, wanted)
 

@@ -28,7 +28,7 @@ from ...vae.loading import DTYPES
 from ...vae.memory_provider import MemoryProvider
 from ...vae.network import Conditioning
 from ...vae.source import Sink, Source, needs_gradient
-from . import changes, handover, network_calls, reports, stock_network, versions
+from . import changes, folders, handover, network_calls, reports, running_job, stock_network, versions
 from .latents import in_stock_shape, video_part
 from .managed_model import ManagedModel
 from .memory import ComfyMemory, FreeMemoryOnly, MemoryForEstimates
@@ -71,7 +71,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
     tiling = Tiling()
     latent_scaling = "auto"
     kernels = "auto"
-    must_be_tiled = False  # a call that would be handed over is an error
+    own_call: Callable[[], Tensor] | None = None  # the stock call that this object was made to answer
     has_known_network = True  # else every call is handed over, and the VAE is wrapped only to report on it
     file_config: Any = None  # the config of the file that our loader read
     layers_were_requested = False  # another pack has looked for layers in our loader's model
@@ -123,10 +123,21 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         return layout if self.latent_scaling == "auto" else layout.with_scaling(self.latent_scaling)
 
     @property
+    def compute_dtype(self) -> torch.dtype:
+        """The VAE's precision, unless another node has set one on its patcher."""
+        patches = getattr(self.patcher, "object_patches", {})
+        return patches.get(changes.COMPUTE_DTYPE) or self.vae_dtype
+
+    @property
+    def settings(self) -> Tiling:
+        """This VAE's own tiling settings, over those of the job's switch."""
+        return self.tiling.with_defaults_from(running_job.switch().tiling)
+
+    @property
     def engine_patcher(self) -> Any:
         """The patcher of the weights that the engine reads, which are our copy if the model is adopted."""
         if self.is_adopted:
-            return stock_network.patcher_of_copy(self.model, self.device, self.vae_dtype)
+            return stock_network.patcher_of_copy(self.model, self.device, self.compute_dtype)
         return self.patcher
 
     def get_sd(self) -> dict[str, Tensor]:
@@ -164,13 +175,14 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
             return found
         if isinstance(values, Tensor) and needs_gradient(values):
             return Obstacle("its input requires a gradient")
-        if self.vae_dtype not in DTYPES.values():
-            return Obstacle(f"it runs in {self.vae_dtype}")
+        if self.compute_dtype not in DTYPES.values():
+            return Obstacle(f"it runs in {self.compute_dtype}")
         return None
 
     def decode(self, samples_in: Any, vae_options: Any = None) -> Tensor:
-        with Rescue({"samples": samples_in}) as rescue:
+        with Rescue(running_job.node_run().whole_of({"samples": samples_in})) as rescue:
             latent = video_part(samples_in)
+            handover.note_call("decode", latent)
             if obstacle := self.obstacle("decode", latent):
                 return self._by_stock(obstacle, "decode", latent, vae_options or {})
             if vae_options:
@@ -187,8 +199,9 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         overlap_t: int | None = None,
     ) -> Tensor:
         """Decode in tiles of at most these sizes, which are in latent cells. The overlaps are ignored."""
-        with Rescue({"samples": samples}) as rescue:
+        with Rescue(running_job.node_run().whole_of({"samples": samples})) as rescue:
             latent = video_part(samples)
+            handover.note_call("decode", latent)
             if obstacle := self.obstacle("decode", latent):
                 return self._by_stock(obstacle, "decode_tiled", latent, tile_x, tile_y, overlap, tile_t, overlap_t)
             sides = [side * self.layout.space_ratio for side in (tile_x, tile_y) if side]
@@ -217,13 +230,15 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
 
     def as_network(self, verb: str, values: Tensor, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
         """Run a call that another pack has made on `first_stage_model.decode` or `.encode`."""
+        handover.note_call(verb, values)
         obstacle = self._network_obstacle(verb, values)
         if not obstacle and self.is_adopted and (arguments or options.keys() - {"output_buffer", "device"}):
             obstacle = Obstacle("it was given options")
         if obstacle:
             own_code = functools.partial(getattr(type(self.model), verb), self.model, values, *arguments, **options)
             return self._handed_over(verb, obstacle, values, own_code)
-        make_job = functools.partial(self.job, tiling=Tiling(), sink=Sink(), provider=FreeMemoryOnly)
+        sink = Sink(folders=folders.for_frames() if verb == "decode" else ())
+        make_job = functools.partial(self.job, tiling=Tiling(), sink=sink, provider=FreeMemoryOnly)
         if verb == "encode":
             return network_calls.encode(self.layout, make_job, values).to(options.get("device") or values.device)
         pixels = network_calls.decode(self.layout, make_job, values, self._conditioning())
@@ -241,17 +256,16 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
 
     def _handed_over(self, verb: str, obstacle: Obstacle, values: Tensor, own_code: Callable[[], Tensor]) -> Tensor:
         """Warn of the obstacle on the running node, run the VAE's own code, and show its figures there too."""
-        if not self.must_be_tiled:
+        if not handover.is_forbidden(self):
             reports.tell(obstacle.warning)
-        result, call = handover.hand_over(self, verb, obstacle, values, own_code)
+        result, call = handover.hand_over(self, verb, obstacle, values, self.own_call or own_code)
         reports.show_on_running_node(Report(calls=[call]))
         return result
 
     def _decode(self, latent: Tensor, tile_frames: int | None, tile_sides: list[int], rescue: Rescue) -> Tensor:
         job = self._job_for_a_stock_node(self.latents(latent), tile_frames, tile_sides)
         rescue.save_if_risky(job)
-        bar = Bar()
-        clips = self.processed(self._unshuffled_if_adopted(network_calls.run_and_report(job, bar, bar.show)))
+        clips = self.processed(self._unshuffled_if_adopted(network_calls.run_and_report(job, Bar())))
         return clips if job.source.layout.latent_format.has_frames else clips.flatten(0, 1)
 
     @reports.errors_for_the_editor()
@@ -271,9 +285,9 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         """Pass the engine's pixels [B, F, H, W, C] through `process_output`, in place where that allows."""
         process = self.process_output
         if self.layout.stock_takes_unit_range:
-            to_unit_range_(pixels)
+            as_images_(pixels, clamped=False)
         elif changes.is_stock(process):
-            process = to_clamped_image  # the stock function of older versions makes two copies
+            return as_images_(pixels)  # the stock function goes over the whole clip three times
         result = process(pixels.movedim(4, 1))
         return pixels if result is None else result.movedim(1, 4)
 
@@ -338,13 +352,16 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
             memory = provider(patcher, device)
         else:
             memory = ComfyMemory(patcher, device, self.model if self.is_adopted else None)
+        kernels = running_job.switch().kernels if self.kernels == "auto" else self.kernels
         video_vae = replace(
-            patcher.model.vae, layout=source.layout, device=device, dtype=self.vae_dtype, kernels=self.kernels
+            patcher.model.vae, layout=source.layout, device=device, dtype=self.compute_dtype, kernels=kernels
         )
-        sink = sink or Sink(self.output_device, versions.output_dtype(self))
+        if sink is None:
+            file_folders = folders.for_frames() if source.verb == "decode" else ()
+            sink = Sink(self.output_device, versions.output_dtype(self), folders=file_folders)
         if tiling.temporal_overlap and source.overlap(tiling.temporal_overlap)[0] is None:
             tiling = replace(tiling, temporal_overlap=0)  # it is ignored, so it conflicts with no tile_frames
-        job = video_vae.job(source, sink, tiling.with_defaults_from(self.tiling), memory, at_most)
+        job = video_vae.job(source, sink, tiling.with_defaults_from(self.settings), memory, at_most)
         if device.type == "cpu":  # this must follow the loading, which applies patches to the weights
             patcher.model.drop_stale_preparations()
         return job
@@ -370,8 +387,8 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
         `tile_frames` is in latent frames, and `tile_sides` are in pixels.
         """
         limits = Tiling(
-            tile_frames=_lowest_limit(tile_frames, self.tiling.tile_frames),
-            tile_size=_lowest_limit(*tile_sides, self.tiling.tile_size),
+            tile_frames=_lowest_limit(tile_frames, self.settings.tile_frames),
+            tile_size=_lowest_limit(*tile_sides, self.settings.tile_size),
         )
         return self.job(source, limits, at_most=bool(tile_frames or tile_sides))
 
@@ -399,6 +416,16 @@ def _as_clips(pixels: Tensor, frames_are_stills: bool) -> Tensor:
 def as_image(clip: Tensor | Footage) -> Tensor:
     """Read all frames of footage into an IMAGE. A tensor is returned as it is."""
     return clip if isinstance(clip, Tensor) else to_unit_range_(clip.frames(0, clip.shape[0]))
+
+
+def as_images_(pixels: Tensor, clamped: bool = True) -> Tensor:
+    """Map pixels [B, F, H, W, C] from [-1, 1] to [0, 1] in place. It goes frame by frame, as they may lie in a file."""
+    for clip in pixels:
+        for frame in clip:
+            to_unit_range_(frame)
+            if clamped:
+                frame.clamp_(0, 1)
+    return pixels
 
 
 def to_clamped_image(pixels: Tensor) -> Tensor:

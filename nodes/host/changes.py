@@ -9,6 +9,8 @@ from torch import nn
 from ...vae.modules import defining_module, layers, uncompiled
 
 _TRUSTED = {"torch", "comfy", "comfy_kitchen", "comfy_aimdo"}
+WAN_WRAPPER_MODULE = "wanvideo.wan_video_vae"  # in kijai's WanVideoWrapper. Its layers compute what ComfyUI's do
+COMPUTE_DTYPE = "manual_cast_dtype"  # the object patch that `set_model_compute_dtype` makes
 _OURS = __package__.removesuffix("nodes.host")
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "weight_function", "bias_function"
 _METHODS = "forward", "forward_orig", "forward_comfy_cast_weights", "_conv_forward", "decode", "encode"
@@ -16,9 +18,9 @@ _NOT_SETTINGS = {"weight", "bias", "device", "dtype"}
 
 
 def is_stock(code: Any) -> bool:
-    """Say whether a class or a function, with all that it wraps, is ComfyUI's, torch's or ours."""
+    """Say whether a class or a function, with all that it wraps, is ComfyUI's, torch's, ours or the wrapper's."""
     module = defining_module(code)
-    trusted = module.partition(".")[0] in _TRUSTED or module.startswith(_OURS)
+    trusted = module.partition(".")[0] in _TRUSTED or module.startswith(_OURS) or module.endswith(WAN_WRAPPER_MODULE)
     return trusted and (not hasattr(code, "__wrapped__") or is_stock(code.__wrapped__))
 
 
@@ -54,7 +56,7 @@ def change_in_patcher(patcher: Any, verb: str, weights_too: bool) -> str | None:
         actions["patches"] = "patched"
     for attribute, action in actions.items():
         for name in map(str, getattr(patcher, attribute, ())):
-            if not name.startswith(_opposite(verb)):
+            if not name.startswith(_opposite(verb)) and name != COMPUTE_DTYPE:
                 return f"{action} {name}"
     return "injects code into it" if getattr(patcher, "injections", None) else None
 

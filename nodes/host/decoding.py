@@ -1,5 +1,6 @@
 """One decode by one of our nodes. It runs on the engine where that gives the stock result, and else is handed over."""
 
+import copy
 import functools
 import time
 from abc import ABC, abstractmethod
@@ -9,13 +10,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import comfy.model_management as management
+import torch
 from torch import Tensor
 
 from ...conversions.frames import Callbacks, DecodedFrames, Frames, HeldFrames
 from ...errors import InputError
 from ...measuring.measure import Measured, measure
 from ...notices import Notice, warning
-from ...pixel_range import to_unit_range_
 from ...tiling.graph.span import Box
 from ...tiling.running.executor import OnFrame, Progress
 from ...vae.decoding import IGNORED_CONDITIONING, Latents
@@ -23,9 +24,9 @@ from ...vae.families.latent_format import USUAL_FRAME_RATE
 from ...vae.job import Job
 from ...vae.part import box_of
 from ...vae.source import Sink, Source
-from . import adoption, changes, handover, memory, stock_decoders, versions
-from .bounded_vae import BoundedVAE
-from .decode_settings import DecodeSettings
+from . import adoption, changes, handover, memory, stock_decoders, vae_kinds, versions, wan_wrapper_latents
+from .bounded_vae import BoundedVAE, as_images_
+from .decode_settings import DecodeSettings, Part
 from .latents import facts_of, in_stock_shape, padding_warnings, video_part, without_padding
 from .model_view import model_behind
 from .obstacle import Obstacle
@@ -81,13 +82,27 @@ class Decode(ABC):
 @contextmanager
 def decoding(vae: Any, samples: dict[str, Any], **inputs: Any) -> Iterator[Decode]:
     """Yield the decode of a LATENT with a node's inputs. If the block fails, the latent is saved."""
+    if (images := wan_wrapper_latents.finished_frames(samples)) is not None:
+        yield _FinishedDecode(vae, images, DecodeSettings.from_inputs(**inputs))
+        return
+    given = samples
+    if wan_wrapper_latents.is_normalised(given):
+        given = wan_wrapper_latents.with_raw_values(given)
+        inputs["latent_values"] = "raw"
+    samples = wan_wrapper_latents.shown_part(given)
     with Rescue(samples) as rescue:
         settings = DecodeSettings.from_inputs(**inputs)
-        vae, obstacle = adoption.routed(vae, "decode", video_part(samples["samples"]))
-        if obstacle:
-            yield _HandedOverDecode(vae, samples, settings, obstacle)
+        if given.get("looped"):
+            yield _LoopedDecode(vae, given, settings, rescue)
         else:
-            yield _TiledDecode(vae, samples, settings, rescue)
+            yield _decode_of(vae, samples, settings, rescue)
+
+
+def _decode_of(vae: Any, samples: dict[str, Any], settings: DecodeSettings, rescue: Rescue) -> Decode:
+    vae, obstacle = adoption.routed(vae, "decode", video_part(samples["samples"]))
+    if obstacle:
+        return _HandedOverDecode(vae, samples, settings, obstacle)
+    return _TiledDecode(vae, samples, settings, rescue)
 
 
 class _TiledDecode(Decode):
@@ -115,8 +130,7 @@ class _TiledDecode(Decode):
         """
         if not changes.is_stock(self._vae.process_output):
             return self._vae.processed(pixels).flatten(0, 1)
-        images = to_unit_range_(pixels).flatten(0, 1)
-        return images.clamp_(0, 1) if clamped else images
+        return as_images_(pixels, clamped).flatten(0, 1)
 
     def images(self) -> Tensor:
         job = self.job(self._source)
@@ -182,22 +196,104 @@ def _source_of(vae: BoundedVAE, samples: dict[str, Any], settings: DecodeSetting
     return source
 
 
-class _HandedOverDecode(Decode):
-    """A decode by the VAE's own code, which decodes the whole clip even if only a part is wanted."""
+class _HeldDecode(Decode):
+    """A decode that holds the whole clip, even if only a part is wanted or it goes to a file."""
 
-    def __init__(self, vae: Any, samples: dict[str, Any], settings: DecodeSettings, obstacle: Obstacle) -> None:
+    def __init__(self, vae: Any, samples: dict[str, Any], settings: DecodeSettings) -> None:
         self._vae = vae
         self._samples = samples
         self._settings = settings
+        self._notices: list[Notice] = []
+        self._frames: HeldFrames | None = None
+
+    @abstractmethod
+    def _clips(self) -> Tensor:
+        """Return the whole result as [B, F, H, W, C] in [0, 1]."""
+
+    def _with_notices(self, report: Report) -> Report:
+        return report.with_notices(self._notices + (self._frames.notices if self._frames else []))
+
+    def _wanted_box(self, clip: Tensor) -> Box:
+        size = clip.shape[0], clip.shape[1], clip.shape[2]
+        return box_of(size, self._settings.part.frames_of(size), self._settings.part.crop_of(size))
+
+    def images(self) -> Tensor:
+        clips = self._clips()
+        if clips.shape[4] > 4:
+            self._notices.append(warning(*_unshuffled_channels(clips.shape[4])))
+        frames, rows, columns = self._wanted_box(clips[0])
+        return clips[:, frames, rows, columns].flatten(0, 1)
+
+    def frames(self, last_count: int) -> Frames:
+        images = self._clips().flatten(0, 1)
+        if images.shape[3] not in (3, 4):
+            raise InputError(*_unshuffled_channels(images.shape[3]))
+        box = self._wanted_box(images)
+        latent_format = vae_kinds.latent_format_of(self._vae)
+        rate = latent_format.frame_rate if latent_format else USUAL_FRAME_RATE
+        facts = facts_of(self._samples)
+        self._frames = HeldFrames(images[box], box[0].start, facts, rate, last_count)
+        return self._frames
+
+    def last_images(self) -> Tensor:
+        assert self._frames is not None
+        return self._frames.last()
+
+
+class _FinishedDecode(_HeldDecode):
+    """The frames of a WanVideoWrapper sampler that has decoded them as it went."""
+
+    def __init__(self, vae: Any, images: Tensor, settings: DecodeSettings) -> None:
+        super().__init__(vae, {"samples": None}, settings)
+        self._images = images
+
+    def _clips(self) -> Tensor:
+        return self._images[None]
+
+    def report(self) -> Report:
+        return self._with_notices(Report(["WanVideoWrapper's sampler had decoded these frames itself."]))
+
+    def reference(self, progress: Progress, on_frame: OnFrame) -> AbstractContextManager[Reference]:
+        raise InputError("WanVideoWrapper's sampler has decoded this clip itself, so there is no latent to compare.")
+
+
+class _LoopedDecode(_HeldDecode):
+    """A WanVideoWrapper loop, whose first frames come from a decode of its seam."""
+
+    def __init__(self, vae: Any, samples: dict[str, Any], settings: DecodeSettings, rescue: Rescue) -> None:
+        super().__init__(vae, samples, settings)
+        self._whole_settings = settings._replace(part=Part())
+        self._rescue = rescue
+        self._clip = _decode_of(vae, wan_wrapper_latents.shown_part(samples), self._whole_settings, rescue)
+
+    def _clips(self) -> Tensor:
+        unclamped = copy.copy(self._vae)
+        unclamped.process_output = torch.nn.Identity()
+        seam = [
+            _decode_of(unclamped, {"samples": part}, self._whole_settings, self._rescue).images()
+            for part in wan_wrapper_latents.seam_of_the_loop(self._samples)
+        ]
+        return wan_wrapper_latents.looped(self._clip.images(), torch.cat(seam))[None]
+
+    def report(self) -> Report:
+        return self._with_notices(self._clip.report())
+
+    def reference(self, progress: Progress, on_frame: OnFrame) -> AbstractContextManager[Reference]:
+        return self._clip.reference(progress, on_frame)
+
+
+class _HandedOverDecode(_HeldDecode):
+    """A decode by the VAE's own code."""
+
+    def __init__(self, vae: Any, samples: dict[str, Any], settings: DecodeSettings, obstacle: Obstacle) -> None:
+        super().__init__(vae, samples, settings)
         self._obstacle = obstacle
         self._latent = adoption.converted(vae, video_part(samples["samples"]), settings.latent_values, "raw")
-        self._notices: list[Notice] = []
         self._calls: list[Call] = []
-        self._frames: HeldFrames | None = None
 
     def _clips(self) -> Tensor:
         """Decode to [B, F, H, W, C]. An image VAE's batch counts as one clip."""
-        if adoption.latent_format_of(self._vae) is None:
+        if vae_kinds.latent_format_of(self._vae) is None:
             handover.refuse_a_clip_for_an_image_vae(self._vae, self._latent)
         with self._conditioning() as options:
             arguments = (self._latent, options) if options else (self._latent,)
@@ -219,34 +315,8 @@ class _HandedOverDecode(Decode):
         self._notices.append(IGNORED_CONDITIONING)
         return nullcontext({})
 
-    def _wanted_box(self, clip: Tensor) -> Box:
-        size = clip.shape[0], clip.shape[1], clip.shape[2]
-        return box_of(size, self._settings.part.frames_of(size), self._settings.part.crop_of(size))
-
-    def images(self) -> Tensor:
-        clips = self._clips()
-        if clips.shape[4] > 4:
-            self._notices.append(warning(*_unshuffled_channels(clips.shape[4])))
-        frames, rows, columns = self._wanted_box(clips[0])
-        return clips[:, frames, rows, columns].flatten(0, 1)
-
-    def frames(self, last_count: int) -> Frames:
-        images = self._clips().flatten(0, 1)
-        if images.shape[3] not in (3, 4):
-            raise InputError(*_unshuffled_channels(images.shape[3]))
-        box = self._wanted_box(images)
-        latent_format = adoption.latent_format_of(self._vae)
-        rate = latent_format.frame_rate if latent_format else USUAL_FRAME_RATE
-        self._frames = HeldFrames(images[box], box[0].start, facts_of(self._samples), rate, last_count)
-        return self._frames
-
-    def last_images(self) -> Tensor:
-        assert self._frames is not None
-        return self._frames.last()
-
     def report(self) -> Report:
-        notices = self._notices + (self._frames.notices if self._frames else [])
-        return Report(warnings=[self._obstacle.warning], calls=self._calls).with_notices(notices)
+        return self._with_notices(Report(warnings=[self._obstacle.warning], calls=self._calls))
 
     @contextmanager
     def reference(self, progress: Progress, on_frame: OnFrame) -> Iterator[Reference]:

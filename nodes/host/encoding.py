@@ -14,7 +14,7 @@ from ...notices import Audience, warning_texts
 from ...tiling.settings import Tiling
 from ...vae.decoding import placeholder
 from ...vae.families.latent_format import USUAL_FRAME_RATE
-from . import adoption, handover
+from . import adoption, handover, vae_kinds
 from .bounded_vae import as_image
 from .latents import in_stock_shape, with_facts
 from .obstacle import Obstacle
@@ -73,7 +73,7 @@ def _handed_over(
         vae, "encode", obstacle, pixels, lambda: stock_nodes.VAEEncode().encode(vae, pixels)
     )
     samples = adoption.converted(vae, latent["samples"], "raw", latent_values)
-    latent_format = adoption.latent_format_of(vae)
+    latent_format = vae_kinds.latent_format_of(vae)
     frame_rate = facts.frame_rate or (latent_format.frame_rate if latent_format else USUAL_FRAME_RATE)
     return Encoded(
         samples, replace(facts, latent_values=latent_values), frame_rate, Report(warnings=warnings, calls=[call])

@@ -68,6 +68,11 @@ def shown(path: Path) -> str:
     return Path("output", os.path.relpath(path, folder_paths.get_output_directory())).as_posix()
 
 
+def for_frames() -> tuple[Path, ...]:
+    """Return the folders in which frames that do not fit in RAM may lie, the best first."""
+    return Path(folder_paths.get_temp_directory()), Path(folder_paths.get_output_directory())
+
+
 def as_result(path: Path) -> dict[str, str]:
     """Describe a file under output/ in the form by which the API's clients fetch it."""
     subfolders = shown(path).split("/")[1:-1]

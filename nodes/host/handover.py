@@ -13,20 +13,37 @@ from ...media.facts import ClipFacts
 from ...tiling.device.shortage import shortage_in
 from ...vae.decoding import wrong_channels
 from ...vae.families.registry import formats_with, likely_format
-from .obstacle import Obstacle
+from . import running_job, vae_kinds
+from .obstacle import Obstacle, own_tiles
 from .report import HANDED_OVER, Call
+
+
+def note_call(verb: str, values: Any) -> None:
+    """Note that the running node has given a VAE these values [B, C, F, H, W], which may be one tile of its own."""
+    run = running_job.node_run()
+    run.has_called_a_vae = True
+    if getattr(values, "ndim", None) == 5:
+        run.note_call(verb, values.shape[2:])
+    if run.works_in_pieces(verb) and running_job.switch().must_be_tiled:
+        raise own_tiles(verb).as_error()
+
+
+def is_forbidden(vae: Any) -> bool:
+    """Say whether the job would rather stop than have this VAE run its own code."""
+    return running_job.switch().must_be_tiled and vae_kinds.is_for_video(vae)
 
 
 def hand_over(vae: Any, verb: str, obstacle: Obstacle, values: Tensor, run: Callable[[], Any]) -> tuple[Any, Call]:
     """Call `run`, which has the VAE's own code encode or decode these values. Returns its result and the figures."""
-    if getattr(vae, "must_be_tiled", False):
+    if is_forbidden(vae):
         raise obstacle.as_error()
     is_clip = verb == "decode" and getattr(values, "ndim", None) == 5
     if is_clip and any(not each.has_frames for each in formats_with(values.shape[1])):
         refuse_a_clip_for_an_image_vae(vae, values)
     started = time.perf_counter()
     try:
-        result = run()
+        with running_job.own_code():
+            result = run()
     except RuntimeError as error:
         if verb == "decode" and not shortage_in(error):
             _check_that_it_takes(vae, values, error)

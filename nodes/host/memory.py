@@ -76,9 +76,10 @@ class FreeMemoryOnly(MemoryProvider):
     """Offers what is free, and loads and unloads nothing: a call on `first_stage_model` may come in mid-sampling."""
 
     def __init__(self, patcher: Any, device: torch.device) -> None:
+        """Provide for the weights in `patcher`, or with None for weights that ComfyUI does not manage."""
         super().__init__(device)
         self.patcher = patcher
-        self.weights_resident = patcher.model.vae.weights.are_on(device)
+        self.weights_resident = patcher is None or patcher.model.vae.weights.are_on(device)
         self.allows_pinning = versions.allows_pinning()
 
     def offer(self) -> Memory:

@@ -5,7 +5,7 @@ A view shares the model's attributes, so whatever a pack sets on it, or on a lay
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -42,12 +42,20 @@ class _View:
         return self._vae.as_network("encode", x, arguments, options)
 
     def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
-        """List the model's modules, and warn if another pack is looking for layers in our loader's model."""
         is_from_torch = "prefix" in options  # torch's `parameters` comes here too, and passes a prefix
-        if isinstance(self._model, ManagedModel) and not is_from_torch:
+        if not is_from_torch:
+            self._warn_if_it_has_no_layers()
+        return self._model.named_modules(*arguments, **options)
+
+    def apply(self, change: Callable[[nn.Module], None]) -> "_View":
+        self._warn_if_it_has_no_layers()
+        self._model.apply(change)
+        return self
+
+    def _warn_if_it_has_no_layers(self) -> None:
+        if isinstance(self._model, ManagedModel):
             self._vae.layers_were_requested = True
             reports.tell(NO_LAYERS)
-        return self._model.named_modules(*arguments, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_method_of_a_view = isinstance(getattr(value, "__self__", None), _View)

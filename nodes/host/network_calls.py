@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...notices import Audience
 from ...pixel_range import to_unit_range_
-from ...tiling.running.executor import OnFrame, Progress
+from ...tiling.running.executor import Progress
 from ...vae.decoding import Latents
 from ...vae.encoding import Pixels
 from ...vae.families.layout import Layout
@@ -61,10 +61,13 @@ def _run(make_job: Callable[[Source], Job], source: Source, as_stills: bool) -> 
     return result[:, :, 0] if as_stills else result
 
 
-def run_and_report(job: Job, progress: Progress, on_frame: OnFrame | None = None) -> Tensor:
-    """Run a job for a node that is not ours. That node shows the warnings at once, and the figures afterwards."""
+def run_and_report(job: Job, progress: Progress) -> Tensor:
+    """Run a job for a node that is not ours. Its warnings are told at once, and its figures afterwards.
+
+    It shows no frames, for which the editor would make that node larger.
+    """
     reports.show_warnings_on_running_node(job.plan.notices)
     started = time.perf_counter()
-    result = job.run(progress, on_frame=on_frame)
+    result = job.run(progress)
     reports.show_on_running_node(report_on(job, time.perf_counter() - started, Audience.STOCK_NODE))
     return result

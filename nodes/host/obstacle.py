@@ -25,4 +25,14 @@ class Obstacle(NamedTuple):
         return InputError(f"This VAE cannot be tiled, because {self.reason}.", *filter(None, [self.remedy, remedy]))
 
 
+def own_tiles(verb: str) -> Obstacle:
+    """Return what is wrong with a node that gives the VAE a clip in pieces."""
+    remedy = f"Turn off that node's tiling, or use VAE {verb.title()} in its place."
+    return Obstacle("its node cuts the clip into tiles of its own", remedy)
+
+
 NOT_A_VIDEO_VAE = Obstacle("it is not a video VAE")
+UNKNOWN_DECODER = Obstacle(
+    "its node decodes with code that this pack does not know",
+    "If it is a Wan, LTX or HunyuanVideo 1.5 VAE, load its file with Load Tiled Video VAE, and use VAE Decode.",
+)

@@ -1,5 +1,7 @@
 """The running node's progress bar, its preview, and Cancel."""
 
+import base64
+import io
 import math
 import time
 from collections.abc import Callable
@@ -11,7 +13,7 @@ from comfy.cli_args import args
 from PIL import Image
 from torch import Tensor
 
-from . import versions
+from . import running_job, versions
 
 _PREVIEW_SECONDS = 0.5  # the least time from one preview to the next
 
@@ -37,9 +39,11 @@ class Bar:
         if time.monotonic() < self._next_preview:
             return
         frame = fetch()
-        longer_side = max(frame.shape[:2])
-        step = max(1, longer_side // (2 * args.preview_size))
+        step = max(1, max(frame.shape[:2]) // args.preview_size)
         pixels = (frame[::step, ::step, :3].float() * 127.5 + 128).nan_to_num_().clamp_(0, 255).to("cpu", torch.uint8)
-        preview = "JPEG", Image.fromarray(pixels.contiguous().numpy()), min(args.preview_size, longer_side)
-        self._bar.update_absolute(self._bar.current, preview=preview)
+        jpeg = io.BytesIO()
+        Image.fromarray(pixels.contiguous().numpy()).save(jpeg, "JPEG")
+        # ComfyUI's own previews stay on a node, hide its result, and land on whichever workflow is open.
+        url = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
+        running_job.send_to_the_editor("frame", {"node": running_job.node_id(), "frame": url})
         self._next_preview = time.monotonic() + _PREVIEW_SECONDS

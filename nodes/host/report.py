@@ -6,22 +6,25 @@ from typing import NamedTuple
 from ...notices import Audience, Notice, note_texts, warning_texts
 from ...tiling.device.memory import gib_text
 from ...vae.job import Job
+from .obstacle import own_tiles
 
 EXACT = "Exact"
 NOT_EXACT = "Not exact"
 HANDED_OVER = "Handed over"
+IN_PIECES = "In pieces"
 
 
 class Call(NamedTuple):
     """One encode or decode, or several that went alike."""
 
     verb: str
-    outcome: str  # EXACT, NOT_EXACT or HANDED_OVER
+    outcome: str  # one of the four above
     reason: str  # why it was not exact, phrased to follow "because"
     memory_bytes: int | None  # what the plan allowed for; or, where it was handed over, what ComfyUI expected
     in_ram: bool  # that memory was RAM, not a GPU's
     seconds: float
     times: int = 1
+    file_bytes: int = 0  # of a result that lies in a file, for lack of RAM
 
     @property
     def figures(self) -> str:
@@ -32,7 +35,8 @@ class Call(NamedTuple):
             if self.outcome == HANDED_OVER:
                 memory += " by ComfyUI's estimate"
         calls = f" for {self.times} calls" if self.times > 1 else ""
-        return f"{memory}, {self.seconds:.1f} s{calls}"
+        file = f", with its {gib_text(self.file_bytes)} of frames in a temporary file" if self.file_bytes else ""
+        return f"{memory}, {self.seconds:.1f} s{calls}{file}"
 
 
 class Report(NamedTuple):
@@ -59,6 +63,16 @@ class Report(NamedTuple):
         warnings = [*self.warnings, *warning_texts(notices, Audience.EDITOR)]
         return self.with_lines(*note_texts(notices, Audience.EDITOR))._replace(warnings=warnings)
 
+    def in_pieces(self, verb: str) -> "Report":
+        """Take back that the calls were exact: each was, but the node has put its result together from them."""
+        reason, remedy = own_tiles(verb)
+        calls = [
+            call._replace(outcome=IN_PIECES, reason=reason) if (call.verb, call.outcome) == (verb, EXACT) else call
+            for call in self.calls
+        ]
+        warning = f"The {verb} may have seams, because {reason}. {remedy}"
+        return Report(self.lines, self.warnings, calls=calls).merged_with(Report(warnings=[warning]))
+
     def merged_with(self, later: "Report") -> "Report":
         """Return one report for both. Nothing is said twice, and calls that went alike are added up."""
         calls: dict[tuple[str, ...], Call] = {}
@@ -76,7 +90,10 @@ class Report(NamedTuple):
 def _added_up(first: Call, second: Call) -> Call:
     most_bytes = max(filter(None, [first.memory_bytes, second.memory_bytes]), default=None)
     return first._replace(
-        memory_bytes=most_bytes, seconds=first.seconds + second.seconds, times=first.times + second.times
+        memory_bytes=most_bytes,
+        seconds=first.seconds + second.seconds,
+        times=first.times + second.times,
+        file_bytes=first.file_bytes + second.file_bytes,
     )
 
 
@@ -92,6 +109,8 @@ def report_on(job: Job, seconds: float, audience: Audience = Audience.EDITOR) ->
         warnings.append(f"Not exact, as {reason}.{remedy}")
     outcome = EXACT if plan.exact else NOT_EXACT
     call = Call(job.source.verb, outcome, reason, plan.working_bytes, plan.device.type == "cpu", seconds)
+    if job.result_folder:
+        call = call._replace(file_bytes=job.output_bytes)
     lines = [text for text in note_texts(plan.notices, audience) if text not in layout.assumptions]
     title = f"{layout.name}, {job.source.verb}d in {seconds:.1f} s"
     return Report(lines, warnings, "\n".join([title, *plan.description(), *layout.assumptions]), [call])

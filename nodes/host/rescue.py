@@ -13,7 +13,7 @@ from ...errors import TiledVAEError
 from ...notices import Audience
 from ...tiling.device.shortage import DeviceFullError, Shortage, shortage_in
 from ...vae.job import Job
-from . import folders, reports
+from . import folders, reports, running_job
 from .latents import facts_of, parts, save
 
 
@@ -43,24 +43,36 @@ class Rescue:
 
 
 def _after_saving(latent: dict[str, Any], error: Exception) -> Exception:
-    """Save the latent. Returns an error of the same kind, as far as ComfyUI cares, that also tells of that."""
+    """Save the latent. Returns an error of the same kind, as far as ComfyUI cares, that also tells of that.
+
+    A node may swallow the error and call again, as a preview does at each step. So the cause is shown on the node too,
+    and only its first latent is saved.
+    """
     kind: type[Exception] = DeviceFullError if shortage_in(error) is Shortage.DEVICE else RuntimeError
     text = f"{type(error).__name__}: {error}"
     if isinstance(error, TiledVAEError):
         kind = type(error)
         text = error.text(Audience.EDITOR)
+    run = running_job.node_run()
+    if text not in run.failures:
+        reports.tell(f"The decode failed. {text}")
+    run.failures.append(text)
+    if len(run.failures) == 1:
+        text = _with_news_of_saving(text, latent)
+    result: Any = kind(text)
+    result.tells_of_a_rescue = True  # one of our nodes may have called another `decode` of ours
+    return result
+
+
+def _with_news_of_saving(text: str, latent: dict[str, Any]) -> str:
     try:
         if not (path := _path_for(latent)).exists():
             save(path, latent, {})
     except Exception as second_error:  # the decode's own error matters more
-        text += f"\nThe latent could not be saved either: {second_error}"
-    else:
-        news = f"The latent was saved as {folders.shown(path)}. Press R, and open it with Load Video Latent."
-        reports.tell(news)
-        text = f"Your latent is saved. {text}\n{news}"  # the editor shows only the first lines without scrolling
-    result: Any = kind(text)
-    result.tells_of_a_rescue = True  # one of our nodes may have called another `decode` of ours
-    return result
+        return f"{text}\nThe latent could not be saved either: {second_error}"
+    news = f"The latent was saved as {folders.shown(path)}. Press R, and open it with Load Video Latent."
+    reports.tell(news)
+    return f"Your latent is saved. {text}\n{news}"  # the editor shows only the first lines without scrolling
 
 
 def _path_for(latent: dict[str, Any]) -> Path:

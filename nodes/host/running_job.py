@@ -1,22 +1,82 @@
-"""The job that ComfyUI is running: its nodes, their titles, and which of them is running now."""
+"""The job that ComfyUI is running: its nodes, what it asks of this pack, and which node is running now."""
 
-import asyncio
 import hashlib
 import json
 import sys
-import weakref
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
-import comfy.model_management as management
-import nodes as stock_nodes
 from comfy_execution.graph_utils import is_link
-from comfy_execution.progress import NodeState, get_progress_state
+from comfy_execution.progress import get_progress_state
 from comfy_execution.utils import get_executing_context
 
-Prompt = dict[str, Any]  # a job in API form: by node id, a `class_type`, `inputs` and perhaps `_meta`
+from ...tiling.settings import Tiling
+from . import job_graph
+from .job_graph import Entry, Prompt, Role
+from .node_run import NodeRun
 
-_POLLING_SECONDS = 0.02
-_signatures: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()  # by job, then by node id
+
+class Switch(NamedTuple):
+    """The inputs of Tile Every Video VAE. The setting for every run has their defaults."""
+
+    tiling: Tiling = Tiling()
+    kernels: str = "auto"
+    must_be_tiled: bool = False  # a video VAE's call that cannot be tiled is an error
+
+
+class WatchedJob:
+    """What is known of one job while it runs."""
+
+    def __init__(self, executor: Any, prompt: Prompt, outputs: list[str], has_the_setting: bool) -> None:
+        self.executor = executor
+        self.outputs = outputs
+        self.switches = job_graph.switches_in(prompt)  # the first one applies
+        self.switch = Switch() if self.switches or has_the_setting else None  # the node fills it in when it runs
+        self.concerns_us = self.switch is not None or any(map(job_graph.is_ours, prompt.values()))
+        self.node_runs: dict[str, NodeRun] = {}  # of the nodes that are running, by id, the latest last
+        self.roles: dict[str, Role] = {}
+        self.signatures: dict[str, str] = {}
+
+
+_watched: WatchedJob | None = None  # ComfyUI runs one job at a time, but a node may call a VAE from any thread
+_runs_own_code = ContextVar("runs_own_code", default=False)
+
+
+@contextmanager
+def watching(job: WatchedJob) -> Iterator[None]:
+    global _watched
+    earlier, _watched = _watched, job
+    try:
+        yield
+    finally:
+        _watched = earlier
+
+
+def watched() -> WatchedJob | None:
+    """Return the running job. None means that there is none, or that no job has concerned this pack yet."""
+    return _watched
+
+
+def switch() -> Switch:
+    """Return the settings of the running job's switch. A job without one has the defaults, which override nothing."""
+    return (_watched and _watched.switch) or Switch()
+
+
+def serves_calls() -> bool:
+    """Say whether the pack should answer a call that another program's VAE gets now."""
+    return _watched is not None and _watched.switch is not None and not _runs_own_code.get()
+
+
+@contextmanager
+def own_code() -> Iterator[None]:
+    """Let every VAE run its own code within the block, whatever the job asks for."""
+    token = _runs_own_code.set(True)
+    try:
+        yield
+    finally:
+        _runs_own_code.reset(token)
 
 
 def server() -> Any:
@@ -32,75 +92,67 @@ def prompt() -> Prompt:
     return get_progress_state().dynprompt.get_original_prompt()
 
 
-def node_id() -> str | None:
-    """Return the id of the running node, or of the job's node that it was expanded from. None if no job is running."""
-    running = get_executing_context()
-    if running is None:
-        return None
-    posted_id = get_progress_state().dynprompt.get_real_node_id(running.node_id)
-    return posted_id if posted_id in prompt() else None
+def entry_of(node: str) -> Entry:
+    """Return a node of the job, or one that another node has created during the run. A missing one has no inputs."""
+    nodes = get_progress_state().dynprompt
+    return nodes.get_node(node) if nodes.has_node(node) else {"class_type": None, "inputs": {}}
 
 
-def send_to_the_editor(event: str, data: dict[str, Any]) -> None:
-    if running := server():
-        running.send_sync(f"tiled_video_vae.{event}", {"prompt_id": job_id(), **data}, running.client_id)
+def sources_of(node: str) -> list[str]:
+    return list(job_graph.sources_of(entry_of(node)).values())
 
 
-def title_of(entry: dict[str, Any]) -> str:
-    """Return the title that the user gave a node, else the name of its kind."""
-    kind = entry["class_type"]
-    return str(entry.get("_meta", {}).get("title") or stock_nodes.NODE_DISPLAY_NAME_MAPPINGS.get(kind, kind))
-
-
-def signature_of(node: str) -> str:
-    """Digest a node's inputs and all that they come from. ComfyUI serves a node from its cache while this is equal."""
-    known = _signatures.setdefault(get_progress_state().dynprompt, {})
+def role_of(node: str) -> Role:
+    known = _watched.roles if _watched else {}
     if node not in known:
-        known[node] = ""  # a cycle, which ComfyUI refuses only where it is needed, ends here
-        entry = prompt().get(node, {})
-        inputs = {
-            name: [signature_of(value[0]), value[1]] if is_link(value) else value
-            for name, value in entry.get("inputs", {}).items()
-        }
-        text = json.dumps([entry.get("class_type"), inputs], sort_keys=True, default=repr)
-        known[node] = hashlib.sha256(text.encode()).hexdigest()
+        known[node] = job_graph.role_of(entry_of(node))
     return known[node]
 
 
-def is_output(entry: dict[str, Any]) -> bool:
-    return getattr(stock_nodes.NODE_CLASS_MAPPINGS.get(entry["class_type"]), "OUTPUT_NODE", False) is True
+def running_node() -> str | None:
+    """Return the id of the running node. A thread that a node has started has no context, and gets the latest."""
+    if context := get_executing_context():
+        return str(context.node_id)
+    return next(reversed(_watched.node_runs), None) if _watched else None
 
 
-def needed_nodes() -> list[str]:
-    """Return the nodes that lead to an output, each after those that it reads from."""
-    nodes = prompt()
-    seen: set[str] = set()
-    ordered: list[str] = []
-
-    def visit(node: str) -> None:
-        if node in nodes and node not in seen:
-            seen.add(node)
-            for value in nodes[node].get("inputs", {}).values():
-                if is_link(value):
-                    visit(value[0])
-            ordered.append(node)
-
-    for node, entry in nodes.items():
-        if is_output(entry):
-            visit(node)
-    return ordered
+def node_id() -> str | None:
+    """Return the id of the running node, or of the job's node that it was expanded from. None if no job is running."""
+    running = running_node()
+    posted_id = running and get_progress_state().dynprompt.get_real_node_id(running)
+    return posted_id if posted_id in prompt() else None
 
 
-async def until_the_other_nodes_have_run() -> None:
-    """Wait, in an asynchronous node, for the end of the job.
+def node_run() -> NodeRun:
+    """Return what is known of the running node's run. Outside a watched job, that is nothing."""
+    found = _watched.node_runs.get(running_node() or "") if _watched else None
+    return found or NodeRun(Role.OTHER, {})
 
-    ComfyUI runs other nodes without a pause for as long as any is ready. So when this is resumed, either none is left,
-    or ComfyUI is waiting for another asynchronous node, which then counts as running.
-    """
-    state = get_progress_state()
-    state.finish_progress(get_executing_context().node_id)  # or the editor would show it as busy throughout
-    while True:
-        await asyncio.sleep(_POLLING_SECONDS)
-        others_run = any(entry["state"] is NodeState.Running for entry in state.nodes.values())
-        if not others_run or management.processing_interrupted():
-            return
+
+def send_to_the_editor(event: str, data: dict[str, Any]) -> None:
+    """Send an event to the client that posted the job, if it has said who it is."""
+    running = server()
+    if running and running.client_id is not None:
+        running.send_sync(f"tiled_video_vae.{event}", {"prompt_id": job_id(), **data}, running.client_id)
+
+
+def signature_of(node: str) -> str:
+    """Digest a node's inputs and all that they come from."""
+    known = _watched.signatures if _watched else {}
+    for each in job_graph.upstream([node], lambda other: [] if other in known else sources_of(other)):
+        if each not in known:
+            entry = entry_of(each)
+            inputs = {
+                name: [known.get(value[0]), value[1]] if is_link(value) else value  # a cycle's last link gives None
+                for name, value in entry.get("inputs", {}).items()
+            }
+            text = json.dumps([entry["class_type"], inputs], sort_keys=True, default=repr)
+            known[each] = hashlib.sha256(text.encode()).hexdigest()
+    return known[node]
+
+
+def signature_of_the_switch() -> str | None:
+    """Return a text that changes with the job's switch or setting, or None if it has neither."""
+    if _watched is None or _watched.switch is None:
+        return None
+    return signature_of(_watched.switches[0]) if _watched.switches else "the setting"

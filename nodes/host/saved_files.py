@@ -5,15 +5,19 @@ from pathlib import Path
 
 from . import running_job
 
-# Both are by a node's signature.
-_saved: dict[str, list[Path]] = {}
-_losses: dict[str, int] = {}
+_Signature = tuple[str, str | None]  # of a node's inputs, and of the job's switch
+_saved: dict[_Signature, list[Path]] = {}
+_losses: dict[_Signature, int] = {}
+
+
+def _signature_of(node: str) -> _Signature:
+    return running_job.signature_of(node), running_job.signature_of_the_switch()
 
 
 def remember(paths: Sequence[Path]) -> None:
     """Note what the running node has saved. The first and the last of many pictures stand for them all."""
     if (node := running_job.node_id()) and paths:
-        _saved[running_job.signature_of(node)] = [paths[0], paths[-1]]
+        _saved[_signature_of(node)] = [paths[0], paths[-1]]
 
 
 def times_lost() -> int:
@@ -21,7 +25,7 @@ def times_lost() -> int:
     node = running_job.node_id()
     if node is None:
         return 0
-    signature = running_job.signature_of(node)
+    signature = _signature_of(node)
     if not all(path.exists() for path in _saved.get(signature, [])):
         del _saved[signature]
         _losses[signature] = _losses.get(signature, 0) + 1

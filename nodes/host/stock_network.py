@@ -37,14 +37,14 @@ class _Architecture(NamedTuple):
     fresh_layers: Mapping[str, nn.Module]  # the layers as ComfyUI builds them; empty where it cannot
 
 
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """Return the state dict, under the names that it would have without torch.compile."""
     return {name.replace("_orig_mod.", ""): tensor for name, tensor in model.state_dict().items()}
 
 
 def _architecture_of(model: nn.Module) -> _Architecture:
     """Recognise a network, or raise a `FileError` whose cause is phrased to follow "it"."""
-    tensors = _tensors(model)
+    tensors = tensors_of(model)
     if not all(isinstance(tensor, Tensor) and tensor.is_floating_point() for tensor in tensors.values()):
         raise FileError("is quantised, or holds more than weights.")
     try:
@@ -112,7 +112,7 @@ def obstacle(model: Any, patcher: Any, verb: str) -> Obstacle | None:
 
 def patcher_of_copy(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Any:
     """Return the patcher of our copy of a network's weights. The copy is made again if the stock ones have changed."""
-    tensors = _tensors(model)
+    tensors = tensors_of(model)
     copies = _copies.setdefault(model, {})
     stock_fingerprint = fingerprint(tensors.values(), dtype, sampled=True)
     key = device, dtype

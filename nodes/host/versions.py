@@ -73,12 +73,6 @@ def schema(search_aliases: list[str], **fields: Any) -> io.Schema:
     )
 
 
-def internal_schema(**fields: Any) -> io.Schema:
-    """Return the schema of a node that the editor does not offer. Older versions hide only deprecated ones."""
-    flag = "is_dev_only" if "is_dev_only" in io.Schema.__dataclass_fields__ else "is_deprecated"
-    return io.Schema(**fields, category="_internal", **{flag: True})
-
-
 def shows_previews() -> bool:
     """Say whether the running node should show previews of its frames.
 

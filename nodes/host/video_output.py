@@ -80,12 +80,11 @@ class Destination:
         playable = saved[0]
         if self._format != "h264":
             copy = videos.viewing_copy(self._path, encoding, self._metadata)
-            playable = {"filename": copy.name, "subfolder": copy.parent.name, "type": "temp"}
+            subfolder = copy.parent.relative_to(folder_paths.get_temp_directory()).as_posix()
+            playable = {"filename": copy.name, "subfolder": subfolder, "type": "temp"}
             notices.append(note("The player shows an H.264 copy."))
             if self._path.suffix != ".mp4":
                 video = videos.SavedVideo(self._path, encoding, InputImpl.VideoFromFile(str(copy)))
-            if not pictures:  # its media type makes ComfyUI list it among the assets
-                saved = [saved[0] | {"format": f"video/{encoding.form.container}"}]
         return Written(video, notices, {"images": [playable], "animated": [True], "videos": saved})
 
 

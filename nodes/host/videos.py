@@ -91,7 +91,8 @@ class _Saved:
 
 def viewing_copy(source: Path, encoding: Encoding, metadata: dict[str, str]) -> Path:
     """Write an H.264 copy of a saved result. Like ComfyUI's own previews, it stays until the server starts again."""
-    path = Path(folder_paths.get_temp_directory(), "viewing_copies", f"{uuid.uuid4().hex}.mp4")
+    name = source.parent.name if encoding.form.is_sequence else source.name
+    path = Path(folder_paths.get_temp_directory(), "viewing_copies", uuid.uuid4().hex, f"{name}.preview.mp4")
     encoding = encoding._replace(format="h264", quality="high")
     with _scratch_file() as silent, VideoReader(source, on_frame=check_cancel) as reader, replacing(path) as partial:
         encoding = encoding.with_the_assumed_matrix(*reader.shape[1:3])

@@ -10,6 +10,7 @@ import pytest
 from support import ROOT, examples
 from support.comfyui import NEWER
 from support.editor import (
+    badges_on,
     error_shown,
     faults_in_layout,
     open_and_export,
@@ -155,26 +156,53 @@ def test_a_result_shows_whole_and_stays_until_its_node_runs_again(server, page):
     assert text_on(page, 4, "Exact") == text and text_on(page, 5, "Exact")
     set_widget(page, 5, "first_frame", 99)
     assert run_in_editor(page)[-1]["type"] == "execution_error"
-    assert re.fullmatch("Warning: The latent was saved as .*", text_on(page, 5)) and text_on(page, 4) == text
+    failure = "Warning: The decode failed. first_frame is 99.*\nWarning: The latent was saved as .*"
+    assert re.fullmatch(failure, text_on(page, 5)) and text_on(page, 4) == text
     page.keyboard.press("Escape")
 
 
-def test_a_result_goes_to_the_workflow_that_was_run(server, page):
-    path = open_prompt(page, round_trip(frames=81, width=128, tile_frames=1, tile_size=32))
+SIZE_AND_TEXT = """() => {
+    const drawn = document.querySelector('.lg-node[data-node-id="5"]');
+    return [[...app.graph.getNodeById(5).size], drawn?.offsetHeight, /Exact/.test(drawn?.innerText)];
+}"""
+
+
+@pytest.mark.parametrize("modern", [True, False])
+def test_a_result_goes_only_to_the_workflow_that_was_run(server, page, modern):
+    set_style(page, modern)
+    other = open_prompt(page, round_trip())
+    page.wait_for_timeout(300)
+    untouched = page.evaluate(SIZE_AND_TEXT)
+    path = open_prompt(page, round_trip(frames=41 - 4 * modern, width=128, tile_frames=1, tile_size=32))
     press_run(page)
     page.wait_for_function("seen.some(event => event.type == 'progress')")
-    open_prompt(page, round_trip())
+    switch_to(page, other)
     assert page.evaluate("!seen.some(event => event.type.startsWith('execution'))")
-    events = wait_for_end(page)
-    assert text_on(page, 5) == ""
+    wait_for_end(page)
+    server.run(round_trip(frames=5))  # as another program does, through the API
+    assert text_on(page, 5) == "" and page.evaluate(SIZE_AND_TEXT) == untouched
     switch_to(page, path)
-    assert text_on(page, 5, "Exact") and sum(event["type"].startswith("b_preview") for event in events) > 1
+    assert text_on(page, 5, "Exact")
+    switch_to(page, other)
+    assert text_on(page, 5) == "" and page.evaluate(SIZE_AND_TEXT) == untouched
+
+
+def test_frames_show_during_each_run_and_then_go(server, page):
+    open_prompt(page, round_trip(frames=13, width=128, tile_frames=1))
+    for tile_size in 32, 40:
+        set_widget(page, 5, "tile_size", tile_size)
+        press_run(page)
+        page.wait_for_function("document.querySelector('.tiled_video_vae_plan img')?.naturalWidth == 128")
+        wait_for_end(page)
+        text_on(page, 5, "Exact")
+        assert page.locator(".tiled_video_vae_plan img").count() == 0
 
 
 def test_a_stock_node_keeps_our_warning(server, page):
     open_prompt(page, round_trip(frames=11, encoder="VAEEncode"))
     run_in_editor(page)
-    assert "encode with Tiled Spatial Encode and set its extra_frames" in text_on(page, 4, "Dropped the last 2")
+    page.get_by_text("encode with Tiled Spatial Encode and set its extra_frames").first.wait_for()
+    assert badges_on(page, 4)[-1].startswith("2 warnings. Dropped the last 2")
 
 
 def test_an_error_opens_with_its_cause_and_the_quoted_budget_can_be_typed(server, page):
@@ -284,6 +312,7 @@ def test_compare_moves_its_bar_through_the_stock_decode_too(server, page):
     ]
     assert shares == sorted(shares) and any(0.5 < share < 1 for share in shares) and shares[-1] == 1
     assert text_on(page, 5, "Ours").count("The stock tiles change the picture") == 1
+    page.wait_for_function("app.graph.getNodeById(5).imgs?.[0].naturalWidth == 3 * 256")  # its three panels
 
 
 def test_a_cached_node_shows_its_report_in_a_workflow_that_is_opened_again(server, page):
@@ -291,10 +320,13 @@ def test_a_cached_node_shows_its_report_in_a_workflow_that_is_opened_again(serve
     texts = []
     for _ in range(2):
         open_prompt(page, round_trip(frames=14, encoder="VAEEncode"))
-        assert text_on(page, 4) == ""
+        assert text_on(page, 5) == ""
         run_in_editor(page)
-        texts.append([text_on(page, 4, "Exact"), text_on(page, 5, "Exact")])
-    assert texts[0] == texts[1] and "Dropped the last 1" in texts[0][0]
+        texts.append([text_on(page, 5, "Exact"), badges_on(page, 4)[-1]])
+    assert texts[0] == texts[1] and "Dropped the last 1" in texts[0][1]
+
+
+PLAYS = "width => [...document.querySelectorAll('.lg-node video, .dom-widget video')].some(v => v.videoWidth == width)"
 
 
 @pytest.mark.parametrize("modern", [True, False])
@@ -307,16 +339,22 @@ def test_a_saved_video_plays_on_its_node_under_a_name_with_todays_date(server, p
     del prompt["6"]
     set_style(page, modern)
     open_prompt(page, prompt)
-    assert any(event["type"].startswith("b_preview") for event in run_in_editor(page))
+    run_in_editor(page)
     assert f"output/video/{time.strftime('%Y')}/{name}_00001_.mov" in text_on(page, 5, "Saved as")
-    page.wait_for_function(
-        "[...document.querySelectorAll('.lg-node video, .dom-widget video')].some(video => video.videoWidth == 72)"
-    )
+    page.wait_for_function(PLAYS, arg=72)
     with page.expect_download() as download:
         page.locator(".tiled_video_vae_plan a").last.dispatch_event("click")
     assert download.value.suggested_filename == f"{name}_00001_.mov"
     if server.version >= NEWER:
         assets = page.get_by_role("button", name=re.compile("^Assets")).first
         assets.click()
-        page.locator(".side-bar-panel").get_by_text(f"{name}_00001_").first.wait_for()
+        page.locator(".side-bar-panel").get_by_text(f"{name}_00001_.mov").first.wait_for()
+        page.wait_for_function("document.querySelector('.side-bar-panel video')?.videoWidth == 72")
         assets.click()
+        assert server.request("/api/jobs?limit=1")["jobs"][0]["outputs_count"] == 1
+
+    job = run_in_editor(page)[-1]["prompt_id"]
+    assert "5" in dict(server.request(f"/history/{job}")[job]["status"]["messages"])["execution_cached"]["nodes"]
+    set_widget(page, 3, "width", 80)
+    run_in_editor(page)
+    page.wait_for_function(PLAYS, arg=80)

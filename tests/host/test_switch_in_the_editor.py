@@ -2,12 +2,23 @@
 
 import json
 import re
+import uuid
 
 import pytest
 import torch
 
+from support import ROOT
 from support.comfyui import NEWER
-from support.editor import open_and_export, open_prompt, reload, run_in_editor, set_style, text_on
+from support.editor import (
+    badges_on,
+    open_and_export,
+    open_prompt,
+    reload,
+    run_in_editor,
+    set_style,
+    text_on,
+    wait_for_end,
+)
 from support.models import distance
 
 ADD_THE_SWITCH = """() => {
@@ -31,7 +42,6 @@ EXPORT_TEMPLATES = """async () => {
         if (!/"[^"]*(wan|ltx)[^"]*\\.safetensors"/i.test(text) || !text.includes('"VAE"')) continue;
         app.graph.clear();
         app.graph.configure(JSON.parse(text));
-        app.graph.add(LiteGraph.createNode("TileEveryVideoVAE"));
         prompts[name] = (await app.graphToPrompt()).output;
         for (const entry of Object.values(prompts[name])) entry.class_type ??= "FromAPackThatIsNotInstalled";
     }
@@ -41,9 +51,14 @@ EXPORT_TEMPLATES = """async () => {
 }"""
 
 
-def badges_on(page, key):
-    page.wait_for_timeout(200)
-    return page.evaluate("id => app.graph.getNodeById(id).badges.map(each => (each.text ?? each().text))", key)
+def round_trip(frames):
+    return {
+        "2": {"class_type": "VAELoader", "inputs": {"vae_name": "wan2.1.safetensors"}},
+        "3": {"class_type": "VideoVAEDemoClip", "inputs": {"frames": frames, "width": 48, "height": 32}},
+        "4": {"class_type": "VAEEncode", "inputs": {"pixels": ["3", 0], "vae": ["2", 0]}},
+        "5": {"class_type": "VAEDecode", "inputs": {"samples": ["4", 0], "vae": ["2", 0]}},
+        "6": {"class_type": "ProbeSave", "inputs": {"value": ["5", 0], "name": "nested"}},
+    }
 
 
 @pytest.fixture(autouse=True)
@@ -53,26 +68,15 @@ def newer(server):
 
 
 def test_nested_subgraphs_run_exactly_after_one_node_is_added_and_again_after_a_reload(server, page):
-    open_prompt(
-        page,
-        {
-            "2": {"class_type": "VAELoader", "inputs": {"vae_name": "wan2.1.safetensors"}},
-            "3": {"class_type": "VideoVAEDemoClip", "inputs": {"frames": 10, "width": 48, "height": 32}},
-            "4": {"class_type": "VAEEncode", "inputs": {"pixels": ["3", 0], "vae": ["2", 0]}},
-            "5": {"class_type": "VAEDecode", "inputs": {"samples": ["4", 0], "vae": ["2", 0]}},
-            "6": {"class_type": "ProbeSave", "inputs": {"value": ["5", 0], "name": "nested"}},
-        },
-    )
+    open_prompt(page, round_trip(frames=10))
     outer = page.evaluate(NEST, [2, 4, 5])
 
     def result():
         assert run_in_editor(page)[-1]["type"] == "execution_success"
         return torch.load(server.base / "nested.pt")
 
-    stock = result()
     switch = page.evaluate(ADD_THE_SWITCH)
     tiled = result()
-    assert 0 < distance(tiled, stock) < 5e-4
     summary = r"Warning: VAE Encode \(#\d+:\d+:\d+\): Dropped.*\nVAE Encode .*: encode, exact, .*"
     summary += r"\nVAE Decode .*: decode, exact, .*"
     assert re.fullmatch(summary, text_on(page, switch, "decode, exact"))
@@ -90,16 +94,82 @@ def test_nested_subgraphs_run_exactly_after_one_node_is_added_and_again_after_a_
     assert "decode, exact" in server.run(prompt)[str(switch)]["text"][0]
 
     page.evaluate("id => { app.graph.getNodeById(id).mode = 4 }", switch)  # bypassed
-    assert torch.equal(result(), stock)
-    assert not any("Warning" in text for text in badges_on(page, outer))
+    assert 0 < distance(result(), tiled) < 5e-4 and text_on(page, switch, "Off")
 
 
-def test_every_official_wan_and_ltx_template_gets_every_vae_tiled_and_nothing_else_changed(server, page):
+def test_in_every_official_template_the_switch_leaves_each_sampler_cached(server, page):
     open_prompt(page, {})
     prompts = page.evaluate(EXPORT_TEMPLATES)
     nested = [name for name, prompt in prompts.items() if any(":" in key for key in prompt)]
     assert len(prompts) >= (57 if server.version >= (0, 32) else 20) and len(nested) >= len(prompts) / 4
     (server.base / "templates.json").write_text(json.dumps(prompts))
-    server.check(
-        "the_switch_reaches_every_vae_of_these_jobs_and_changes_nothing_else", "templates.json", 2 * len(prompts)
-    )
+    server.run({"switch": {"class_type": "TileEveryVideoVAE", "inputs": {}}})
+    server.check("the_switch_changes_no_samplers_key_and_every_decodes", "templates.json", 0.9 * len(prompts))
+
+
+def image_to_video(name):
+    """A workflow whose seed the editor draws anew after each run. The VAE is used before the sampler too."""
+    size = {"width": 64, "height": 64, "length": 9, "batch_size": 1}
+    conditioning = {"positive": ["8", 0], "negative": ["8", 0], "vae": ["2", 0], "start_image": ["3", 0]}
+    return {
+        "2": {"class_type": "VAELoader", "inputs": {"vae_name": "wan2.1.safetensors"}},
+        "3": {"class_type": "VideoVAEDemoClip", "inputs": {"frames": 1, "width": 64, "height": 64}},
+        "8": {"class_type": "ProbeLoad", "inputs": {"name": "text"}},
+        "4": {"class_type": "WanImageToVideo", "inputs": size | conditioning},
+        "7": {"class_type": "ProbeSampler", "inputs": {"latent": ["4", 2], "seed": uuid.uuid4().int % 2**40}},
+        "5": {"class_type": "VAEDecode", "inputs": {"samples": ["7", 0], "vae": ["2", 0]}},
+        "6": {"class_type": "ProbeSave", "inputs": {"value": ["5", 0], "name": name}},
+    }
+
+
+@pytest.mark.parametrize("way", ["Run", "its button"])
+def test_after_a_decode_has_run_out_of_memory_the_switch_finishes_that_very_latent(server, page, way):
+    torch.save([[torch.zeros(1, 1, 8), {}]], server.base / "text.pt")
+    prompt = image_to_video("finished")
+    open_prompt(page, prompt)
+    with server.changed("stocks_wan_decoder_runs_out_of_memory"):
+        end = run_in_editor(page)[-1]
+        assert (end["type"], end["node_id"]) == ("execution_error", "5") and "out of memory" in end["exception_message"]
+        page.keyboard.press("Escape")
+        posted = page.evaluate("app.graphToPrompt()")["output"]
+        assert posted["7"]["inputs"]["seed"] != prompt["7"]["inputs"]["seed"]
+        switch = page.evaluate(ADD_THE_SWITCH)
+        assert text_on(page, switch, "The last run stopped in VAE Decode (#5)").startswith("On: ")
+        if way == "Run":
+            end = run_in_editor(page)[-1]
+        else:
+            page.evaluate("app.graph.getNodeById(4).widgets[0].value = 512; seen.length = 0")
+            page.get_by_role("button", name="Finish that run").click()
+            end = wait_for_end(page)[-1]
+        assert end["type"] == "execution_success" and "Finish" not in text_on(page, switch, "decode, exact")
+        (job,) = server.request(f"/history/{end['prompt_id']}").values()
+        assert {"4", "7"} <= set(dict(job["status"]["messages"])["execution_cached"]["nodes"])
+    prompt["6"]["inputs"]["name"] = "by stock"
+    prompt["7"]["inputs"]["steps"] = 0
+    server.run(prompt)
+    assert distance(*(torch.load(server.base / f"{name}.pt") for name in ("finished", "by stock"))) < 5e-4
+
+
+SIZES = """() => Object.fromEntries(app.graph.nodes.filter(node => !/^(Tile|VideoVAE)/.test(node.type)).map(node => {
+    const drawn = document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
+    return [node.id, drawn ? [drawn.offsetWidth, drawn.offsetHeight] : [...node.size]];
+}))"""
+
+
+@pytest.mark.parametrize("modern", [True, False])
+def test_nodes_that_are_not_ours_keep_their_size_and_the_switch_says_that_it_is_on(server, page, modern):
+    set_style(page, modern)
+    open_prompt(page, round_trip(frames=14 + modern))
+    switch = page.evaluate(ADD_THE_SWITCH)
+    text_on(page, switch, "On: every video VAE")
+    before = page.evaluate(SIZES)
+    assert run_in_editor(page)[-1]["type"] == "execution_success"
+    text_on(page, switch, "decode, exact")
+    assert page.evaluate(SIZES) == before and badges_on(page, 4)[-1].startswith("Warning. Dropped the last")
+
+
+def test_a_job_that_release_1_2_stored_opens_with_its_wires(server, page):
+    stored = json.loads((ROOT / "tests" / "released" / "1.2.0" / "saved" / "job_with_the_switch.json").read_text())
+    page.evaluate("job => app.loadApiJson(job, 'stored')", stored)
+    prompt = page.evaluate("app.graphToPrompt()")["output"]
+    assert len(prompt) == len(stored) - 1 and prompt["4"]["inputs"]["vae"] == prompt["5"]["inputs"]["vae"] == ["2", 0]

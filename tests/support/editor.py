@@ -8,8 +8,8 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shuti
 _LISTEN = """() => {
     window.seen = [];
     const ends = ["execution_success", "execution_error", "execution_interrupted"];
-    for (const type of ["progress", "b_preview", "b_preview_with_metadata", ...ends])
-        app.api.addEventListener(type, event => seen.push({...event.detail, blob: null, type}));
+    for (const type of ["progress", ...ends])
+        app.api.addEventListener(type, event => seen.push({...event.detail, type}));
 }"""
 FIT_TO_VIEW = """() => {
     const boxes = app.graph.nodes.map(node => node.getBounding());
@@ -124,6 +124,11 @@ def text_on(page, key, expected=""):
     page.wait_for_timeout(200)
     page.wait_for_function(f"text => ({read} ?? '').includes(text)", arg=expected)
     return page.evaluate(f"{read} ?? ''").strip()
+
+
+def badges_on(page, key):
+    page.wait_for_timeout(200)
+    return page.evaluate("id => app.graph.getNodeById(id).badges.map(each => (each.text ?? each().text))", key)
 
 
 def error_shown(page, words):

@@ -24,6 +24,7 @@ MODEL_FOLDERS = {
 }
 # By example number:
 SMALL_VAES = {
+    0: "wan2.2",
     2: "wan2.1",
     3: "wan2.2",
     4: "ltx2.3",
@@ -33,7 +34,6 @@ SMALL_VAES = {
     10: "wan2.2",
     11: "wan2.1",
     12: "wan2.1",
-    13: "wan2.2",
 }
 
 

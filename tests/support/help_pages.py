@@ -6,11 +6,8 @@ _REMARKS = "\n## Good to know\n"
 
 
 def our_nodes(server):
-    """Those that users see."""
-    ours = {
-        key: info for key, info in server.request("/object_info").items() if "TiledVideoVAE" in info["python_module"]
-    }
-    return {key: info for key, info in ours.items() if info["category"] != "_internal"}
+    nodes = server.request("/object_info")
+    return {key: info for key, info in nodes.items() if "TiledVideoVAE" in info["python_module"]}
 
 
 def path_of(key):

@@ -78,7 +78,16 @@ class Server:
 
     def check(self, name, *args):
         """Runs a function of probe/checks.py inside the host."""
-        self.run(prompt_for(node("ProbeCheck", name=name, args=json.dumps(args))))
+        self.run(prompt_for(node("ProbeCheck", name=name, args=json.dumps(args), once=uuid.uuid4().hex)))
+
+    @contextmanager
+    def changed(self, name, *args):
+        """Within the block, a function of probe/switch_checks.py has changed the host."""
+        self.check(name, *args)
+        try:
+            yield
+        finally:
+            self.check("undo")
 
     def files(self, outputs):
         saved = [file for output in outputs.values() for file in output.get("videos") or output.get("images", [])]

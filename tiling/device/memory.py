@@ -1,6 +1,7 @@
 """How much memory a device has free."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,22 +12,21 @@ import torch
 
 GIB = 2**30
 _CGROUP = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 class _CgroupFiles(NamedTuple):
-    """The files under `_CGROUP` in which one version of cgroups reports memory."""
+    """The files in which one version of cgroups reports memory."""
 
+    controller: str  # as `_OWN_CGROUPS` names it. It is also the folder under `_CGROUP` that holds its groups
     limit: str
     used: str
-    statistics: str
     statistics_prefix: str
     swap_limit: str | None
 
 
-_CGROUP_V2 = _CgroupFiles("memory.max", "memory.current", "memory.stat", "", "memory.swap.max")
-_CGROUP_V1 = _CgroupFiles(
-    "memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_", None
-)
+_CGROUP_V2 = _CgroupFiles("", "memory.max", "memory.current", "", "memory.swap.max")
+_CGROUP_V1 = _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_", None)
 
 
 @dataclass(frozen=True)
@@ -58,20 +58,28 @@ def _container_free_bytes(caches: list[str], swap_bytes: float) -> float:
     The named file caches count as free, and so does as much of `swap_bytes` as the container may use. psutil sees the
     whole machine, but the kernel kills the process at its container's limit.
     """
-    for files in _CGROUP_V2, _CGROUP_V1:
+    least_bytes = math.inf
+    for files, folder in _own_cgroups():
         with suppress(OSError, ValueError):  # there is no such cgroup, or its limit is "max"
-            statistics = dict(line.split() for line in (_CGROUP / files.statistics).read_text().splitlines())
-            unused_bytes = _read_cgroup_bytes(files.limit) - _read_cgroup_bytes(files.used)
+            unused_bytes = int((folder / files.limit).read_text()) - int((folder / files.used).read_text())
+            statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
             if files.swap_limit:
                 with suppress(OSError, ValueError):
-                    swap_bytes = min(swap_bytes, _read_cgroup_bytes(files.swap_limit))
+                    swap_bytes = min(swap_bytes, int((folder / files.swap_limit).read_text()))
             cache_bytes = sum(int(statistics.get(files.statistics_prefix + cache, 0)) for cache in caches)
-            return unused_bytes + cache_bytes + swap_bytes
-    return math.inf
+            least_bytes = min(least_bytes, unused_bytes + cache_bytes + swap_bytes)
+    return least_bytes
 
 
-def _read_cgroup_bytes(name: str) -> int:
-    return int((_CGROUP / name).read_text())
+def _own_cgroups() -> Iterator[tuple[_CgroupFiles, Path]]:
+    """Yield the folder of this process's cgroup, and of each one above it. A limit on any of them applies."""
+    paths = {}
+    with suppress(OSError):  # it is not Linux
+        paths = dict(line.split(":", 2)[1:] for line in _OWN_CGROUPS.read_text().splitlines())
+    for files in _CGROUP_V2, _CGROUP_V1:
+        own = Path(paths.get(files.controller, "").lstrip("/"))
+        for group in own, *own.parents:
+            yield files, _CGROUP / files.controller / group
 
 
 def shares_host_memory(device: torch.device) -> bool:

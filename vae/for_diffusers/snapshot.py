@@ -12,15 +12,13 @@ import torch
 from torch import Tensor
 
 from ...errors import FileError, InputError, warn_the_caller
-from ...tiling.device.machine import Machine
 from ...tiling.settings import Tiling
+from ..borrowed import BorrowingVAE
 from ..families.layout import Layout
 from ..files.checkpoint import Checkpoint
 from ..files.naming import in_original_names
-from ..job import Compute
 from ..loading import recognise
 from ..source import Source, needs_gradient
-from ..video_vae import VideoVAE
 from ..weights import Weights
 from .changes import change_in, padding_modes
 from .classes import is_used, pristine
@@ -31,22 +29,8 @@ class UnknownBuildError(InputError):
     """The engine does not run a network like this one."""
 
 
-class _SharedCompute(Compute):
-    """Computing with weights that stay where diffusers keeps them, in its dtype and its memory order."""
-
-    def machine(self) -> Machine:
-        """Return a machine whose plans count what it takes to upload, cast and transpose the weights."""
-        matrices = [tensor for tensor in self.weights.parameters() if tensor.ndim > 1 and not tensor.is_meta]
-        resident = all(tensor.device == self.device and tensor.dtype == self.dtype for tensor in matrices)
-        return replace(super().machine(), weights_resident=resident, filters_channels_last=False)
-
-
-class Snapshot(VideoVAE):
+class Snapshot(BorrowingVAE):
     """A `VideoVAE` whose weights belong to a diffusers VAE."""
-
-    @property
-    def _compute(self) -> Compute:
-        return _SharedCompute(*super()._compute)
 
     def run(self, source: Source, given: Tensor, tiling: Tiling | None) -> Tensor:
         """Return a source's result, contiguous as diffusers' is. A gradient flows back to `given` if it needs one."""

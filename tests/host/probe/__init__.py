@@ -16,8 +16,10 @@ import nodes
 import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.taesd.taesd import TAESD
+from comfy_execution.graph_utils import GraphBuilder
 
 TESTS = Path(__file__).resolve().parents[2]
+_RANGES = {"seed": {"min": 0, "max": 2**48}}
 
 
 class Anything(str):
@@ -28,7 +30,9 @@ class Anything(str):
 def probe(output="*", **inputs):
     def decorate(function):
         members = {
-            "INPUT_TYPES": classmethod(lambda _: {"required": {name: (kind,) for name, kind in inputs.items()}}),
+            "INPUT_TYPES": classmethod(
+                lambda _: {"required": {name: (kind, _RANGES.get(name, {})) for name, kind in inputs.items()}}
+            ),
             "RETURN_TYPES": (Anything("*") if output == "*" else output,),
             "FUNCTION": "run",
             "OUTPUT_NODE": function.__name__ in ("ProbeSave", "ProbeCheck"),
@@ -94,11 +98,6 @@ def ProbeUpsampler():
     return ModelPatcher(model, torch.device("cpu"), torch.device("cpu")) if needs_operations else model
 
 
-@probe(vae="VAE")
-def ProbeClassName(vae):
-    return type(vae).__name__
-
-
 class ProbeSlowAsync:
     """Like a node that waits for a service."""
 
@@ -137,10 +136,53 @@ def ProbeSampled(latent):
         return nodes.common_ksampler(model, 0, 1, 1, "euler", "simple", [], [], latent)[0]
 
 
+@probe(output="LATENT", latent="LATENT", seed="INT", steps="INT")
+def ProbeSampler(latent, seed, steps):
+    noise = torch.randn(latent["samples"].shape, generator=torch.Generator().manual_seed(seed))
+    return {"samples": latent["samples"] + noise}
+
+
+@probe(output="IMAGE", vae="VAE", samples="LATENT", way="STRING")
+def ProbeDecode(vae, samples, way):
+    """As other packs' nodes decode."""
+    from . import decodes
+
+    return getattr(decodes, way)(vae, samples["samples"]).flatten(0, 1)
+
+
+@probe(output="PIPE_LINE", vae="VAE", samples="LATENT")
+def ProbePipe(vae, samples):
+    return {"vae": vae, "network": vae.first_stage_model, "samples": samples}
+
+
+@probe(output="IMAGE", pipe="PIPE_LINE", way="STRING")
+def ProbePipeDecode(pipe, way):
+    from . import decodes
+
+    return getattr(decodes, way)(pipe["vae"], pipe["samples"]["samples"]).flatten(0, 1)
+
+
+class ProbeExpandingDecode:
+    """It creates a loader and a decode during the run."""
+
+    RETURN_TYPES, FUNCTION = ("IMAGE",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"samples": ("LATENT",), "name": ("STRING",)}}
+
+    def run(self, samples, name):
+        graph = GraphBuilder()
+        decode = graph.node("VAEDecode", samples=samples, vae=graph.node("VAELoader", vae_name=name).out(0))
+        return {"result": (decode.out(0),), "expand": graph.finalize()}
+
+
+NODE_CLASS_MAPPINGS["ProbeExpandingDecode"] = ProbeExpandingDecode
+
+
 @probe(name="STRING", args="STRING")
 def ProbeCheck(name, args):
     import_the_pack()
-    from . import checks, image_checks, memory_checks, recent_checks, stock_vaes, switch_checks, tiny_checks, use_checks
-
-    modules = checks, image_checks, memory_checks, recent_checks, stock_vaes, switch_checks, tiny_checks, use_checks
+    files = ["checks", "stock_vaes", *(path.stem for path in Path(__file__).parent.glob("*_checks.py"))]
+    modules = [importlib.import_module(f".{file}", __package__) for file in files]
     next(getattr(module, name) for module in modules if hasattr(module, name))(*json.loads(args))

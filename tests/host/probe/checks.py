@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,7 +22,7 @@ from comfy.model_patcher import ModelPatcher
 from support.models import clip, distance, latent, our_block_noise, small_vae, with_latent_noise
 from tiled_video_vae import BudgetError, FileError, InputError, Tiling, load
 from tiled_video_vae.nodes.decode import _to_images
-from tiled_video_vae.nodes.host import adoption, progress
+from tiled_video_vae.nodes.host import adoption, progress, running_job, served_calls
 from tiled_video_vae.nodes.host.bounded_vae import BoundedVAE
 from tiled_video_vae.nodes.host.obstacle import Obstacle
 from tiled_video_vae.nodes.to_video import TiledDecodeToVideo
@@ -40,6 +41,16 @@ def path_of(name):
 
 def ours(name):
     return adoption.from_file(path_of(name), CPU, None)
+
+
+@contextmanager
+def switched_on(**tiling):
+    """As if the running job had a switch, which is set so that a call that is handed over raises an error."""
+    served_calls.install()
+    job = running_job.WatchedJob(mock.Mock(), {}, [], has_the_setting=True)
+    job.switch = running_job.Switch(Tiling(tile_frames=1, **tiling), must_be_tiled=True)
+    with running_job.watching(job):
+        yield
 
 
 def assert_exact(vae, decode, encode):
@@ -86,10 +97,10 @@ def exact_hunyuan():
     holder.patcher = ModelPatcher(model, CPU, CPU)
     assert_exact(replace(vae, layout=vae.layout.as_stock_loads_it(None)), model.decode, model.encode)
 
-    switched = adoption.behind_the_switch(holder, Tiling(tile_frames=1, tile_size=32), "auto", must_be_tiled=True)
     z, pixels = latent(vae, 4, 2, 3), torch.rand(11, 40, 50, 3)
-    assert 0 < distance(switched.decode(z), holder.decode(z)) < 5e-4
-    assert 0 < distance(switched.encode(pixels), holder.encode(pixels)) < 5e-4
+    with switched_on(tile_size=32):
+        decoded, encoded = holder.decode(z), holder.encode(pixels)
+    assert 0 < distance(decoded, holder.decode(z)) < 5e-4 and 0 < distance(encoded, holder.encode(pixels)) < 5e-4
     assert distance(ours("hunyuan1.5.safetensors").decode(z), holder.decode(z)) > 0.01  # it follows the makers
 
 

@@ -66,7 +66,7 @@ def exact_qwen_image_21():
         images = theirs.decode(z)
     assert z.shape == (2, 64, 2, 3) and images.shape == (2, 32, 48, 4) and images.std() > 0.05
 
-    for vae in ours("qwen-image-2.1.safetensors"), adoption.behind_the_switch(theirs, Tiling(), "auto", True):
+    for vae in ours("qwen-image-2.1.safetensors"), adoption.with_settings(theirs, Tiling(), "auto", "auto"):
         assert (vae.latent_dim, vae.downscale_ratio, vae.temporal_compression_decode()) == (2, 16, None)
         with watching() as (plans, _):
             found = (

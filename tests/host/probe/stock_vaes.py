@@ -10,8 +10,9 @@ import torch
 
 from tiled_video_vae.nodes.decode import TiledTemporalDecode
 from tiled_video_vae.nodes.encode import TiledSpatialEncode
+from tiled_video_vae.nodes.host import vae_kinds
 
-from .use_checks import switched
+from .checks import switched_on
 
 REFINER = "HunyuanImage 2.1's refiner VAE"
 
@@ -124,13 +125,14 @@ def every_vae_that_is_not_for_video_passes_the_switch_untouched():
     for name, shapes in NOT_FOR_VIDEO.items():
         with torch.device("cpu" if name == "ACE-Step" else "meta"):  # its constructor reads tensors' values
             vae = built(shapes, ltx_audio)
-        assert vae.first_stage_model is not None and switched(vae) is vae, name
+        assert vae.first_stage_model is not None and not vae_kinds.is_for_video(vae), name
 
 
 def the_refiner_vae_keeps_stocks_result():
     """It has the classes of HunyuanVideo 1.5's VAE, but group norms."""
     vae, x = narrow_vae(REFINER), torch.rand(2, 32, 32, 3)
-    assert switched(vae) is vae
+    with switched_on():
+        assert vae.decode(vae.encode(x)).std() > 0.01
     z, encoded = TiledSpatialEncode.execute(x, vae).args
     images, decoded = TiledTemporalDecode.execute(z, vae).args
     assert torch.equal(z["samples"], vae.encode(x)) and torch.equal(images, vae.decode(z["samples"]).flatten(0, 1))

@@ -12,7 +12,7 @@ from tiled_video_vae.nodes.host import adoption
 
 from . import stock
 from .checks import CPU, path_of
-from .use_checks import assert_same, switched, tiling, z_for
+from .use_checks import assert_same, switched_on, tiling, watching, z_for
 
 
 def a_tiny_vae_behind_the_switch_gives_stocks_result(name, family):
@@ -26,9 +26,11 @@ def a_tiny_vae_behind_the_switch_gives_stocks_result(name, family):
 
     expected = results(theirs)
     assert min(result.std() for result in expected) > 0.02
-    assert_same(results(switched(theirs)), expected, "behind the switch")
+    with switched_on(), watching() as (plans, _):
+        assert_same(results(theirs), expected, "behind the switch")
+    assert len(plans) == 4
     assert_same(tiling(theirs).decode(z), expected[0], "behind Video VAE Tiling")
-    assert switched(theirs).layout.family == family
+    assert tiling(theirs).layout.family == family
     assert "as ComfyUI takes it" in str(adoption.described(tiling(theirs)))
 
 
@@ -43,7 +45,7 @@ def latent_scaling_takes_a_float16_tiny_vae_for_wans(name):
     z = z_for(theirs)
     unscaled = comfy.latent_formats.HunyuanVideo().process_out  # undoes what the stock network does first
     for scaling, seen in ("normalised", comfy.latent_formats.Wan21().process_in(z)), ("raw", z):
-        vae = switched(tiling(theirs, latent_scaling=scaling))
+        vae = tiling(theirs, latent_scaling=scaling)
         assert vae.layout.family == "Wan 2.1"
         assert_same(vae.decode(z), theirs.decode(unscaled(seen)), scaling)
 

@@ -27,13 +27,12 @@ from tiled_video_vae.nodes.encode import TiledSpatialEncode
 from tiled_video_vae.nodes.host import reports
 from tiled_video_vae.nodes.host.memory import FreeMemoryOnly
 from tiled_video_vae.nodes.loaders import VideoVAETiling
-from tiled_video_vae.nodes.switch import TiledVideoVAEAdapter
 from tiled_video_vae.nodes.to_video import TiledDecodeToVideo
 from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.vae.job import Job
 
 from . import stock
-from .checks import CPU, ours
+from .checks import CPU, ours, switched_on
 
 
 def fresh(name):
@@ -50,11 +49,6 @@ def fresh(name):
 
 def tiling(vae, **settings):
     return VideoVAETiling.execute(vae, **{"tile_frames": 1} | settings).args[0]
-
-
-def switched(vae):
-    """Behind the switch, which is set so that a call that is handed over raises an error."""
-    return TiledVideoVAEAdapter.execute(vae, when_not_tiled="stop", tile_frames=1).args[0]
 
 
 def z_for(vae, frames=2):
@@ -166,6 +160,29 @@ def every_use_gives_the_stock_result(name):
         assert bool(plans) == (member in RUNNING) and not any("Not tiled" in text for text in said), (member, said)
         assert all(plan.segments[0].tile[0] == 1 for plan in plans), member
     assert type(tiling(theirs).first_stage_model).__name__ == type(theirs.first_stage_model).__name__
+
+
+def every_use_is_served_under_the_switch(name):
+    theirs = fresh(name)
+    for member, use in RUNNING.items():
+        expected = use(theirs)
+        with switched_on(), watching() as (plans, _):
+            assert_same(use(theirs), expected, member)
+        assert plans and all(plan.segments[0].tile[0] == 1 for plan in plans), member
+
+
+def a_precision_that_is_set_on_the_patcher_is_used(name):
+    for loaded in fresh(name), tiling(fresh(name)), ours(name):
+        z = z_for(loaded)
+        expected = loaded.decode(z)
+        vae = setting(patcher=loaded.patcher.clone())(loaded)
+        vae.patcher.set_model_compute_dtype(torch.float64)
+        vae.decode(z)  # this leaves the patch on the model
+        with switched_on(), watching() as (plans, said):
+            assert_same(vae.decode(z), expected, "in float64")
+            assert_same(loaded.decode(z), expected, "the original")
+        assert [plan.dtype for plan in plans] == [torch.float64, torch.float32] and not said, said
+        assert all(plan.exact for plan in plans)
 
 
 def setting(**values):
@@ -399,6 +416,10 @@ def changes_to_our_loaders_vae_are_never_lost_in_silence(name):
         assert "Exact" in text and list(vae.first_stage_model.parameters()) and not said
         assert not convolutions(vae.first_stage_model) and "put it before Video VAE Tiling" in said[0]
     assert "has weights but no layers" in TiledTemporalDecode.execute(z, vae).args[1]
+    padded = copy.deepcopy(ours(name))
+    with watching() as (_, said):
+        padded.first_stage_model.apply(lambda layer: None)
+    assert "has weights but no layers" in said[0] and "no layers" in TiledTemporalDecode.execute(z, padded).args[1]
     vae.first_stage_model.decoder.register_forward_hook(lambda *_: None)
     assert "Approximate (another node put a hook on decoder," in TiledTemporalDecode.execute(z, vae).args[1]
 
