@@ -30,6 +30,7 @@ DECODERS = {
 }
 LEAST_HEIGHTS = {
     "TileEveryVideoVAE": 220,
+    "CompareVideoVAEDecode": 460,
     "SaveVideo": 440,
     "PreviewImage": 440,
     "LoadImage": 380,
@@ -138,6 +139,8 @@ def refresh(page, name):
     set_style(page, modern=False)
 
     exported, _ = open_and_export(page, workflow)
+    for entry in exported.values():
+        entry["inputs"].pop("video-preview", None)  # Load Video's player, if it has appeared by now
     for path, content in (f"{name}.json", workflow), (f"api/{name}.json", exported):
         (examples.FOLDER / path).write_text(json.dumps(content, indent=2) + "\n")
     if any(entry["class_type"] == "VideoVAEDemoClip" for entry in prompt.values()):

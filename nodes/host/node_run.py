@@ -20,7 +20,7 @@ class NodeRun:
         self.has_called_a_vae = False
         self.failures: list[str] = []  # the text of each error that a decode has raised
         clips = [value.shape[:3] for each in inputs.values() for value in each if _is_an_image(value)]
-        self._whole_sizes = {
+        self._whole_sizes: dict[str, list[Sequence[int]]] = {
             "decode": [_video_size(latent["samples"]) for latent in self.latents] if role is Role.DECODE else [],
             "encode": [[side - cut for side, cut in zip(clip, _CROPPED, strict=True)] for clip in clips],
         }

@@ -5,7 +5,9 @@ import json
 import re
 import time
 
+import numpy
 import pytest
+from PIL import Image
 
 from support import ROOT, examples
 from support.comfyui import NEWER
@@ -55,6 +57,23 @@ def test_the_demo_from_the_template_browser(server, page):
     assert sum("Exact: " in plan and "Working memory" in plan and " s\n" in plan for plan in plans) == 3
     saved = page.evaluate("app.graph.serialize().nodes.map(node => node.widgets_values)")
     assert saved[:-1] == before[:-1]  # the plans stay out of the workflow; the last node is the host's SaveVideo
+
+
+def test_the_templates_are_in_order_and_each_has_a_picture_and_opens_readably(server, page):
+    page.set_viewport_size({"width": 1600, "height": 950})
+    names = page.evaluate("app.api.getWorkflowTemplates()")[PACK_NAME]
+    assert names == sorted(EXAMPLES, key=examples.number) and names[0] == "0_one_switch"
+    for name in names:
+        assert numpy.asarray(Image.open(examples.FOLDER / f"{name}.jpg").convert("L"))[:, 600:].std() > 10, name
+        zoom = page.evaluate(
+            """async workflow => {
+                await app.loadGraphData(workflow, true, true, null, {openSource: "template"});
+                return app.canvas.ds.scale;
+            }""",
+            examples.workflow(name),
+        )
+        assert zoom > 8 / 14, name
+    page.set_viewport_size({"width": 1600, "height": 1000})
 
 
 def assert_exports_to(server, prompt, twin):

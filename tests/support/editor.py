@@ -12,13 +12,14 @@ _LISTEN = """() => {
         app.api.addEventListener(type, event => seen.push({...event.detail, type}));
 }"""
 FIT_TO_VIEW = """() => {
+    app.canvas.draw(true, true);  // a node's bounds are worked out only when it is drawn
     const boxes = app.graph.nodes.map(node => node.getBounding());
     const [left, top] = [0, 1].map(axis => Math.min(...boxes.map(box => box[axis])));
     const [right, bottom] = [0, 1].map(axis => Math.max(...boxes.map(box => box[axis] + box[axis + 2])));
     const scale = Math.min(1400 / (right - left), 770 / (bottom - top));
     app.canvas.ds.scale = scale;
     app.canvas.ds.offset = [820 / scale - (left + right) / 2, 545 / scale - (top + bottom) / 2];
-    app.canvas.setDirty(true, true);
+    app.canvas.draw(true, true);
 }"""
 
 
