@@ -20,12 +20,12 @@ export async function lookForAFailedRun() {
   const end = job?.status?.messages.find(([event]) => event === "execution_error" || event === "execution_interrupted");
   failed = undefined;
   if (!end || id === lastFinishedId) return;
-  const [, , prompt, extra] = job.prompt;
+  const [, , prompt, extra, outputs] = job.prompt;
   // Validation has unwrapped the values that are lists, which would now be taken for links.
   for (const { inputs } of Object.values(prompt))
     for (const [name, value] of Object.entries(inputs))
       if (Array.isArray(value) && !isLink(value, prompt)) inputs[name] = { __value__: value };
-  failed = { id, prompt, workflow: extra.extra_pnginfo?.workflow, node: end[1].node_id };
+  failed = { id, prompt, outputs, workflow: extra.extra_pnginfo?.workflow, node: end[1].node_id };
 }
 
 const isLink = (value, prompt) => Array.isArray(value) && typeof value[0] === "string" && value[0] in prompt;
@@ -71,18 +71,16 @@ function failedJobWithTheSwitchOf(prompt) {
   return { output: { ...Object.fromEntries(others), ...upstream(prompt, switchesIn(prompt)) }, workflow: failed.workflow };
 }
 
-async function jobToPost(job, isPartial) {
-  const isAsked = isButtonPressed;
+// The switch's own play button, which is the nearest one after it has been added, asks for it too. It would otherwise
+// post the new seeds, for which ComfyUI may drop the latent from its cache.
+async function shouldFinish(prompt, targets) {
+  const switches = switchesIn(prompt);
+  const isAsked = isButtonPressed || (targets.length > 0 && targets.every((id) => switches.includes(id)));
+  const mayBeMeant = targets.length === 0 && (hasSettingChanged || switches.length > 0);
   isButtonPressed = false;
-  if (isPartial || !(hasSettingChanged || switchesIn(job.output).length)) return job;
+  if (!isAsked && !mayBeMeant) return false;
   await lookForAFailedRun();
-  const finishes = isOfThisWorkflow() && (isAsked || hasOnlyTheSwitchChanged(job.output));
-  hasSettingChanged = false;
-  if (!finishes) return job;
-  const detail = `This finishes the run that stopped in ${nameOfTheFailedNode()}. Press Run again for a new one.`;
-  app.extensionManager.toast.add({ severity: "info", summary: "Tiled Video VAE", detail, life: 10_000 });
-  lastFinishedId = failed.id;
-  return failedJobWithTheSwitchOf(job.output);
+  return isOfThisWorkflow() && (isAsked || hasOnlyTheSwitchChanged(prompt));
 }
 
 app.registerExtension({
@@ -90,8 +88,17 @@ app.registerExtension({
   setup() {
     const queuePrompt = api.queuePrompt;
     api.queuePrompt = async function (number, job, options, ...more) {
-      const chosen = await jobToPost(job, Boolean(options?.partialExecutionTargets?.length));
-      return queuePrompt.call(this, number, chosen, options, ...more);
+      const finishes = await shouldFinish(job.output, options?.partialExecutionTargets ?? []);
+      hasSettingChanged = false;
+      if (!finishes) return queuePrompt.call(this, number, job, options, ...more);
+
+      const { id, outputs } = failed;
+      const detail = `This finishes the run that stopped in ${nameOfTheFailedNode()}. Press Run again for a new one.`;
+      const again = failedJobWithTheSwitchOf(job.output);
+      const answer = await queuePrompt.call(this, number, again, { ...options, partialExecutionTargets: outputs }, ...more);
+      lastFinishedId = id;
+      app.extensionManager.toast.add({ severity: "info", summary: "Tiled Video VAE", detail, life: 10_000 });
+      return answer;
     };
   },
 });

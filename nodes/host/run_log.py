@@ -11,7 +11,7 @@ from .job_graph import Role
 from .report import Report
 
 _REMEMBERED_NODES = 8192
-_NOT_RUN_AGAIN = "not run again, so its result is that of an earlier run, for which this pack cannot vouch"
+_NOT_RUN_AGAIN = "not run again, so this pack has not checked its result"
 
 
 @dataclass

@@ -122,7 +122,7 @@ def image_to_video(name):
     }
 
 
-@pytest.mark.parametrize("way", ["Run", "its button"])
+@pytest.mark.parametrize("way", ["Run", "its button", "its play button"])
 def test_after_a_decode_has_run_out_of_memory_the_switch_finishes_that_very_latent(server, page, way):
     torch.save([[torch.zeros(1, 1, 8), {}]], server.base / "text.pt")
     prompt = image_to_video("finished")
@@ -137,6 +137,9 @@ def test_after_a_decode_has_run_out_of_memory_the_switch_finishes_that_very_late
         assert text_on(page, switch, "The last run stopped in VAE Decode (#5)").startswith("On: ")
         if way == "Run":
             end = run_in_editor(page)[-1]
+        elif way == "its play button":
+            page.evaluate("id => { seen.length = 0; return app.queuePrompt(0, 1, [String(id)]) }", switch)
+            end = wait_for_end(page)[-1]
         else:
             page.evaluate("app.graph.getNodeById(4).widgets[0].value = 512; seen.length = 0")
             page.get_by_role("button", name="Finish that run").click()
