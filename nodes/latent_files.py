@@ -11,7 +11,7 @@ from ..notices import warning
 from ..vae.families.latent_format import USUAL_FRAME_RATE
 from ..vae.families.registry import likely_format
 from . import inputs
-from .host import folders, latents, reports, saved_files, versions
+from .host import folders, latents, reports, saved_files, versions, wan_wrapper_latents
 from .host.report import Report
 
 
@@ -42,7 +42,7 @@ class SaveVideoLatent(io.ComfyNode):
     @classmethod
     def execute(cls, samples: dict[str, Any], filename_prefix: str) -> io.NodeOutput:
         path = Path(f"{folders.output_stem(filename_prefix)}.latent")
-        latents.save(path, samples, folders.workflow_metadata(cls.hidden))
+        latents.save(path, wan_wrapper_latents.to_be_saved(samples), folders.workflow_metadata(cls.hidden))
         saved_files.remember([path])
         return reports.shown(Report([f"Saved as {folders.shown(path)}"]), latents=[folders.as_result(path)])
 

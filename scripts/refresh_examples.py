@@ -21,7 +21,7 @@ NOTES = examples.FOLDER / "notes"
 DOWNLOADS = {url.rsplit("/", 1)[1]: url for url in (NOTES / "downloads.txt").read_text().split()}
 WIDTH, GAP, TITLE = 340, 26, 30
 VIEW_WIDTH, VIEW_HEIGHT = 1150, 680  # what a template is fitted into, in a window of 1600 x 950
-RESULT_HEIGHT, PREVIEW_HEIGHT = 80, 180  # for what our nodes, and a decode, show after a run
+RESULT_HEIGHT, PREVIEW_HEIGHT = 60, 180  # for what our nodes, and a decode, show after a run
 DECODERS = {
     "TiledTemporalDecode",
     "TimestepConditionedDecode",

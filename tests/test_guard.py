@@ -169,7 +169,8 @@ def test_parts_belong_to_their_job_whatever_runs_between_and_whatever_its_output
         seed = rng.randrange(3)
         missing = 130 - finished[seed]
         frames = Stopping(seed, rng.choice([None, rng.randrange(missing), rng.randrange(missing)]))
-        assert attempt(tmp_path, frames, rng.choice(["a.mkv", "b.mkv"])) == []
+        told = attempt(tmp_path, frames, rng.choice(["a.mkv", "b.mkv"]))
+        assert ["is not resumed" in text for text in told] == [True] * (not finished[seed] and any(finished.values()))
         assert frames.made == (missing if frames.stop_at is None else frames.stop_at)
         finished[seed] = 0 if frames.stop_at is None else finished[seed] + frames.made // 16 * 16
         assert len(list(tmp_path.glob(".*/*.part"))) == sum(finished.values()) // 16

@@ -1,5 +1,5 @@
-// Finishing a run that has failed. By then the editor has moved its seeds on, so the workflow on the canvas would sample
-// again. The failed job itself is posted once more, with the switch, and ComfyUI still has its latents.
+// Finishing a run that has failed. By then the editor has moved its seeds on, so the workflow on the canvas would
+// sample again. With the failed job's seeds and the switch, ComfyUI takes the latents from its cache.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
@@ -15,7 +15,11 @@ export function noteThatTheSettingChanged() {
 }
 
 export async function lookForAFailedRun() {
-  const history = await (await api.fetchApi("/history?max_items=1")).json();
+  // A history that holds NaN is no JSON, and must not keep the user from running.
+  const history = await api
+    .fetchApi("/history?max_items=1")
+    .then((answer) => answer.json())
+    .catch(() => ({}));
   const [id, job] = Object.entries(history)[0] ?? [];
   const end = job?.status?.messages.find(([event]) => event === "execution_error" || event === "execution_interrupted");
   failed = undefined;
@@ -50,37 +54,78 @@ function upstream(prompt, ids) {
   return Object.fromEntries([...found].map((id) => [id, prompt[id]]));
 }
 
-// The editor draws a new value for a seed, and for a text with {a|b}, each time that it posts a job.
-function changesByItself(type, name) {
+const same = (a, b) => JSON.stringify(a) === JSON.stringify(b);
+const choicesIn = (workflow) => JSON.stringify(workflow).match(/\{[^{}":]*\|[^{}":]*\}/g);
+
+// Whether the editor has changed an input's value since the failed run: a seed, or a text with choices such as {a|b}.
+// Among a workflow's values, the word for what happens to a number after each run comes right after that number.
+function hasChangedByItself(type, name, oldValue, workflow) {
   const input = LiteGraph.registered_node_types[type]?.nodeData?.inputs?.[name];
-  return name.includes("seed") || Boolean(input?.control_after_generate || input?.dynamicPrompts);
+  const stored = JSON.stringify(failed.workflow);
+  if (typeof oldValue === "string") {
+    const wasDrawn = Boolean(input?.dynamicPrompts) && !stored.includes(JSON.stringify(oldValue));
+    return wasDrawn && choicesIn(workflow) !== null && same(choicesIn(workflow), choicesIn(failed.workflow));
+  }
+  if (typeof oldValue !== "number") return false;
+  const isFollowedBy = (words) => new RegExp(`[[,]${oldValue},"(${words})`).test(stored);
+  if (isFollowedBy("randomize|increment|decrement"))
+    return name.includes("seed") || Boolean(input?.control_after_generate);
+  return name.includes("seed") && !isFollowedBy("fixed"); // a subgraph keeps the word apart from the number
 }
 
-function hasOnlyTheSwitchChanged(prompt) {
-  const same = (a, b) => JSON.stringify(a) === JSON.stringify(b);
+// The user's job, with what has changed by itself put back. It is undefined if the user has changed a node before
+// the one that failed.
+function withTheFailedRunsSeeds({ output, workflow }) {
+  const restored = structuredClone(output);
+  let stored = JSON.stringify(workflow);
+  for (const [id, { class_type, inputs }] of Object.entries(restored)) {
+    const old = failed.prompt[id]?.class_type === class_type ? failed.prompt[id].inputs : {};
+    for (const [name, value] of Object.entries(inputs)) {
+      if (Array.isArray(value) || value === old[name] || !hasChangedByItself(class_type, name, old[name], workflow))
+        continue;
+      inputs[name] = old[name];
+      // Saved files hold the workflow, which must have the seed that made them. A drawn seed is too long to recur.
+      const number =
+        value > 1e9 ? `(?<=[[,])${value}(?=[\\],])` : `(?<=[[,])${value}(?=,"(randomize|increment|decrement))`;
+      if (typeof value === "number") stored = stored.replace(new RegExp(number, "g"), old[name]);
+    }
+  }
+  const before = Object.keys(upstream(failed.prompt, [failed.node])).filter((id) => id !== failed.node);
+  const isAsItWas = before.every((id) => isTheSameNode(failed.prompt[id], restored[id]));
+  return isAsItWas ? { output: restored, workflow: JSON.parse(stored) } : undefined;
+}
+
+function isTheSameNode(old, entry) {
+  if (entry?.class_type !== old.class_type) return false;
+  return Object.keys({ ...old.inputs, ...entry.inputs }).every((name) => same(old.inputs[name], entry.inputs[name]));
+}
+
+function hasTheSwitchChanged(prompt) {
   const settingsIn = (job) => Object.values(upstream(job, switchesIn(job))).map((entry) => entry.inputs);
-  if (!hasSettingChanged && same(settingsIn(prompt), settingsIn(failed.prompt))) return false;
-  return Object.entries(upstream(failed.prompt, [failed.node])).every(([id, { class_type, inputs }]) => {
-    const isSame = (name) => changesByItself(class_type, name) || same(inputs[name], prompt[id].inputs[name]);
-    return prompt[id]?.class_type === class_type && Object.keys(inputs).every(isSame);
-  });
+  return hasSettingChanged || !same(settingsIn(prompt), settingsIn(failed.prompt));
 }
 
 function failedJobWithTheSwitchOf(prompt) {
   const others = Object.entries(failed.prompt).filter(([, entry]) => entry.class_type !== SWITCH);
-  return { output: { ...Object.fromEntries(others), ...upstream(prompt, switchesIn(prompt)) }, workflow: failed.workflow };
+  return {
+    output: { ...Object.fromEntries(others), ...upstream(prompt, switchesIn(prompt)) },
+    workflow: failed.workflow,
+  };
 }
 
-// The switch's own play button, which is the nearest one after it has been added, asks for it too. It would otherwise
-// post the new seeds, for which ComfyUI may drop the latent from its cache.
-async function shouldFinish(prompt, targets) {
-  const switches = switchesIn(prompt);
+// The job that finishes the failed run and its outputs, or undefined if the user's own job should be posted.
+// The switch's own play button, which is the nearest one after it has been added, does as "Finish that run" does. It
+// would otherwise post the new seeds, for which ComfyUI may drop the latent from its cache.
+async function finishing(job, targets) {
+  const switches = switchesIn(job.output);
   const isAsked = isButtonPressed || (targets.length > 0 && targets.every((id) => switches.includes(id)));
-  const mayBeMeant = targets.length === 0 && (hasSettingChanged || switches.length > 0);
   isButtonPressed = false;
-  if (!isAsked && !mayBeMeant) return false;
+  if (!hasSettingChanged && switches.length === 0) return undefined;
   await lookForAFailedRun();
-  return isOfThisWorkflow() && (isAsked || hasOnlyTheSwitchChanged(prompt));
+  if (!isOfThisWorkflow()) return undefined;
+  if (isAsked) return { job: failedJobWithTheSwitchOf(job.output), targets: failed.outputs };
+  const restored = hasTheSwitchChanged(job.output) && withTheFailedRunsSeeds(job);
+  return restored ? { job: restored, targets: targets.length ? targets : undefined } : undefined;
 }
 
 app.registerExtension({
@@ -88,14 +133,19 @@ app.registerExtension({
   setup() {
     const queuePrompt = api.queuePrompt;
     api.queuePrompt = async function (number, job, options, ...more) {
-      const finishes = await shouldFinish(job.output, options?.partialExecutionTargets ?? []);
+      const again = await finishing(job, options?.partialExecutionTargets ?? []);
       hasSettingChanged = false;
-      if (!finishes) return queuePrompt.call(this, number, job, options, ...more);
+      if (!again) return queuePrompt.call(this, number, job, options, ...more);
 
-      const { id, outputs } = failed;
+      const { id } = failed;
       const detail = `This finishes the run that stopped in ${nameOfTheFailedNode()}. Press Run again for a new one.`;
-      const again = failedJobWithTheSwitchOf(job.output);
-      const answer = await queuePrompt.call(this, number, again, { ...options, partialExecutionTargets: outputs }, ...more);
+      const answer = await queuePrompt.call(
+        this,
+        number,
+        again.job,
+        { ...options, partialExecutionTargets: again.targets },
+        ...more,
+      );
       lastFinishedId = id;
       app.extensionManager.toast.add({ severity: "info", summary: "Tiled Video VAE", detail, life: 10_000 });
       return answer;

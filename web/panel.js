@@ -41,8 +41,8 @@ function addWidget(node) {
   return widget;
 }
 
-// A report has `warnings` and `lines`, which are lists, and `details`, which is folded away. It may have a saved `file`,
-// the URL of the latest `frame`, and a `button` with a `text` and an `onClick`.
+// A report has `warnings` and `lines`, which are lists, and `details`, which is folded away. It may have a saved
+// `file`, the URL of the latest `frame`, and a `button` with a `text` and an `onClick`.
 export function showPanel(node, report) {
   const widget = node.widgets?.find((each) => each.name === WIDGET) ?? (report && addWidget(node));
   const shown = JSON.stringify(report);

@@ -53,7 +53,9 @@ function showBadge(node, warnings, where = "") {
 function warningsInside(node, id, found) {
   return [...nodesIn(node.subgraph, `${id}:`)]
     .filter(([, inner]) => inner.type !== SWITCH) // it repeats those of other nodes
-    .flatMap(([innerId, inner]) => (reportOf(inner, innerId, found)?.warnings ?? []).map((text) => `${inner.title}: ${text}`));
+    .flatMap(([innerId, inner]) =>
+      (reportOf(inner, innerId, found)?.warnings ?? []).map((text) => `${inner.title}: ${text}`),
+    );
 }
 
 function reportOfTheSwitch(node, summary) {
@@ -88,11 +90,17 @@ function on(event, change) {
 function noteEachRun() {
   const queuePrompt = api.queuePrompt;
   api.queuePrompt = function (...given) {
-    const nodes = [...nodesIn(app.graph)].map(([id, node]) => [id, { type: node.type, title: node.title, ours: isOurs(node) }]);
+    const nodes = [...nodesIn(app.graph)].map(([id, node]) => [
+      id,
+      { type: node.type, title: node.title, ours: isOurs(node) },
+    ]);
     const hasSwitch = Object.values(given[1].output).some((entry) => entry.class_type === SWITCH);
     const run = { workflow: activeWorkflow(), nodes: new Map(nodes), hasSwitch };
     const answer = queuePrompt.apply(this, given);
-    const noted = answer.then((queued) => runs.set(queued.prompt_id, run), () => {});
+    const noted = answer.then(
+      (queued) => runs.set(queued.prompt_id, run),
+      () => {},
+    );
     queueing = Promise.all([queueing, noted]);
     if (runs.size > REMEMBERED_RUNS) runs.delete(runs.keys().next().value);
     return answer;
@@ -108,7 +116,7 @@ function announceNewWarnings(found, run, id, warnings) {
   const node = run.nodes.get(id);
   if (run.hasSwitch || !node || node.ours) return;
   for (const detail of warnings.filter((text) => !found.get(id)?.report.warnings?.includes(text)))
-    app.extensionManager.toast.add({ severity: "warn", summary: `${node.title} (#${id})`, detail, life: 30_000 });
+    app.extensionManager.toast.add({ severity: "warn", summary: `${node.title} (#${id})`, detail, life: 15_000 });
 }
 
 function followRuns() {
@@ -118,7 +126,11 @@ function followRuns() {
   on("executed", ({ node, display_node, output }, found, run) => {
     if (!output?.tiled_video_vae) return;
     const file = output.videos?.length === 1 ? output.videos[0] : undefined;
-    update(found, run, String(display_node ?? node), { ...JSON.parse(output.tiled_video_vae.at(-1)), file, frame: undefined });
+    update(found, run, String(display_node ?? node), {
+      ...JSON.parse(output.tiled_video_vae.at(-1)),
+      file,
+      frame: undefined,
+    });
   });
   on("tiled_video_vae.report", ({ node, report }, found, run) => {
     announceNewWarnings(found, run, node, report.warnings);

@@ -1,4 +1,4 @@
-// The server lists a pack's templates in whatever order the disk has them. This puts ours in the order of their numbers.
+// The server lists a pack's templates in whatever order the disk has them. This sorts ours by their numbers.
 import { api } from "../../scripts/api.js";
 
 const getWorkflowTemplates = api.getWorkflowTemplates;

@@ -145,10 +145,12 @@ def for_one_call(vae: Any, own_call: Callable[[], Tensor]) -> BoundedVAE:
     """Return a `BoundedVAE` that answers one call of a stock `VAE`'s method, or hands it back to `own_call`."""
     result = _wrapped(vae)
     for name in "vae_encode_crop_pixels", "spacial_compression_encode", "vae_output_dtype":
-        if hasattr(vae, name):  # another pack's subclass may have its own
+        if hasattr(vae, name) and not changes.is_stock(getattr(vae, name)):  # another pack's subclass may have its own
             setattr(result, name, getattr(vae, name))
     result.own_call = own_call
     result.has_known_network = vae_kinds.latent_format_of(vae) is not None
+    if result.has_known_network and result.is_adopted and result.layout.stock_takes_unit_range:
+        _set_ratios(result, result.layout, 1)  # as in `bounded`
     return result
 
 

@@ -10,7 +10,7 @@ from comfy_execution.graph import ExecutionList
 from comfy_execution.utils import CurrentNodeContext
 from torch import Tensor
 
-from . import interception, job_graph, reports, run_log, running_job, validation
+from . import interception, job_graph, reports, run_log, running_job, validation, wan_wrapper_latents
 from .interception import Handler
 from .job_graph import Prompt, Role
 from .node_run import NodeRun
@@ -84,7 +84,7 @@ async def _cache_key(stock: Handler, keys: Any, nodes: Any, node: str, *more: An
     if job is None or job.switch is None:
         return key
     if node in job.switches:  # it hands its inputs to the job by running
-        return frozenset({key, running_job.job_id()})
+        return frozenset({key, job.id})
     return frozenset({key, running_job.signature_of_the_switch()}) if _shows_a_decode(node) else key
 
 
@@ -112,6 +112,8 @@ async def _run_node(stock: Handler, job_id: str, node: str, code: Any, inputs: A
     job = running_job.watched()
     if job is not None and node in running_job.prompt():
         run_log.begin(node, [name for name, values in inputs.items() if values == _NOT_EVALUATED])
+    if job is not None:
+        wan_wrapper_latents.undo_an_earlier_decode(node, inputs, under_the_switch=job.switch is not None)
     if job is None or not job.concerns_us:
         return await stock(job_id, node, code, inputs, *more, **options)
 

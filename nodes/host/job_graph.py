@@ -64,21 +64,32 @@ def takes_a_vae(entry: Entry) -> bool:
     return any("VAE" in kind or "PIPE" in kind for kind in linked_types(entry).values())
 
 
+def takes_pictures(entry: Entry) -> bool:
+    return bool(_PICTURE_TYPES & {*linked_types(entry).values()})
+
+
 def role_of(entry: Entry) -> Role:
+    """Tell a node's role from its inputs and outputs. In doubt it is a sampler, because those are never run again."""
+    kind = class_of(entry)
     takes = set(linked_types(entry).values())
-    gives = set(map(str, getattr(class_of(entry), "RETURN_TYPES", ())))
+    gives = set(map(str, getattr(kind, "RETURN_TYPES", ())))
     names = entry.get("inputs", {}).keys()
-    if takes & _SAMPLER_TYPES or "steps" in names or getattr(class_of(entry), "API_NODE", False):
+    passes_a_pipe_on = any("PIPE" in each for each in takes & gives)  # which holds all that a sampler needs
+    if takes & _SAMPLER_TYPES or "steps" in names or passes_a_pipe_on or getattr(kind, "API_NODE", False):
         return Role.SAMPLER
+
     has_vae = takes_a_vae(entry)
     gives_latents = bool(gives & {"LATENT", "CONDITIONING"})
-    if has_vae and "LATENT" in takes and not gives_latents and gives != {"AUDIO"}:
+    # A saving node may take a latent where it declares pictures, as Video Helper Suite's does.
+    may_take_a_latent = "LATENT" in takes or (is_output(entry) and takes_pictures(entry))
+    if has_vae and may_take_a_latent and not gives_latents and gives != {"AUDIO"}:
         return Role.DECODE
-    if names & _SEED_NAMES:
+    is_stock = not str(getattr(kind, "RELATIVE_PYTHON_MODULE", "")).startswith("custom_nodes")
+    if names & _SEED_NAMES and not (is_stock and takes <= _PICTURE_TYPES):  # ComfyUI's own samplers take a model
         return Role.SAMPLER
-    if gives & _PICTURE_TYPES and not gives_latents and (has_vae or "LATENT" in takes):
+    if gives & _PICTURE_TYPES and not gives_latents and (has_vae or ("LATENT" in takes and not takes_pictures(entry))):
         return Role.DECODE
-    if has_vae and takes & _PICTURE_TYPES:
+    if has_vae and takes_pictures(entry):
         return Role.ENCODE
     return Role.LATENT if gives_latents else Role.OTHER
 

@@ -52,7 +52,7 @@ def install() -> None:
 def _serve(stand_in: Callable[..., Any], own: Handler, *arguments: Any, **options: Any) -> Any:
     """Decode whole if the engine will do that. Otherwise the node's own tiles are all that bounds its memory."""
     if running_job.serves_calls():
-        given = inspect.signature(own).bind(*arguments, **options).arguments
+        given = inspect.signature(own).bind_partial(*arguments, **options).arguments
         parameters = inspect.signature(stand_in).parameters.values()
         needed = {each.name for each in parameters if each.default is each.empty and each.kind is not each.VAR_KEYWORD}
         if needed <= given.keys() and not adoption.routed(given["vae"], "decode", None)[1]:

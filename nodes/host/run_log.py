@@ -9,6 +9,7 @@ from comfy_execution.utils import get_executing_context
 from . import job_graph, running_job
 from .job_graph import Role
 from .report import Report
+from .running_job import WatchedJob
 
 _REMEMBERED_NODES = 8192
 _NOT_RUN_AGAIN = "not run again, so this pack has not checked its result"
@@ -16,7 +17,7 @@ _NOT_RUN_AGAIN = "not run again, so this pack has not checked its result"
 
 @dataclass
 class _Entry:
-    job_id: str
+    job_id: str  # a `WatchedJob`'s
     was_served: bool  # the job had the switch or the setting, so a call of a video VAE has left a report
     unused_inputs: Collection[str]  # lazy ones that the node did not ask for
     reports: dict[int | None, Report] = field(default_factory=dict)  # one for each item, where the inputs are lists
@@ -31,11 +32,10 @@ _entries: dict[int, _Entry] = {}  # by the hash of a node's key in ComfyUI's cac
 
 def begin(node: str, unused_inputs: Collection[str]) -> None:
     """Note that a node starts to run. Its result replaces the cached one, so what was said of that no longer holds."""
-    job = running_job.watched()
-    assert job is not None
+    job = _job()
     _entries.pop(_key_of(node), None)
     if job.concerns_us:
-        _entries[_key_of(node)] = _Entry(running_job.job_id(), job.switch is not None, unused_inputs)
+        _entries[_key_of(node)] = _Entry(job.id, job.switch is not None, unused_inputs)
     if len(_entries) > _REMEMBERED_NODES:
         del _entries[next(iter(_entries))]
 
@@ -63,7 +63,7 @@ def record(report: Report, is_whole: bool) -> None:
 def show_cached_reports() -> None:
     """Send the editor the reports of the nodes that did not have to run. It may have been reloaded since they did."""
     for node, entry in _contributing_nodes().items():
-        if entry and entry.reports and entry.job_id != running_job.job_id():
+        if entry and entry.reports and entry.job_id != _job().id:
             show(node, entry.report)
 
 
@@ -78,12 +78,11 @@ def summary(has_ended_well: bool) -> Report:
 
     Until a job has ended well, it is not known which results of earlier runs it rests on, so those are left out.
     """
-    job = running_job.watched()
-    assert job is not None
+    job = _job()
     warnings = []
     lines = []
     for node, entry in _contributing_nodes().items():
-        is_cached = entry is None or entry.job_id != running_job.job_id()
+        is_cached = entry is None or entry.job_id != job.id
         if is_cached and not has_ended_well:
             continue
         name = f"{job_graph.title_of(running_job.entry_of(node))} (#{node})"
@@ -94,9 +93,17 @@ def summary(has_ended_well: bool) -> Report:
             when = ", in an earlier run" if is_cached else ""
             lines.append(f"{name}: {call.verb}, {call.outcome.lower()}{why}, {call.figures}{when}")
         is_unknown = job.switch and not report.calls and not (entry and entry.was_served)
-        if is_unknown and running_job.role_of(node) in (Role.ENCODE, Role.DECODE):
+        if is_unknown and _may_hide_seams(node):
             lines.append(f"{name}: {_NOT_RUN_AGAIN}")
     return Report(lines, list(dict.fromkeys(warnings)))
+
+
+def _may_hide_seams(node: str) -> bool:
+    """Say whether a node uses a VAE, or is a sampler of pictures, which stays cached when their decode runs again."""
+    role = running_job.role_of(node)
+    if role is Role.SAMPLER:
+        return any(running_job.role_of(source) is Role.DECODE for source in running_job.sources_of(node))
+    return role in (Role.ENCODE, Role.DECODE)
 
 
 def show(node: str, report: Report) -> None:
@@ -105,8 +112,7 @@ def show(node: str, report: Report) -> None:
 
 def _contributing_nodes() -> dict[str, _Entry | None]:
     """Return the nodes that the job's outputs come from, each after its sources. A branch not taken is left out."""
-    job = running_job.watched()
-    assert job is not None
+    job = _job()
 
     def used_sources(node: str) -> list[str]:
         entry = _entries.get(_key_of(node))
@@ -117,8 +123,13 @@ def _contributing_nodes() -> dict[str, _Entry | None]:
     return {node: _entries.get(_key_of(node)) for node in job_graph.upstream(ends, used_sources)}
 
 
-def _key_of(node: str) -> int:
+def _job() -> WatchedJob:
     job = running_job.watched()
     assert job is not None
+    return job
+
+
+def _key_of(node: str) -> int:
+    job = _job()
     keys = getattr(job.executor.caches.outputs, "cache_key_set", None)  # with --cache-none there are none
-    return hash(keys.get_data_key(node) if keys else (running_job.job_id(), node))
+    return hash(keys.get_data_key(node) if keys else (job.id, node))

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import sys
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ class WatchedJob:
     """What is known of one job while it runs."""
 
     def __init__(self, executor: Any, prompt: Prompt, outputs: list[str], has_the_setting: bool) -> None:
+        self.id = uuid.uuid4().hex  # a client may give two jobs the same id
         self.executor = executor
         self.outputs = outputs
         self.switches = job_graph.switches_in(prompt)  # the first one applies
@@ -105,7 +107,9 @@ def sources_of(node: str) -> list[str]:
 def role_of(node: str) -> Role:
     known = _watched.roles if _watched else {}
     if node not in known:
-        known[node] = job_graph.role_of(entry_of(node))
+        known[node] = Role.SAMPLER
+        with suppress(Exception):  # another pack's schema may raise anything, also for a node that will not run
+            known[node] = job_graph.role_of(entry_of(node))
     return known[node]
 
 

@@ -43,7 +43,7 @@ def install() -> None:
 def _serve(verb: str, own: Handler, vae: Any, *arguments: Any, **options: Any) -> Any:
     if not running_job.serves_calls():
         return own(vae, *arguments, **options)
-    given = inspect.signature(own).bind(vae, *arguments, **options)
+    given = inspect.signature(own).bind_partial(vae, *arguments, **options)
     given.apply_defaults()
     _, clips, device, *_ = given.arguments.values()
     running_job.node_run().has_called_a_vae = True

@@ -1,17 +1,22 @@
 """The LATENT of kijai's WanVideoWrapper. Its values are normalised, and its keys say which frames are shown."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...errors import InputError
+from ...pixel_range import to_signed_range_, to_unit_range_
 from ...vae.families.wan_latents import WAN_21, WAN_22
 from . import changes, job_graph, running_job
 from .job_graph import Entry, Role
+from .latents import facts_of, with_facts
 
 _SAMPLERS_KEYS = {"looped", "end_image", "has_ref", "drop_last"}
 _FORMATS = {each.channels: each for each in (WAN_21, WAN_22)}
+_MET_THE_SWITCH = "tiled_video_vae_met_the_switch"  # an attribute of a tensor
 _RESCALE = "WanVideoLatentReScale"  # converts between the wrapper's values and ComfyUI's
 
 
@@ -34,6 +39,8 @@ def is_normalised(latent: dict[str, Any]) -> bool:
     if not (isinstance(samples, Tensor) and samples.ndim == 5 and samples.shape[1] in _FORMATS):
         return False
     node = running_job.running_node() or ""
+    if running_job.entry_of(_source_of_the_latent(running_job.entry_of(node)) or "")["class_type"] == "LoadVideoLatent":
+        return facts_of(latent).latent_values == "normalised"
     while source := _source_of_the_latent(running_job.entry_of(node)):
         node = source
         entry = running_job.entry_of(node)
@@ -51,8 +58,18 @@ def _source_of_the_latent(entry: Entry) -> str | None:
     return job_graph.sources_of(entry).get(next(names, ""))
 
 
+def to_be_saved(latent: dict[str, Any]) -> dict[str, Any]:
+    """Return a LATENT that says in its facts what its keys and its source say, since a file keeps only the facts."""
+    if "samples" not in latent:
+        raise InputError("This sampler has decoded its clip itself, and gives no latent. Save its video instead.")
+    if not is_normalised(latent):
+        return shown_part(latent)
+    return with_facts(shown_part(latent)["samples"], replace(facts_of(latent), latent_values="normalised"))
+
+
 def with_raw_values(latent: dict[str, Any]) -> dict[str, Any]:
-    return latent | {"samples": _FORMATS[latent["samples"].shape[1]].rescaled(latent["samples"], "raw")}
+    samples = _FORMATS[latent["samples"].shape[1]].rescaled(latent["samples"], "raw")
+    return latent | with_facts(samples, replace(facts_of(latent), latent_values="raw"))
 
 
 def shown_part(latent: dict[str, Any]) -> dict[str, Any]:
@@ -74,7 +91,33 @@ def _trimmed(latent: dict[str, Any]) -> Tensor:
 def finished_frames(latent: dict[str, Any]) -> Tensor | None:
     """Return the IMAGE of a sampler that has decoded as it went, or None for an ordinary LATENT."""
     video = latent.get("video")
-    return video.float().clamp(-1, 1).add_(1).div_(2).cpu() if isinstance(video, Tensor) else None
+    if not isinstance(video, Tensor):
+        return None
+    images = video.to("cpu", torch.float32, copy=True)
+    return images if _was_rescaled(video) else to_unit_range_(images.clamp_(-1, 1))
+
+
+def undo_an_earlier_decode(node: str, inputs: dict[str, list[Any]], under_the_switch: bool) -> None:
+    """Put such a sampler's frames back into [-1, 1], if the switch makes the wrapper's decode take them once more.
+
+    That decode rescales them in place, in the sampler's cached result, and so would wash them out a second time.
+    """
+    for latent in inputs.get("samples", ()):
+        video = latent.get("video") if isinstance(latent, dict) else None
+        if not (isinstance(video, Tensor) and (under_the_switch or hasattr(video, _MET_THE_SWITCH))):
+            continue
+        setattr(video, _MET_THE_SWITCH, True)  # taking the switch away runs the decode again too
+        if (
+            _is_the_wrappers(running_job.entry_of(node))
+            and running_job.role_of(node) is Role.DECODE
+            and _was_rescaled(video)
+        ):
+            to_signed_range_(video)
+
+
+def _was_rescaled(video: Tensor) -> bool:
+    """In [-1, 1], a clip has some value below mid-grey."""
+    return bool(video.numel() and video.amin() >= 0)
 
 
 def seam_of_the_loop(latent: dict[str, Any]) -> list[Tensor]:

@@ -117,6 +117,30 @@ def test_the_wrappers_encode_is_untiled_and_its_values_are_followed_through_the_
     assert [distance(each, pictures) < 5e-4 for each in decoded] == [True, True]
 
 
+def test_frames_that_the_wrappers_sampler_decoded_stay_as_they_are_when_the_switch_comes_and_goes(host):
+    needs(host, WRAPPER)
+    decode = wrappers_decode(host.given({"video": torch.randn(3, 16, 16, 3)}))
+    (expected,) = host.values(decode)
+    changed = {"switch": {"class_type": "TileEveryVideoVAE", "inputs": {"memory_gib": 1}}}
+    found = [served(host, decode, switch=switch)[0] for switch in (SWITCH, changed)] + host.values(decode)
+    assert max(distance(each, expected) for each in found) < 1e-6
+
+
+def test_a_latent_of_the_wrapper_that_is_saved_and_loaded_gives_its_frames(host):
+    needs(host, WRAPPER)
+    latent = host.given({"samples": torch.randn(1, 16, 3, 1, 2), "has_ref": True, "drop_last": False})
+    saving = node("SaveVideoLatent", samples=latent, filename_prefix="wrapper")
+    name = host.run(saving.nodes)[saving.key]["latents"][0]["filename"]
+    ours = node("TiledTemporalDecode", samples=node("LoadVideoLatent", latent=f"output/{name}"), vae=stock_vae())
+    found, expected, text = host.values(ours, wrappers_decode(latent), ours[1])
+    assert distance(found, expected) < 5e-4 and "Warning" not in text
+
+
+def test_the_roles_of_nodes_that_look_like_others(host):
+    needs(host, WRAPPER)
+    host.check("these_nodes_have_these_roles")
+
+
 def test_every_call_of_the_wrappers_vaes(host):
     needs(host, WRAPPER)
     host.check("the_wrappers_calls_give_its_own_untiled_results")

@@ -44,7 +44,9 @@ def test_a_saved_video_can_be_played_and_found_and_holds_its_workflow(server, fo
     # For numbered pictures, older versions choose any text of the job before a temporary video.
     if server.version >= ((0, 32) if format == "png" else NEWER):
         preview = server.request(f"/api/jobs/{job}")["preview_output"]
-        assert preview["filename"] == (played if format == "png" else saved).name
+        assert preview["filename"] == played.name and played.name.startswith(
+            (saved.parent if format == "png" else saved).name
+        )
 
 
 def test_a_run_that_promises_a_file_leaves_one(server):

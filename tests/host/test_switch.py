@@ -333,6 +333,21 @@ def test_the_switchs_own_play_button_says_that_it_is_on(server):
     assert outputs["switch"]["text"][0].startswith("It is on.")
 
 
+def test_a_job_that_is_posted_twice_under_one_id_keeps_its_switchs_inputs(server):
+    job_id = str(uuid.uuid4())
+    for _ in range(2):
+        server.request("/history", {"delete": [job_id]})
+        job = showing(server, node("ProbeDecode", vae=wan(), samples=noise(server, 1, 16, 1, 2, 2), way="in_halves"))
+        with pytest.raises(Failed, match="cannot be tiled"):
+            job.run(switch(when_not_tiled="stop"), prompt_id=job_id)
+
+
+def test_the_tiny_ltx_vae_encodes_under_the_switch(server):
+    job = Job(server, node("VAELoader", vae_name="taeltx.safetensors"), frames=9)
+    job.run(switch(when_not_tiled="stop"))
+    assert sum(", exact" in line for line in job.summary()) == 2
+
+
 def test_the_setting_does_the_same_for_every_job(server):
     """It applies as it was when the job was posted."""
     job = Job(server, frames=9)

@@ -135,7 +135,8 @@ def test_after_a_decode_has_run_out_of_memory_the_switch_finishes_that_very_late
         assert posted["7"]["inputs"]["seed"] != prompt["7"]["inputs"]["seed"]
         switch = page.evaluate(ADD_THE_SWITCH)
         assert text_on(page, switch, "The last run stopped in VAE Decode (#5)").startswith("On: ")
-        if way == "Run":
+        if way == "Run":  # what follows the decode may change too
+            page.evaluate("app.graph.getNodeById(6).widgets[0].value = 'renamed'")
             end = run_in_editor(page)[-1]
         elif way == "its play button":
             page.evaluate("id => { seen.length = 0; return app.queuePrompt(0, 1, [String(id)]) }", switch)
@@ -147,10 +148,28 @@ def test_after_a_decode_has_run_out_of_memory_the_switch_finishes_that_very_late
         assert end["type"] == "execution_success" and "Finish" not in text_on(page, switch, "decode, exact")
         (job,) = server.request(f"/history/{end['prompt_id']}").values()
         assert {"4", "7"} <= set(dict(job["status"]["messages"])["execution_cached"]["nodes"])
+    saved_as = job["prompt"][2]["6"]["inputs"]["name"]
+    assert saved_as == ("renamed" if way == "Run" else "finished")
+    assert str(prompt["7"]["inputs"]["seed"]) in json.dumps(job["prompt"][3]["extra_pnginfo"])
     prompt["6"]["inputs"]["name"] = "by stock"
     prompt["7"]["inputs"]["steps"] = 0
     server.run(prompt)
-    assert distance(*(torch.load(server.base / f"{name}.pt") for name in ("finished", "by stock"))) < 5e-4
+    assert distance(*(torch.load(server.base / f"{name}.pt") for name in (saved_as, "by stock"))) < 5e-4
+
+
+def test_a_change_before_the_node_that_failed_is_not_undone(server, page):
+    prompt = image_to_video("changed") | {"9": {"class_type": "PrimitiveInt", "inputs": {"value": 5}}}
+    prompt["4"]["inputs"]["length"] = ["9", 0]
+    open_prompt(page, prompt)
+    page.evaluate("app.graph.getNodeById(9).widgets[1].value = 'fixed'")
+    torch.save([[torch.zeros(1, 1, 8), {}]], server.base / "text.pt")
+    with server.changed("stocks_wan_decoder_runs_out_of_memory"):
+        assert run_in_editor(page)[-1]["type"] == "execution_error"
+        page.keyboard.press("Escape")
+        page.evaluate("app.graph.getNodeById(9).widgets[0].value = 1")
+        page.evaluate(ADD_THE_SWITCH)
+        assert run_in_editor(page)[-1]["type"] == "execution_success"
+    assert len(torch.load(server.base / "changed.pt")) == 1
 
 
 SIZES = """() => Object.fromEntries(app.graph.nodes.filter(node => !/^(Tile|VideoVAE)/.test(node.type)).map(node => {

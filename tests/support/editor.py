@@ -100,7 +100,7 @@ def open_prompt(page, prompt):
 
 
 def press_run(page):
-    page.evaluate("seen.length = 0")
+    page.evaluate("seen.length = 0; app.extensionManager.toast.removeAll()")  # a message may lie over a button
     page.get_by_test_id("queue-button").get_by_text("Run").or_(
         page.get_by_role("button", name="Run", exact=True)
     ).first.click()

@@ -19,7 +19,7 @@ from comfy_execution.caching import CacheKeySetInputSignature
 from comfy_execution.graph import DynamicPrompt
 
 from tiled_video_vae import InputError
-from tiled_video_vae.nodes.host import folders, posted_jobs
+from tiled_video_vae.nodes.host import folders, job_graph, posted_jobs
 
 from .checks import raises
 
@@ -61,6 +61,26 @@ def the_switch_changes_no_samplers_key_and_every_decodes(file_name, least_count)
                 for taker in (node for node in takers if prompt[node]["class_type"] == "CreateVideo"):
                     assert len({each[taker] for each in found}) == 3, name
     assert min(samplers, decodes) >= least_count, (samplers, decodes)
+
+
+def these_nodes_have_these_roles():
+    def role(kind, *linked, **values):
+        return job_graph.role_of({"class_type": kind, "inputs": {name: ["1", 0] for name in linked} | values}).name
+
+    def schema(gives, is_output=False, **takes):
+        declared = {"required": {name: (kind,) for name, kind in takes.items()}}
+        return mock.Mock(INPUT_TYPES=lambda: declared, RETURN_TYPES=gives, OUTPUT_NODE=is_output, API_NODE=False)
+
+    others = {
+        "easy kSampler": schema(("PIPE_LINE", "IMAGE"), True, pipe="PIPE_LINE"),
+        "VHS_VideoCombine": schema(("VHS_FILENAMES",), True, images="IMAGE", vae="VAE"),
+    }
+    with mock.patch.dict(nodes.NODE_CLASS_MAPPINGS, others):
+        assert role("easy kSampler", "pipe") == "SAMPLER" and role("VHS_VideoCombine", "images", "vae") == "DECODE"
+    assert role("ImageAddNoise", "image", seed=1) == "OTHER"
+    assert role("WanVideoAddOneToAllExtendEmbeds", "embeds", "prev_latents", "pose_images") == "OTHER"
+    assert role("WanVideoSampler", "model") == "SAMPLER" and role("WanVideoEncode", "vae", "image") == "ENCODE"
+    assert role("TimestepConditionedDecode", "samples", "vae", seed=1) == "DECODE"
 
 
 def a_job_that_is_not_well_formed_is_left_to_comfyui():
