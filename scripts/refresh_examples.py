@@ -21,7 +21,7 @@ NOTES = examples.FOLDER / "notes"
 DOWNLOADS = {url.rsplit("/", 1)[1]: url for url in (NOTES / "downloads.txt").read_text().split()}
 WIDTH, GAP, TITLE = 340, 26, 30
 VIEW_WIDTH, VIEW_HEIGHT = 1150, 680  # what a template is fitted into, in a window of 1600 x 950
-RESULT_HEIGHT, PREVIEW_HEIGHT = 60, 180  # for what our nodes, and a decode, show after a run
+RESULT_HEIGHT, PREVIEW_HEIGHT = 54, 180  # for what our nodes, and a decode, show after a run
 DECODERS = {
     "TiledTemporalDecode",
     "TimestepConditionedDecode",
@@ -106,7 +106,7 @@ def height_of(node, modern_height):
     if "color" in node:
         height += RESULT_HEIGHT
     elif node["type"] not in ("MarkdownNote", *LEAST_HEIGHTS):
-        height = round(1.2 * height)  # the editor of ComfyUI 0.18 draws its rows taller
+        height = round(1.2 * height) + 14  # the editor of ComfyUI 0.18 draws its rows taller
     if node["type"] in DECODERS:
         height += PREVIEW_HEIGHT
     return height

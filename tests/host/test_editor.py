@@ -206,14 +206,21 @@ def test_a_result_goes_only_to_the_workflow_that_was_run(server, page, modern):
     assert text_on(page, 5) == "" and page.evaluate(SIZE_AND_TEXT) == untouched
 
 
+NOTE_THE_FRAMES = """() => {
+    window.shownFrames = [];
+    const note = () => shownFrames.push(...document.querySelectorAll(".tiled_video_vae_plan img"));
+    new MutationObserver(note).observe(document.body, {childList: true, subtree: true});
+}"""
+
+
 def test_frames_show_during_each_run_and_then_go(server, page):
-    open_prompt(page, round_trip(frames=13, width=128, tile_frames=1))
+    open_prompt(page, round_trip(frames=21, width=128, tile_frames=1))
     for tile_size in 32, 40:
         set_widget(page, 5, "tile_size", tile_size)
-        press_run(page)
-        page.wait_for_function("document.querySelector('.tiled_video_vae_plan img')?.naturalWidth == 128")
-        wait_for_end(page)
+        page.evaluate(NOTE_THE_FRAMES)
+        run_in_editor(page)
         text_on(page, 5, "Exact")
+        page.wait_for_function("shownFrames.some(frame => frame.naturalWidth == 128)")
         assert page.locator(".tiled_video_vae_plan img").count() == 0
 
 

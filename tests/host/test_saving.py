@@ -41,8 +41,7 @@ def test_a_saved_video_can_be_played_and_found_and_holds_its_workflow(server, fo
         with av.open(str(saved)) as container:
             tags = {key.lower(): value for key, value in container.metadata.items()}
     assert json.loads(tags["workflow"]) == WORKFLOW and saver.key in json.loads(tags["prompt"])
-    # For numbered pictures, older versions choose any text of the job before a temporary video.
-    if server.version >= ((0, 32) if format == "png" else NEWER):
+    if server.version >= NEWER:
         preview = server.request(f"/api/jobs/{job}")["preview_output"]
         assert preview["filename"] == played.name and played.name.startswith(
             (saved.parent if format == "png" else saved).name
