@@ -19,7 +19,8 @@ from support.server import running
 
 NOTES = examples.FOLDER / "notes"
 DOWNLOADS = {url.rsplit("/", 1)[1]: url for url in (NOTES / "downloads.txt").read_text().split()}
-WIDTH, GAP, TITLE = 340, 26, 30
+WIDTH, TITLE = 340, 30
+COLUMN_GAP, ROW_GAP = 26, 38  # the editor of ComfyUI 0.18 hangs a button below some nodes
 VIEW_WIDTH, VIEW_HEIGHT = 1150, 680  # what a template is fitted into, in a window of 1600 x 950
 RESULT_HEIGHT, PREVIEW_HEIGHT = 54, 180  # for what our nodes, and a decode, show after a run
 DECODERS = {
@@ -106,7 +107,7 @@ def height_of(node, modern_height):
     if "color" in node:
         height += RESULT_HEIGHT
     elif node["type"] not in ("MarkdownNote", *LEAST_HEIGHTS):
-        height = round(1.2 * height) + 14  # the editor of ComfyUI 0.18 draws its rows taller
+        height = round(1.2 * height)  # the editor of ComfyUI 0.18 draws its rows taller
     if node["type"] in DECODERS:
         height += PREVIEW_HEIGHT
     return height
@@ -118,11 +119,11 @@ def fill_columns(nodes, column_height):
     for node in nodes:
         height = node["size"][1] + TITLE
         if y and y + height > column_height:
-            x += WIDTH + GAP
+            x += WIDTH + COLUMN_GAP
             y = 0
         node["pos"] = [x, y]
         bottom = max(bottom, y + height)
-        y += height + GAP
+        y += height + ROW_GAP
     return min(VIEW_WIDTH / (x + WIDTH), VIEW_HEIGHT / bottom)
 
 

@@ -50,7 +50,6 @@ def _sum_up(job: WatchedJob) -> None:
     history = job.executor.history_result["outputs"]
     if not job.switches and run_log.tells_of_other_nodes():
         history[SUMMARY_ID] = reports.ui_of(summary)
-    _list_our_videos_as_assets(history)
     prompt = running_job.prompt()
     for node in job.switches:
         first = job.switches[0]
@@ -60,19 +59,17 @@ def _sum_up(job: WatchedJob) -> None:
             report = report._replace(warnings=[ignored, *report.warnings])
         history[node] = reports.ui_of(report)
         run_log.show(node, report)
+    _keep_out_of_the_assets(history)
 
 
-def _list_our_videos_as_assets(history: dict[str, dict[str, Any]]) -> None:
-    """Have ComfyUI count each of our videos once, and show it by its playable copy under "images"."""
-    ours = {}
+def _keep_out_of_the_assets(history: dict[str, dict[str, Any]]) -> None:
+    """Keep ComfyUI from counting our texts, and a video that is under "images" already, as outputs of the job.
+
+    It counts what is in lists. A tuple is a list again in the JSON that clients get.
+    """
     for node, shown in history.items():
-        if "videos" in shown and job_graph.is_ours(running_job.entry_of(node)):
-            # Only lists are counted, and in JSON a tuple is a list again.
-            ours[node] = {"images": shown["images"]} | shown | {"videos": tuple(shown["videos"])}
-    # Where nothing playable is in output/, older versions show whatever comes first, even a text.
-    others = {node: shown for node, shown in history.items() if node not in ours}
-    history.clear()
-    history.update(ours | others)
+        if "tiled_video_vae" in shown:
+            history[node] = shown | {key: tuple(shown[key]) for key in ("text", "videos") if key in shown}
 
 
 def _why_there_is_no_line(job: WatchedJob) -> str:
