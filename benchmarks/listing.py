@@ -1,8 +1,11 @@
-"""The processor time that it takes to find the clips in a flat folder, for one and for ten times as many files.
+"""The processor time that it takes to find and to encode the clips in a flat folder, and ten times as many.
 
-python benchmarks/listing.py      The time includes reading the sizes and dates that tell whether a clip has changed.
+python benchmarks/listing.py      Finding includes reading the sizes and dates that tell whether a clip has changed.
 """
 
+import contextlib
+import io
+import shutil
 import sys
 import tempfile
 import time
@@ -13,12 +16,17 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # an isolated or portable Python leaves this folder out
 
 import common
+from support.files import record_frames
+from tiled_video_vae import cli
 from tiled_video_vae.conversions.folders import recipe_of, sources_in
+from tiled_video_vae.demo import DEMO_VAE
 
 SEQUENCES = 30, 300
 FRAMES = 49
 ROUNDS = 5
 MOST_GROWTH = 15
+ENCODED_CLIPS = 150, 1500
+MOST_GROWTH_OF_ENCODING = 11
 
 
 def fill(folder, sequences):
@@ -39,7 +47,31 @@ def listing_seconds(folder, sequences):
     return seconds
 
 
-def main():
+def encoding_seconds(folder, clips):
+    """Return the processor time of the encode command. Each clip is one small frame, so that the folder's size shows."""
+    folder.mkdir()
+    record_frames(folder / "clip0.mp4", torch.rand(1, 16, 16, 3))
+    for number in range(1, clips):
+        shutil.copy(folder / "clip0.mp4", folder / f"clip{number}.mp4")
+    start = time.process_time()
+    with contextlib.redirect_stdout(io.StringIO()):
+        status = cli.main(["encode", str(folder), "--vae", str(DEMO_VAE), "-o", f"{folder}.latents"])
+    seconds = time.process_time() - start
+    assert status == 0 and len(list(Path(f"{folder}.latents").iterdir())) == clips
+    return seconds
+
+
+def encoding_grows_too_fast():
+    with tempfile.TemporaryDirectory() as scratch:
+        encoding_seconds(Path(scratch, "warming up"), 5)
+        few, many = (encoding_seconds(Path(scratch, str(clips)), clips) for clips in ENCODED_CLIPS)
+    common.print_header("Clips encoded", "Processor time")
+    common.print_row(ENCODED_CLIPS[0], f"{few:.1f} s")
+    common.print_row(ENCODED_CLIPS[1], f"{many:.1f} s ({many / few:.1f} times)")
+    return many / few > MOST_GROWTH_OF_ENCODING
+
+
+def listing_grows_too_fast():
     with tempfile.TemporaryDirectory() as scratch:
         folders = {sequences: Path(scratch, str(sequences)) for sequences in SEQUENCES}
         for sequences, folder in folders.items():
@@ -54,4 +86,4 @@ def main():
 
 if __name__ == "__main__":
     print(common.machine(torch.device("cpu")))
-    raise SystemExit(main())
+    raise SystemExit(listing_grows_too_fast() | encoding_grows_too_fast())

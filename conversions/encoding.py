@@ -1,6 +1,5 @@
 """From a video file to a latent file."""
 
-import hashlib
 import os
 from collections.abc import Mapping
 from fractions import Fraction
@@ -13,6 +12,7 @@ from ..media.colour import Colour
 from ..media.facts import ClipFacts
 from ..media.footage import Selection, footage_of
 from ..media.latent_file import write_slabs
+from ..media.origin import path_digest
 from ..media.sequences import listed
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
@@ -53,7 +53,7 @@ def encode_file(
     video = Path(video)
     output = Path(output)
     metadata = metadata or {}
-    selection = Selection(first_frame, frame_count, width, height, frame_rate)
+    selection = Selection.to_be_encoded(extra_pixels, first_frame, frame_count, width, height, frame_rate)
     check_not_an_input(output, video)
     _check_metadata(metadata)
     tiling = tiling or getattr(vae, "tiling", None)
@@ -79,11 +79,3 @@ def _check_metadata(metadata: Mapping[str, str]) -> None:
         raise InputError("metadata must map strings to strings. Convert its values with str.")
     if taken := metadata.keys() & ClipFacts.__dataclass_fields__.keys():
         raise InputError(f"metadata has the key {min(taken)!r}, which is one of the clip's facts. Rename it.")
-
-
-def path_digest(video: Path) -> str:
-    """Return a digest of a source's real path, which tells sources apart without giving their paths away.
-
-    It is stored in users' latent files as "source", so its value must not change.
-    """
-    return hashlib.sha256(os.fsencode(os.path.realpath(video))).hexdigest()[:16]

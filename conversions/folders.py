@@ -15,10 +15,10 @@ from ..media.atomic import explaining_write_errors
 from ..media.grouping import sequences_among
 from ..media.kinds import is_animated_png
 from ..media.latent_file import read_header
+from ..media.origin import path_digest
 from ..media.sequences import PICTURE_SUFFIXES, Clip, ListedSequence, listed
 from ..media.video_file import is_video
 from ..vae.video_vae import VideoVAE
-from .encoding import path_digest
 from .output import free_name
 
 # A file with one of these suffixes fails if it cannot be read. Any other is a source only if it proves to be a video.

@@ -15,10 +15,10 @@ from ..media.facts import ClipFacts
 from ..media.formats import Encoding
 from ..notices import Notice
 from ..tiling.graph.graph import work_of
-from ..tiling.graph.span import extent
+from ..tiling.graph.span import Box, extent
 from ..tiling.running.executor import OnFrame, Progress
 from ..vae.decoding import Latents
-from ..vae.families.latent_format import USUAL_FRAME_RATE
+from ..vae.families.latent_format import USUAL_FRAME_RATE, LatentFormat
 from ..vae.job import Job, OnPlan
 from ..vae.source import Sink, Source
 from ..vae.weights import fingerprint
@@ -43,8 +43,18 @@ class Frames(ABC):
 
     shape: tuple[int, ...]  # [B, F, H, W, C]
     first_frame: int  # where they start in the whole clip
+    clip_frames: int  # the length of that whole clip
     facts: ClipFacts
-    usual_frame_rate: Fraction  # for when neither the user nor the facts give one
+    latent_format: LatentFormat | None
+
+    @property
+    def usual_frame_rate(self) -> Fraction:
+        """The rate for when neither the user nor the facts give one."""
+        return self.latent_format.frame_rate if self.latent_format else USUAL_FRAME_RATE
+
+    @property
+    def is_made_with_sound(self) -> bool:
+        return self.latent_format is not None and self.latent_format.has_sound
 
     @abstractmethod
     def prepare(self, encoding: Encoding, notices: list[Notice]) -> None:
@@ -68,22 +78,25 @@ class Frames(ABC):
 
 
 class HeldFrames(Frames):
-    """One clip [F, H, W, C] in [0, 1], which other code than the engine has decoded."""
+    """Clips [B, F, H, W, C], or one clip, in [0, 1], which other code than the engine has decoded."""
 
     def __init__(
         self,
         images: Tensor,
-        first_frame: int = 0,
+        box: Box | None = None,
         facts: ClipFacts | None = None,
-        usual_frame_rate: Fraction = USUAL_FRAME_RATE,
+        latent_format: LatentFormat | None = None,
         last_count: int = 1,
     ) -> None:
-        self.shape = 1, *images.shape
-        self.first_frame = first_frame
+        """Take the part `box` of each clip, or all of it."""
+        clips = images if images.ndim == 5 else images[None]
+        self._clips = clips[:, box[0], box[1], box[2]] if box else clips
+        self.shape = tuple(self._clips.shape)
+        self.first_frame = box[0].start if box else 0
+        self.clip_frames = clips.shape[1]
         self.facts = facts or ClipFacts()
-        self.usual_frame_rate = usual_frame_rate
+        self.latent_format = latent_format
         self.notices: list[Notice] = []
-        self._images = images
         self._last_count = last_count
 
     def prepare(self, encoding: Encoding, notices: list[Notice]) -> None:
@@ -91,10 +104,10 @@ class HeldFrames(Frames):
 
     def read(self, runs: list[Run]) -> Generator[Tensor, None, None]:
         for run in runs:
-            yield from self._images[run.frames]
+            yield from self._clips[run.item, run.frames]
 
     def last(self) -> Tensor:
-        return self._images[-self._last_count :].clone()
+        return self._clips[-1, -self._last_count :].clone()
 
 
 class Decoder(Protocol):
@@ -125,7 +138,8 @@ class DecodedFrames(Frames):
         self.shape = source.output_shape
         self.first_frame = source.box[0].start
         self.facts = source.facts
-        self.usual_frame_rate = source.layout.latent_format.frame_rate
+        self.clip_frames = source.size[0]
+        self.latent_format = source.layout.latent_format
         self._source = source
         self._decoder = decoder
         self._callbacks = callbacks

@@ -3,6 +3,9 @@
 import os
 import pickle
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +16,18 @@ from ..errors import FileError, InputError
 from ..media import kinds
 from ..media.facts import ClipFacts
 from ..media.latent_file import AUDIO, REMEDY, TENSOR, damaged, read_header, read_tensors, write_slabs
+from ..media.rates import checked_rate, rates_that_fit
 from ..notices import Notice, Wording, naming, warning
+from ..vae.families.ltx import LTX_LATENTS
 from ..vae.families.registry import formats_with
 from .output import guarded
 
 UNMARKED_SCALE = 0.18215  # ComfyUI divides files without the marker by this
 _MAX_LISTED_TENSORS = 12  # in an error message
+_LTX_AUDIO_LATENTS_PER_SECOND = 25
+# With no VAE at hand, an axis of these lengths is taken for the channels before any other. Never add to them, or files
+# would be read in another way than before.
+_FIRST_CHANNELS = 16, 48, 128
 _MAX_NESTING = 4  # of the dicts and lists that are searched in a PyTorch file
 
 
@@ -30,6 +39,13 @@ class LatentFile(NamedTuple):
     audio: Tensor | None  # the audio part of LTX-2's latent
     key: str  # of `samples` in the file
     rescaled: bool  # it was divided, as ComfyUI does with its oldest files
+
+    def for_a_vae(self, channels: int | None) -> "LatentFile":
+        """Settle whether four axes are one clip or a batch of stills, by the VAE's channels if there is one."""
+        shape = self.samples.shape
+        if len(shape) == 4 and shape[:2].count(channels or -1) == 1:
+            return self._replace(samples=with_a_batch_axis(self.samples, channels or 0))
+        return self._replace(samples=self.samples[None]) if _lacks_batch_axis(self.samples, self.key) else self
 
     def assumptions(self, values_given: bool = False) -> list[Notice]:
         """Return a warning for whatever had to be assumed about the file's axes and values."""
@@ -69,11 +85,17 @@ def read_latent(path: str | os.PathLike[str], key: str | None = None, rescale: b
 
     `key` picks one of several. A clip without a batch axis gets one. No code in the file is run.
     """
-    path = Path(path)
+    stored = read_as_stored(Path(path), key, rescale)
+    return stored.for_a_vae(None)
+
+
+def read_as_stored(path: Path, key: str | None = None, rescale: bool = True) -> LatentFile:
+    """Do as `read_latent` does, but leave the axes as they are, for a VAE to decide on."""
     if kinds.kind_of(path) == kinds.PYTORCH:
-        tensors = dict(_tensors_in(_unpickled(path)))
+        stored = _unpickled(path)
+        tensors = dict(_tensors_in(stored))
         key = _choose_key(path, {name: tuple(tensor.shape) for name, tensor in tensors.items()}, key)
-        facts = ClipFacts()
+        facts = ClipFacts(frame_rate=_rate_in(stored))
         rescaled = False
     else:
         header = read_header(path)
@@ -82,17 +104,47 @@ def read_latent(path: str | os.PathLike[str], key: str | None = None, rescale: b
         facts = header.facts
         rescaled = rescale and key == TENSOR and not header.has_format_marker
     samples = tensors[key].float() / UNMARKED_SCALE if rescaled else tensors[key].detach()
-    if _lacks_batch_axis(samples, key):
-        samples = samples[None]
     audio = tensors.get(AUDIO) if key == TENSOR else None
-    return LatentFile(samples, facts, audio, key, rescaled)
+    return LatentFile(samples, with_the_rate_of_its_sound(facts, samples, audio), audio, key, rescaled)
+
+
+def _rate_in(stored: Any) -> Fraction | None:
+    """Return the frame rate that a trainer has stored beside its latent, if it is a plain number that can be one."""
+    rate = stored.get("fps", stored.get("frame_rate")) if isinstance(stored, Mapping) else None
+    if isinstance(rate, Tensor) and rate.numel() == 1:
+        rate = rate.item()
+    with suppress(InputError):
+        return checked_rate(rate) if isinstance(rate, int | float) else None
+    return None
+
+
+def with_the_rate_of_its_sound(facts: ClipFacts, samples: Tensor, audio: Tensor | None) -> ClipFacts:
+    """Complete an LTX-2 latent's facts with the frame rate at which it lasts as long as its audio part [B, C, t, f]."""
+    is_ltx = samples.ndim == 5 and samples.shape[1] == LTX_LATENTS.channels
+    if facts.frame_rate or not is_ltx or audio is None or audio.ndim != 4:
+        return facts
+    frames = 8 * samples.shape[2] - 7
+    seconds = Fraction(audio.shape[2], _LTX_AUDIO_LATENTS_PER_SECOND)
+    rates = rates_that_fit(frames, seconds, slack_seconds=Fraction(1, 2 * _LTX_AUDIO_LATENTS_PER_SECOND))
+    return replace(facts, frame_rate=rates[0]) if len(rates) == 1 else facts
+
+
+def with_a_batch_axis(samples: Tensor, channels: int) -> Tensor:
+    """Return [C, t, h, w] as one clip if only that reading gives a VAE its channels. Anything else stays as it is."""
+    is_a_clip = isinstance(samples, Tensor) and samples.ndim == 4 and samples.shape[0] == channels != samples.shape[1]
+    return samples[None] if is_a_clip else samples
 
 
 def _lacks_batch_axis(samples: Tensor, key: str) -> bool:
     """Say whether a tensor is one clip [C, t, h, w]. Under ComfyUI's key, stills [B, C, h, w] win where both fit."""
-    if samples.ndim != 4 or not any(each.has_frames for each in formats_with(samples.shape[0])):
+    if samples.ndim != 4:
         return False
-    return key != TENSOR or not formats_with(samples.shape[1])
+    first, second = samples.shape[:2]
+    if first in _FIRST_CHANNELS or second in _FIRST_CHANNELS:
+        is_a_clip, are_stills = first in _FIRST_CHANNELS, second in _FIRST_CHANNELS
+    else:
+        is_a_clip, are_stills = any(each.has_frames for each in formats_with(first)), bool(formats_with(second))
+    return is_a_clip and not (are_stills and key == TENSOR)
 
 
 def write_latent(

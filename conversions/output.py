@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import FileError, InputError
-from ..media import kinds, locks
-from ..media.atomic import ensuring_folder, explaining_write_errors, mode_of, refuse_protected
+from ..media import kinds, locks, origin
+from ..media.atomic import delete_abandoned_files, ensuring_folder, explaining_write_errors, mode_of, refuse_protected
+from ..media.facts import ClipFacts
 from ..media.latent_file import TENSOR, read_header
-from ..media.sequences import PictureSequence
+from ..media.sequences import ListedSequence, PictureSequence, listed
 from ..notices import Notice, warning
 
 if TYPE_CHECKING:  # that module needs PyAV, and writing a latent does not
@@ -36,6 +37,18 @@ def check_not_an_input(path: Path, *inputs: Path | None) -> None:
         raise InputError(f"The output {path} is also an input, which would be lost. Choose another output.")
 
 
+def check_not_the_footage(path: Path, facts: ClipFacts) -> None:
+    """Raise if the output `path`, which may name numbered pictures, is the footage that a latent was made from."""
+    with explaining_write_errors(path):
+        clip = listed(path)
+    exists = bool(clip.numbers) if isinstance(clip, ListedSequence) else os.path.isfile(clip)
+    if exists and facts.made_from & origin.marks_of(clip):
+        raise InputError(
+            f"The output {path} is the footage that this latent was made from, and would be lost.",
+            "Choose another output.",
+        )
+
+
 def is_pipe(path: Path) -> bool:
     """Say whether `path` is a pipe, a device, or a name of the standard output."""
     mode = mode_of(path)
@@ -56,7 +69,7 @@ def guarded(path: Path, form: "Format | None", numbers: range = range(0)) -> Ite
             return
         target = Path(os.path.realpath(path))
         with ensuring_folder(target.parent):
-            locks.delete_abandoned_locks(target.parent)
+            delete_abandoned_files(target.parent)
             with locks.locked(target) as is_ours:
                 if not is_ours:
                     raise FileError(

@@ -14,7 +14,7 @@ from ..media.joining import Piece, join, try_writing, unpack
 from ..media.sequences import PictureSequence
 from ..media.sound import Sound
 from ..media.sound_file import SoundFile
-from ..notices import Notice, warning
+from ..notices import Notice
 from . import parts_folders
 from .frames import Frames
 from .output import guarded
@@ -38,7 +38,6 @@ class Recording(NamedTuple):
     earlier: EarlierVideo | None = None  # the frames follow it
     first_number: int = 1  # of numbered pictures
     metadata: Mapping[str, str] | None = None
-    cancellations: tuple[type[BaseException], ...] = ()  # after these errors, the user does not want the parts
 
     @property
     def frame_count(self) -> int:
@@ -78,8 +77,10 @@ class Recording(NamedTuple):
                     self._write(parts, folder, sound, listeners)
                 else:
                     parts.complete(folder, *listeners)
-            except BaseException as error:
-                self._after_a_failure(error, folder, ranks, listeners)
+            except BaseException:
+                # The folder stays if a later run can resume from it, or if other ranks may still be writing to it.
+                if not (parts_folders.finished_parts(folder) or ranks.size > 1):
+                    parts_folders.discard(folder)
                 raise
             ranks.gather(None)  # all wait here: until the output is complete, any rank's parts may be needed again
             parts_folders.discard(folder)
@@ -100,12 +101,3 @@ class Recording(NamedTuple):
                 unpack(pictures, self.first_number, pieces, scratch, self.metadata)
             else:
                 join(partial, pieces, self.encoding, sound, self.metadata)
-
-    def _after_a_failure(self, error: BaseException, folder: Path, ranks: Ranks, listeners: Listeners) -> None:
-        """Keep the folder if a later run can resume from it, or if other ranks may still be writing to it."""
-        finished = parts_folders.finished_parts(folder)
-        is_cancelled = isinstance(error, self.cancellations)
-        if is_cancelled and finished:
-            listeners.on_notice(warning(f"Deleted {len(finished)} finished parts, because the run was cancelled."))
-        if is_cancelled or not (finished or ranks.size > 1):
-            parts_folders.discard(folder)

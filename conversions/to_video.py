@@ -8,14 +8,16 @@ from pathlib import Path
 from ..media.clip import Clip
 from ..media.earlier_video import EarlierVideo
 from ..media.formats import Encoding
-from ..media.rates import is_same_rate
+from ..media.rates import is_same_rate, rates_that_fit
 from ..media.sound import Sound
 from ..media.sound_file import SoundFile
 from ..notices import Notice, naming, note, warning
 from .frames import Frames
-from .output import check_pictures
+from .output import check_not_the_footage, check_pictures
 from .ranks import Ranks
 from .recording import Listeners, Recording
+
+_SOUND_SLACK_SECONDS = Fraction(1, 10)  # an audio VAE gives a few hundredths more or less than the picture has
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +34,6 @@ class VideoOutput:
     earlier: Clip | None = None  # a video that the new frames follow
     audio_starts_with: str = "auto"  # one of AUDIO_STARTS, if there is an earlier video
     may_lose_its_tags: bool = False  # a program that drops colour tags may encode it again
-    cancellations: tuple[type[BaseException], ...] = ()  # after these errors, finished parts are discarded
     metadata: Mapping[str, str] | None = None  # such as the workflow that made it
 
 
@@ -46,6 +47,7 @@ class VideoConversion:
         items, length, height, width, channels = frames.shape
         self.frame_count = items * length
 
+        check_not_the_footage(output.path, frames.facts)
         encoding = Encoding.checked(self._frame_rate(), output.quality, output.format)
         facts = frames.facts
         encoding = encoding._replace(pixel_aspect=facts.pixel_aspect, tags=facts.tags, alpha=channels == 4)
@@ -63,7 +65,6 @@ class VideoConversion:
             earlier=self._earlier,
             first_number=output.first_number,
             metadata=output.metadata,
-            cancellations=output.cancellations,
         )
         if encoding.form.is_sequence:
             self._notices += check_pictures(output.path, encoding.form, self._recording.picture_numbers)
@@ -77,20 +78,38 @@ class VideoConversion:
         own = self.frames.facts.frame_rate
         if own and (not asked or is_same_rate(asked, own)):
             return own
-        if not asked:
-            usual = self.frames.usual_frame_rate
-            assumed = f"The latent has no frame rate, so {usual} is assumed."
-            self._notices.append(warning(assumed, naming("frame_rate", "{} overrides it.")))
-            return usual
-        if own:
-            remedy = "" if self.output.earlier else " Set frame_rate to 0 to keep its own."
-            self._notices.append(
-                warning(
-                    f"The latent's clip has {float(own):.5g} frames per second, but is written at {float(asked):.5g}, "
-                    f"which changes its speed.{remedy}"
-                )
+        if not own:
+            return self._rate_for_a_latent_with_none(asked)
+        remedy = "" if self.output.earlier else " Set frame_rate to 0 to keep its own."
+        self._notices.append(
+            warning(
+                f"The latent's clip has {float(own):.5g} frames per second, but is written at {float(asked):.5g}, "
+                f"which changes its speed.{remedy}"
             )
+        )
         return asked
+
+    def _rate_for_a_latent_with_none(self, asked: float | Fraction) -> float | Fraction:
+        """Return the rate that is asked for, else that of sound which was made with the clip, else the usual one."""
+        rate = asked or self.frames.usual_frame_rate
+        audio = self.output.audio
+        fitting: list[Fraction] = []
+        if isinstance(audio, Sound) and audio.sample_rate > 0 and not self.output.earlier:
+            sound_seconds = Fraction(audio.waveform.shape[1], audio.sample_rate)
+            fitting = rates_that_fit(self.frames.clip_frames, sound_seconds, _SOUND_SLACK_SECONDS)
+            picture_seconds = self.frames.clip_frames / float(rate)
+            if abs(picture_seconds - sound_seconds) <= _SOUND_SLACK_SECONDS:
+                fitting = []
+        if fitting and not asked and self.frames.is_made_with_sound:
+            self._notices.append(note(f"The latent has no frame rate, but its sound's length gives {fitting[0]}."))
+            return fitting[0]
+        if not asked:
+            assumed = f"The latent has no frame rate, so {rate} is assumed."
+            self._notices.append(warning(assumed, naming("frame_rate", "{} overrides it.")))
+        if fitting:
+            lengths = f"The picture lasts {picture_seconds:.1f} s, but the sound {float(sound_seconds):.1f} s."
+            self._notices.append(warning(lengths, naming("frame_rate", f"They agree with {{}} at {fitting[0]}.")))
+        return rate
 
     def _sound_of_the_film(self) -> Sound | SoundFile | None:
         """Return the sound of the whole file, which an earlier video is a part of."""

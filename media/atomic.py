@@ -1,6 +1,8 @@
 """Writing a file so that a failure leaves neither half of it nor a damaged earlier one."""
 
 import errno
+import fnmatch
+import functools
 import os
 import shutil
 import stat
@@ -16,6 +18,8 @@ from ..errors import FileError
 from . import locks
 
 _PARTIAL_NAME = ".tiled-video-vae-{}.partial"
+_NAMES_PER_CALL = 32  # so many of a folder's names are listed for each file that is written there, on average
+_REMEMBERED_FOLDERS = 64
 _RENAME_SECONDS = 2  # how long another program may hold a file on Windows
 _WINDOWS_PATH_LIMIT = 248  # characters, for a folder; a file may have 12 more
 _REMEDIES = {
@@ -116,13 +120,30 @@ def ensuring_folder(folder: Path) -> Iterator[None]:
                 each.rmdir()
 
 
-def _delete_abandoned_files(folder: Path) -> None:
-    """Delete the partial files that killed runs have left in `folder`, and their locks."""
-    for earlier in folder.glob(_PARTIAL_NAME.format("*")):
-        with suppress(OSError), locks.locked_if_abandoned(earlier) as is_abandoned:  # it may be another user's
+@functools.lru_cache(_REMEMBERED_FOLDERS)
+def _calls_to_skip(folder: Path) -> list[int]:
+    return [0]
+
+
+def delete_abandoned_files(folder: Path) -> None:
+    """Delete the partial files and the locks that killed runs have left in `folder`.
+
+    That takes a listing of the folder. A large one is listed only at every so many calls, so that filling it with
+    ten times the files takes ten times as long.
+    """
+    to_skip = _calls_to_skip(folder)
+    if to_skip[0]:
+        to_skip[0] -= 1
+        return
+    names = []
+    with suppress(OSError):  # one may be allowed to write to a folder, but not to list it
+        names = os.listdir(folder)
+    to_skip[0] = len(names) // _NAMES_PER_CALL
+    for name in fnmatch.filter(names, _PARTIAL_NAME.format("*")):
+        with suppress(OSError), locks.locked_if_abandoned(folder / name) as is_abandoned:  # it may be another user's
             if is_abandoned:
-                earlier.unlink()
-    locks.delete_abandoned_locks(folder)
+                (folder / name).unlink()
+    locks.delete_abandoned_locks(folder, names)
 
 
 @contextmanager
@@ -131,7 +152,7 @@ def _partial_file(folder: Path, name_length: int = 0) -> Iterator[Path]:
 
     Its name has at least `name_length` characters, because Windows refuses too long a name only when it is created.
     """
-    _delete_abandoned_files(folder)
+    delete_abandoned_files(folder)
     while True:
         unique = uuid.uuid4().hex.ljust(name_length - len(_PARTIAL_NAME.format("")), "0")
         path = folder / _PARTIAL_NAME.format(unique)

@@ -106,7 +106,6 @@ class Converter:
             channels = 4 if alpha else 3
             return _rgba(frame, width, height)[..., :channels]
 
-        # The tags are read first, because `_yuv_planes` clears them.
         matrix = self._known_matrix(frame) or MATRICES[self.guessed_matrix]
         is_full_range = self._is_full_range(frame)
         stored_bits = frame.format.components[0].bits
@@ -164,10 +163,14 @@ def reformatted(frame: av.VideoFrame, **target: Any) -> av.VideoFrame:
     return frame.reformat(**target, threads=1)
 
 
-def _untagged(frame: av.VideoFrame) -> av.VideoFrame:
-    """Clear the frame's colour tags in place, and return it. FFmpeg refuses to scale frames that have certain tags."""
+def _reformatted_without_tags(frame: av.VideoFrame, **target: Any) -> av.VideoFrame:
+    """Reformat a frame as if it had no colour tags, because FFmpeg refuses to scale frames that have certain ones."""
+    tags = frame.colorspace, frame.color_primaries, frame.color_trc
     frame.colorspace = frame.color_primaries = frame.color_trc = UNTAGGED
-    return frame
+    try:
+        return reformatted(frame, **target)
+    finally:
+        frame.colorspace, frame.color_primaries, frame.color_trc = tags
 
 
 def _yuv_planes(frame: av.VideoFrame, width: int, height: int, alpha: bool, bits: int) -> list[Tensor]:
@@ -175,8 +178,8 @@ def _yuv_planes(frame: av.VideoFrame, width: int, height: int, alpha: bool, bits
     components = "yuva" if alpha else "yuv"
     depth = "" if bits == 8 else f"{bits}le"
     stored_range = ColorRange.JPEG if _is_tagged_full_range(frame) else ColorRange.MPEG
-    planes = reformatted(
-        _untagged(frame),
+    planes = _reformatted_without_tags(
+        frame,
         width=width,
         height=height,
         format=f"{components}444p{depth}",
@@ -202,5 +205,5 @@ def _rgba(frame: av.VideoFrame, width: int, height: int) -> Tensor:
         opacity = alpha[0] if alpha else torch.ones_like(red)
         return torch.stack([red, green, blue, opacity], dim=2).nan_to_num_().clamp_(0, 1)
     pixel_format, peak = ("rgba", 255) if bits <= 8 else ("rgba64le", 65535)
-    values = reformatted(_untagged(frame), width=width, height=height, format=pixel_format).to_ndarray()
+    values = _reformatted_without_tags(frame, width=width, height=height, format=pixel_format).to_ndarray()
     return torch.from_numpy(values / np.float32(peak))

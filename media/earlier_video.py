@@ -96,6 +96,8 @@ class EarlierVideo:
                 return "stored on its side"
         if is_sequence:
             return None
+        if self._clip.footage.is_uneven:
+            return "of a frame rate that varies"
         shown_frames, _, _ = stored_size(path)
         key_frames = [packet.is_keyframe for packet in Piece(path).packets()]
         if shown_frames != len(key_frames):

@@ -3,7 +3,7 @@
 import numbers
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from typing import Any
 
@@ -43,6 +43,7 @@ class ClipFacts:
     family: str | None = None  # of the VAE that encoded it
     latent_values: str | None = None
     upscaled_by: Fraction | None = None  # the latent was enlarged after encoding, and so were its size and its padding
+    made_from: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # as `origin.marks_of` gives
 
     def __post_init__(self) -> None:
         """Check each known fact, and store the ratios as fractions."""
@@ -58,8 +59,8 @@ class ClipFacts:
                 raise InputError(f"{name} is {str(value)[:20]!r}. Use one of {', '.join(_CHOICES[name])}.")
 
     def known(self) -> dict[str, Any]:
-        """Return the facts that are not None, by name."""
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        """Return the facts that are not None and mean something to a reader, by name."""
+        return {name: value for name, value in asdict(self).items() if value is not None and name != "made_from"}
 
     @property
     def tags(self) -> Tags:
@@ -74,7 +75,8 @@ class ClipFacts:
 
     def as_metadata(self) -> dict[str, str]:
         """Return the facts as a safetensors file's metadata. Those that are unknown or 0 are left out."""
-        return {_VERSION_KEY: _VERSION} | {name: str(value) for name, value in self.known().items() if value}
+        facts = self.known() | {"made_from": " ".join(sorted(self.made_from))}
+        return {_VERSION_KEY: _VERSION} | {name: str(value) for name, value in facts.items() if value}
 
     @staticmethod
     def from_metadata(metadata: Mapping[str, str]) -> "ClipFacts":
@@ -87,4 +89,5 @@ class ClipFacts:
                 raise ValueError(f"its {name} is {text[:20]!r}")
             number = int(Fraction(text)) if name in _COUNTS else Fraction(text)
             values[name] = None if number == 0 else number
-        return ClipFacts(**values)
+        marks = values.get("made_from") or metadata.get("source", "")  # up to release 1.2.0, only the path's was stored
+        return ClipFacts(**values | {"made_from": frozenset(marks.split())})

@@ -17,6 +17,7 @@ from torch.nn import functional
 from ..errors import InputError
 from ..notices import Notice, note, warning
 from ..pixel_range import to_signed_range_
+from . import origin
 from .colour import Colour
 from .facts import ClipFacts
 from .rates import checked_rate, is_same_rate
@@ -47,6 +48,11 @@ class Selection:
         if self.frame_rate:
             checked_rate(self.frame_rate)
 
+    @staticmethod
+    def to_be_encoded(extra_pixels: str, *fields: Any, **named: Any) -> "Selection":
+        """Make the selection for an encode. One that pads keeps every row and column, so it must get an even count."""
+        return (_EvenSelection if extra_pixels == "pad" else Selection)(*fields, **named)
+
     def scaled_size(self, height: int, width: int) -> tuple[int, int]:
         """Return the height and width at which a picture of this size covers the size that is asked for."""
         scale = max(self.height / height, self.width / width) if self.height or self.width else 1
@@ -56,6 +62,16 @@ class Selection:
         """Return the height and width of the frames that are made from pictures of this size."""
         scaled_height, scaled_width = self.scaled_size(height, width)
         return self.height or scaled_height, self.width or scaled_width
+
+
+class _EvenSelection(Selection):
+    """It makes a side that follows from the other one even, because most players need that of H.264."""
+
+    def scaled_size(self, height: int, width: int) -> tuple[int, int]:
+        if bool(self.height) == bool(self.width):
+            return super().scaled_size(height, width)
+        scale = max(self.height / height, self.width / width)
+        return self.height or 2 * max(1, round(height * scale / 2)), self.width or 2 * max(1, round(width * scale / 2))
 
 
 class Footage:
@@ -73,22 +89,22 @@ class Footage:
     ) -> None:
         """Work out which pictures are taken, and their size, without reading any.
 
-        `picture(n)` returns [H, W, C] in [0, 1], and `shape` is the source's [F, H, W, C]. `seconds` holds the
-        pictures' times if they are unevenly spaced. `trim` is the start and the end, in seconds, of the part to select
-        from. Each of `repeated_pictures` equals the one before.
+        `picture(n)` returns [H, W, C] in [0, 1], and `shape` is the source's [F, H, W, C]. If the pictures are unevenly
+        spaced, `seconds` holds their times and then their end. `trim` is the start and the end, in seconds, of the part
+        to select from. Each of `repeated_pictures` equals the one before.
         """
         self._repeated_pictures = repeated_pictures
         self._picture = picture
         self.notices: list[Notice] = []
         source_frames, source_height, source_width, channels = shape
-        is_uneven = bool(seconds)
+        self.is_uneven = bool(seconds)
         rate = facts.frame_rate
         if not rate:
             rate = checked_rate(selection.frame_rate) if selection.frame_rate else None
 
         self._seconds_at = _picture_times(seconds, rate)
         self.source_numbers = self._trimmed(source_frames, trim, selection.first_frame)
-        self._step_seconds, available_frames = self._retimed(rate, selection.frame_rate, is_uneven)
+        self._step_seconds, available_frames = self._retimed(rate, selection.frame_rate)
         if selection.frame_count > available_frames:
             self.notices.append(
                 warning(f"There are only {available_frames} of the {selection.frame_count} frames that were asked for.")
@@ -98,11 +114,6 @@ class Footage:
         self.shape = frames, height, width, channels
 
         first = self.source_numbers[0]
-        if is_uneven and not self._step_seconds and 1 < frames < source_frames:
-            # The rate is the average over the frames that are taken, not over the whole source.
-            span_seconds = seconds[self.source_numbers[frames - 1]] - seconds[first]
-            if span_seconds:
-                rate = checked_rate((frames - 1) / span_seconds)
         self.facts = replace(
             facts,
             frame_rate=1 / self._step_seconds if self._step_seconds else rate,
@@ -119,17 +130,22 @@ class Footage:
             raise InputError(f"first_frame is {first_frame}, but the video has {count} frames. Lower it.")
         return range(lo, hi)[first_frame:]
 
-    def _retimed(self, rate: Fraction | None, asked: float | Fraction, is_uneven: bool) -> tuple[Fraction | None, int]:
+    def _retimed(self, rate: Fraction | None, asked: float | Fraction) -> tuple[Fraction | None, int]:
         """Return the seconds from one frame to the next, or None to keep the source's, and the count of frames."""
         numbers = self.source_numbers
-        if not asked or not rate or (is_same_rate(asked, rate) and not is_uneven):
+        if not rate or not (self.is_uneven or (asked and not is_same_rate(asked, rate))):
             return None, len(numbers)
-        step_seconds = 1 / checked_rate(asked)
-        self.notices.append(
-            note(f"From {float(rate):.6g} to {float(asked):.6g} frames per second, by the nearest frame.")
-        )
-        duration_seconds = self._seconds_at(numbers[-1]) - self._seconds_at(numbers[0]) + 1 / rate
-        return step_seconds, max(1, round(duration_seconds / step_seconds))
+        new_rate = checked_rate(asked) if asked else rate
+        if self.is_uneven:
+            text = (
+                f"The frame rate varies, so it is made an even {float(new_rate):.6g} a second. Frames are repeated or "
+                "left out, so that each picture shows at its time."
+            )
+        else:
+            text = f"From {float(rate):.6g} to {float(asked):.6g} frames per second, by the nearest frame."
+        self.notices.append(note(text))
+        duration_seconds = self._seconds_at(numbers.stop) - self._seconds_at(numbers.start)
+        return 1 / new_rate, max(1, round(duration_seconds * new_rate))
 
     def _choose_size(self, height: int, width: int, asked: Selection) -> tuple[int, int]:
         """Return the frames' height and width. Pictures are scaled to cover that size and cropped, never stretched."""
@@ -167,11 +183,17 @@ class Footage:
         ]
 
     def _source_number(self, frame: int) -> int:
-        """Return the number of the source's picture that is nearest in time to a frame. Of two, it is the earlier."""
+        """Return the number of the source's picture that is nearest in time to a frame. Of two, it is the earlier.
+
+        Where the pictures are unevenly spaced, it is the one that a player shows by the middle of that frame.
+        """
         numbers = self.source_numbers
         if self._step_seconds is None:
             return numbers[frame]
         seconds = self._seconds_at(numbers[0]) + frame * self._step_seconds
+        if self.is_uneven:
+            middle_seconds = seconds + self._step_seconds / 2 - _SLACK_SECONDS
+            return numbers[max(0, bisect.bisect_left(numbers, middle_seconds, key=self._seconds_at) - 1)]
         after = bisect.bisect_left(numbers, seconds, key=self._seconds_at)
         neighbours = numbers[max(0, after - 1) : after + 1]
         return min(neighbours, key=lambda number: abs(self._seconds_at(number) - seconds))
@@ -221,8 +243,12 @@ def footage_of(
     max_frames = 2**62
     if counts_from_the_start and selection.frame_count:
         max_frames = selection.first_frame + selection.frame_count
-    with VideoReader(path, max_frames, colour, end_seconds, on_frame) as reader:
-        facts = replace(reader.facts, frame_rate=reader.frame_rate or rate_of_pictures)
+    reader = VideoReader(path, max_frames, colour, end_seconds, on_frame)
+    if reader.seconds and reader.shape[0] == max_frames:  # at an uneven rate, so many pictures may not be enough
+        reader = VideoReader(path, colour=colour, max_seconds=end_seconds, on_frame=on_frame)
+    with reader:
+        marks = frozenset(origin.marks_of(path))
+        facts = replace(reader.facts, frame_rate=reader.frame_rate or rate_of_pictures, made_from=marks)
         footage = Footage(reader.picture, reader.shape, facts, selection, reader.seconds, trim, reader.repeated_frames)
         footage.notices = reader.notices + footage.notices
         yield footage

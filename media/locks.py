@@ -1,5 +1,6 @@
 """Locks that tell other processes, and other threads, that a name in a folder is in use."""
 
+import fnmatch
 import hashlib
 import os
 import sys
@@ -33,10 +34,10 @@ def is_in_use(path: Path) -> bool:
         return not is_ours
 
 
-def delete_abandoned_locks(folder: Path) -> None:
-    """Delete the lock files that killed runs have left in `folder`."""
-    for lock_file in folder.glob(_LOCK_NAME.format("*")):
-        with suppress(OSError), _holding(lock_file, 0, without_locks=True):  # another user's cannot be opened
+def delete_abandoned_locks(folder: Path, names: list[str]) -> None:
+    """Delete the lock files that killed runs have left among these names in `folder`."""
+    for name in fnmatch.filter(names, _LOCK_NAME.format("*")):
+        with suppress(OSError), _holding(folder / name, 0, without_locks=True):  # another user's cannot be opened
             pass
 
 

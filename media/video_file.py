@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 import av
 
 from ..errors import FileError
-from ..notices import Notice, naming, warning
+from ..notices import Notice, warning
 from . import kinds
 from .colour import UNTAGGED, is_transparent
-from .rates import as_standard
+from .rates import as_standard, nearest_usual
 from .sequences import Clip, ListedSequence, listed
 
 # No playlist or numbered name may lead to another file, or to the network.
 _ONLY_THIS_FILE = {"protocol_whitelist": "none", "pattern_type": "none"}
 SPLICE_SECONDS = 10  # a longer gap in a stream's times is a splice, not a pause
+_HIGHEST_EVENED_RATE = Fraction(240)  # that of a phone's slow motion
 _REORDERED_FRAMES = 16  # the most that H.264 allows
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}  # FFmpeg draws any text as a terminal would show it
 _FORMATS_WITH_A_LENGTH = ("matroska", "mov", "flv", "asf", "avi")  # other formats' lengths are FFmpeg's estimates
@@ -187,7 +188,7 @@ class Survey(NamedTuple):
     transparent: bool  # some pixel of some frame is
     by_comfyui: bool  # ComfyUI wrote the file
     notices: list[Notice]
-    seconds: list[float]  # from the first frame to each, if they are unevenly spaced
+    seconds: list[float]  # from the first frame to each, and then to the end, if they are unevenly spaced
     repeated_frames: frozenset[int]  # each equals the one before
     fitted_sizes: dict[Size, Size]  # for each size of frame, the largest of that shape that fits in the first frame
 
@@ -242,22 +243,12 @@ def survey(path: Clip, max_frames: int, max_seconds: float, on_frame: Callable[[
             raise no_frames(path)
 
         times = _in_display_order(times)
-        rate, is_uneven = _frame_rate(file, times, frame.duration)
-        if rate:
-            rate = as_standard(rate)
+        rate, seconds = _timing(file, times, frame.duration)
         read_to_the_end = not reached_max_seconds and len(times) < max_frames
         notices = _fault_warnings(path, file, first, len(times), rate, read_to_the_end)
         fitted_sizes = _fitted_sizes(pixel_aspects)
         if len(fitted_sizes) > 1:
             notices.append(_size_warning(path, fitted_sizes))
-        if is_uneven and rate:
-            notices.append(
-                warning(
-                    "The frame rate varies, so its average is used: every frame and the duration are kept.",
-                    naming("frame_rate", "Set {} to resample it to an even one."),
-                )
-            )
-        seconds = [float((time - times[0]) * stream.time_base) for time in times] if is_uneven else []
         return Survey(
             first=first,
             frames=len(times),
@@ -266,7 +257,7 @@ def survey(path: Clip, max_frames: int, max_seconds: float, on_frame: Callable[[
             transparent=transparent,
             by_comfyui=any(key.lower() in ("prompt", "workflow") for key in file.container.metadata),
             notices=notices,
-            seconds=seconds if seconds == sorted(seconds) else [],  # a spliced stream's clock starts again
+            seconds=seconds,
             repeated_frames=frozenset(repeats.frames),
             fitted_sizes=fitted_sizes,
         )
@@ -360,8 +351,8 @@ def _in_display_order(times: list[Any]) -> list[Any]:
     return ordered if len(set(times)) == len(times) and all(is_near) else times
 
 
-def _frame_rate(file: VideoFile, times: list[Any], last_duration: int | None) -> tuple[Fraction | None, bool]:
-    """Return the rate at which the frames last as long as in a player, and whether they are unevenly spaced.
+def _timing(file: VideoFile, times: list[Any], last_duration: int | None) -> tuple[Fraction | None, list[float]]:
+    """Return the frame rate, and the seconds to each frame and to the end if the frames do not keep to that rate.
 
     `times` and `last_duration` are in ticks of the stream's time base.
     """
@@ -369,17 +360,26 @@ def _frame_rate(file: VideoFile, times: list[Any], last_duration: int | None) ->
     stated_rate = stream.average_rate or stream.guessed_rate
     tick_seconds = stream.time_base
     if None in times:  # this is a bare stream, whose average is only FFmpeg's default
-        return stream.guessed_rate or stated_rate, False
-    if len(times) < 2 or not tick_seconds:
-        return stated_rate, False
+        stated_rate = stream.guessed_rate or stated_rate
+    if None in times or not tick_seconds:
+        return stated_rate and as_standard(stated_rate), []
     longest_gap = SPLICE_SECONDS / tick_seconds if file.container.format.name.startswith("mpeg") else math.inf
-    steps = (after - before for before, after in itertools.pairwise(times))
-    gaps = [step for step in steps if 0 < step <= longest_gap]
+    steps = [after - before for before, after in itertools.pairwise(times)]
+    gaps = sorted(step for step in steps if 0 < step <= longest_gap)
     if not gaps:
-        return stated_rate, False
-    is_uneven = max(gaps) > 1.5 * min(gaps) + 1
+        return stated_rate and as_standard(stated_rate), []
+
     mean_gap = Fraction(sum(gaps), len(gaps))
-    seconds = (mean_gap * (len(times) - 1) + (last_duration or mean_gap)) * tick_seconds
+    usual_gap = gaps[len(gaps) // 4]  # a short one, so that few frames are left out where the rate is highest
+    steps = [step if 0 < step <= longest_gap else usual_gap for step in steps]  # at a splice, the clock starts again
+    ticks = [0, *itertools.accumulate(steps)]
+    drift = max(abs(time - number * ticks[-1] / len(steps)) for number, time in enumerate(ticks))
+    if max(gaps[-1], last_duration or 0) > 1.5 * gaps[0] + 1 or drift > mean_gap / 2 + 1:
+        alike = [gap for gap in gaps if abs(gap - usual_gap) <= usual_gap / 8 + 1]  # times are rounded, and jitter
+        rate = min(nearest_usual(len(alike) / (sum(alike) * tick_seconds)), _HIGHEST_EVENED_RATE)
+        ticks.append(ticks[-1] + (last_duration or usual_gap))
+        return rate, [float(time * tick_seconds) for time in ticks]
+    seconds = mean_gap * len(times) * tick_seconds
     if stated_rate and abs(seconds * stated_rate - len(times)) <= 0.5:
-        return stated_rate, is_uneven
-    return (len(times) / seconds).limit_denominator(100_000), is_uneven
+        return as_standard(stated_rate), []
+    return as_standard((len(times) / seconds).limit_denominator(100_000)), []

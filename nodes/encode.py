@@ -64,7 +64,8 @@ class TiledEncodeVideo(io.ComfyNode):
     def execute(
         cls, video: Any, vae: Any, colour_matrix: str = "auto", colour_range: str = "auto", **settings: Any
     ) -> io.NodeOutput:
-        selection = Selection(**{name: settings.pop(name, 0) for name in Selection.__dataclass_fields__})
+        fields = {name: settings.pop(name, 0) for name in Selection.__dataclass_fields__}
+        selection = Selection.to_be_encoded(settings.get("extra_pixels", "crop"), **fields)
         colour = Colour.checked(
             None if colour_matrix == "auto" else colour_matrix,
             None if colour_range == "auto" else colour_range,

@@ -5,7 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..conversions.latents import read_latent
+from ..conversions.latents import read_as_stored
 from ..errors import FileError
 from ..notices import warning
 from ..vae.families.latent_format import USUAL_FRAME_RATE
@@ -36,8 +36,8 @@ class SaveVideoLatent(io.ComfyNode):
         return inputs.refusal_of_prefix(filename_prefix) or True
 
     @classmethod
-    def fingerprint_inputs(cls, **_: Any) -> int:
-        return saved_files.times_lost()
+    def fingerprint_inputs(cls, **_: Any) -> str:
+        return saved_files.fingerprint()
 
     @classmethod
     def execute(cls, samples: dict[str, Any], filename_prefix: str) -> io.NodeOutput:
@@ -70,7 +70,7 @@ class LoadVideoLatent(io.ComfyNode):
                 io.Float.Output(
                     "frame_rate",
                     display_name="frame_rate",
-                    tooltip="This is the saved rate, or else the model's usual one.",
+                    tooltip="This is the saved rate, or that of the audio part. Failing both, it is a guess.",
                 ),
             ],
         )
@@ -91,7 +91,8 @@ class LoadVideoLatent(io.ComfyNode):
         if (path := folders.latent_files().get(latent)) is None:
             raise FileError(f"{latent} is not among the latents in input/ or output/. Press R, and choose again.")
         with reports.errors_for_the_editor():
-            found = read_latent(path, key or None)
+            stored = read_as_stored(path, key or None)
+        found = stored.for_a_vae(None)
         video = found.samples.float()
         notices = found.assumptions()
         samples = video if found.audio is None else versions.nested(video, found.audio.float())
@@ -103,6 +104,11 @@ class LoadVideoLatent(io.ComfyNode):
         latent_format = likely_format(video.shape[1], found.facts)
         rate = found.facts.frame_rate or (latent_format.frame_rate if latent_format else USUAL_FRAME_RATE)
         line = f"{list(video.shape)}{', with audio' if has_audio else ''}, {float(rate):.5g} frames per second"
+        if not found.facts.frame_rate:
+            line += " (a guess: the file gives no rate)"
         details = "\n".join(f"{name.replace('_', ' ')}: {value}" for name, value in found.facts.known().items())
         report = Report([line], details=details).with_notices(notices)
-        return reports.shown(report, latents.with_facts(samples, found.facts), float(rate))
+        result = latents.with_facts(samples, found.facts)
+        if found.samples.ndim > stored.samples.ndim:
+            result[latents.BATCH_AXIS_IS_A_GUESS] = True
+        return reports.shown(report, result, float(rate))

@@ -24,7 +24,7 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
             search_aliases=["vae decode", "tiled vae", "save prores", "long video", "wan", "ltx"],
             category=inputs.CATEGORY,
             description="Decodes straight to a file, so that memory does not grow with the length of the clip. It "
-            "saves under output/ by itself, except for H.264 whose VIDEO is connected: give that to Save Video.",
+            "saves under output/ by itself, so it needs no Save Video.",
             inputs=[
                 *inputs.required("samples", "vae"),
                 *inputs.optional("audio", "frame_rate", "quality", *inputs.TILING, "temporal_overlap", "host_gib"),
@@ -53,8 +53,8 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
 
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> str:
-        """Have the node run again if it now has to save a file that it did not save, or that has gone."""
-        return f"{video_is_unused()} {saved_files.times_lost()}"
+        """Have the node run again if its file has gone, or now needs colours that other nodes keep."""
+        return f"{video_is_unused()} {saved_files.fingerprint()}"
 
     @classmethod
     def execute(

@@ -65,9 +65,9 @@ def test_the_frames_that_are_taken(tmp_path, selection, trim, expected):
 def test_an_uneven_rate_is_resampled_by_each_frames_time(tmp_path):
     path = counting(tmp_path / "a.mkv", 7, rate=10, times=[0, 1, 2, 5, 8, 9, 10])
     with footage_of(path, Selection(frame_count=11, frame_rate=10), check_size) as footage:
-        assert numbers_in(footage) == [0, 1, 2, 2, 3, 3, 3, 4, 4, 5, 6]
+        assert numbers_in(footage) == [0, 1, 2, 2, 2, 3, 3, 3, 4, 5, 6]
     with footage_of(path, Selection(2, 3), check_size) as footage:
-        assert footage.facts.frame_rate == Fraction(10, 3)
+        assert footage.facts.frame_rate == 10 and numbers_in(footage) == [2, 2, 2]
 
 
 @pytest.mark.parametrize(

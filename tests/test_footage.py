@@ -14,6 +14,7 @@ from support.models import distance
 from support.system import NOT_UNICODE, needs_any_name, needs_colons
 from tiled_video_vae import FileError
 from tiled_video_vae.media.colour import Colour
+from tiled_video_vae.media.footage import Selection, footage_of
 from tiled_video_vae.media.video_reader import VideoReader
 from tiled_video_vae.notices import warning_texts
 
@@ -112,9 +113,10 @@ def test_every_orientation(tmp_path, matrix, filters):
 def test_a_variable_rate_keeps_its_duration(tmp_path, name, codec):
     times = [*range(15), *range(15, 58, 3)]  # in thirtieths
     form = "yuvj420p" if codec == "mjpeg" else "yuv420p"
-    frames, reader = read(save_frames(tmp_path / name, noise(30), codec, form, rate=30, times=times))
-    assert len(frames) == 30 and 30 / reader.frame_rate == pytest.approx(58 / 30, abs=0.07)
-    assert any("frame rate varies" in note for note in warning_texts(reader.notices))
+    path = save_frames(tmp_path / name, noise(30), codec, form, rate=30, times=times)
+    with footage_of(path, Selection(), lambda *_: None) as footage:
+        assert footage.facts.frame_rate == 30 and footage.shape[0] == pytest.approx(58, abs=2)
+        assert any("frame rate varies" in notice.text() for notice in footage.notices)
 
 
 @pytest.mark.parametrize("name", ["a.mkv", "a.mp4", "a.avi", "a.flv", "a.ts"])

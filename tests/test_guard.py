@@ -188,8 +188,6 @@ def test_stopped_decodes_take_bounded_space_and_each_deletion_is_told(tmp_path, 
     too_much, too_old = attempt(tmp_path, Stopping(9))
     assert "Deleted 2 finished parts" in too_old and "7 days old" in too_old and "took more than" in too_much
     assert [folder.exists() for folder, _ in folders] == [False, False, True]
-    told = attempt(tmp_path, Stopping(2, 20), cancellations=(ZeroDivisionError,))
-    assert told == ["Deleted 3 finished parts, because the run was cancelled."] and not any(tmp_path.glob(".*"))
 
 
 def test_the_command_tells_of_parts_that_an_earlier_release_left_and_that_it_deletes(run):

@@ -77,12 +77,8 @@ class Latents(Source):
         self.is_part = isinstance(frames, slice) or crop is not None
         if self.is_part:
             time, rows, columns = self.box
-            self.notices.append(
-                note(
-                    f"Frames {time.start} to {time.stop - 1} of {self.size[0]}: {extent(columns)} x {extent(rows)} "
-                    f"pixels at x = {columns.start}, y = {rows.start}."
-                )
-            )
+            pixels = f"{extent(columns)} x {extent(rows)} pixels at x = {columns.start}, y = {rows.start}"
+            self.notices.append(note(f"{_frames_text(time, self.size[0])}: {pixels}."))
 
         if layout.decoder_frames(length) > length:  # filling up a tile with the last frame copies it
             self.tile_copies = 2
@@ -155,6 +151,15 @@ class Latents(Source):
         return gradient.movedim(4, 1).view(self._given_shape)
 
 
+def _frames_text(frames: slice, length: int) -> str:
+    if extent(frames) == length:
+        return "All frames"
+    if frames.stop == length and extent(frames) == 1:
+        return f"The last of {length} frames"
+    which = f"Frame {frames.start}" if extent(frames) == 1 else f"Frames {frames.start} to {frames.stop - 1}"
+    return f"{which} of {length}, counting from 0"
+
+
 def _possible_mistakes(layout: Layout, latent: Tensor, facts: ClipFacts, latent_values: str) -> Iterator[Notice]:
     """Yield a warning for each sign that this decode is not the one that the user means."""
     if needs_gradient(latent):
@@ -189,14 +194,13 @@ def _checked_latent(layout: Layout, latent: Tensor, facts: ClipFacts) -> Tensor:
         raise InputError(f"The latent must be a float tensor [batch, channels, frames, height, width], not {found}.")
     given_shape = list(latent.shape)
     latent = plain_floats(latent[:, :, None] if latent.ndim == 4 else latent)
-    _, channels, length, height, width = latent.shape
+    batch, channels, length, height, width = latent.shape
     if channels != layout.latent_channels:
         raise wrong_channels(layout.name, layout.latent_channels, given_shape, facts)
     if 0 in latent.shape:
         raise InputError(f"The latent is empty: its shape is {list(latent.shape)}. Check the node that made it.")
-    check_size(
-        layout.pixel_frames(length), height * layout.space_ratio, width * layout.space_ratio, layout.time_ratio - 1
-    )
+    ratio = layout.space_ratio
+    check_size(layout.pixel_frames(length), height * ratio, width * ratio, layout.time_ratio - 1, batch)
     if (bad := first_bad_frame(latent, 2)) is not None:
         raise InputError(
             f"The input latent holds NaN or infinity, first in latent frame {bad} (counting from 0). The VAE is not "

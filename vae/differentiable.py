@@ -29,8 +29,8 @@ from .job import Compute, OnPlan, check_finite
 from .job_request import request_for
 from .memory_provider import MemoryProvider
 from .progress import JobProgress
-from .source import Sink, Source, needs_gradient
-from .weights import Weights
+from .source import Sink, Source, has_a_tangent, needs_gradient
+from .weights import Weights, checksum
 
 _BOTH_PASSES = note("These figures cover the backward pass too. Repeated frames are each computed.")
 
@@ -76,6 +76,8 @@ class DifferentiableJob:
         self._on_plan = on_plan
         self._notices = [*source.notices, *overlap_notices, _BOTH_PASSES]
         self._kept: dict[int, Kept] = {}  # by batch item
+        self._used_weights: set[str] = set()
+        self._checksum = ""  # of those, after the forward pass
 
         provider = MemoryProvider(compute.device)
         with abilities.own_settings(compute.device):
@@ -105,6 +107,8 @@ class DifferentiableJob:
 
     def run(self, tracked: Tensor) -> Tensor:
         """Return the result [B, T, H, W, C], recorded as a function of `tracked`, which the source was made from."""
+        if has_a_tangent(tracked):
+            raise NotImplementedError("The tiled VAE has no forward-mode AD. Use backward, or the model's own code.")
         return _Tiled.apply(tracked, self)
 
     def forward(self) -> Tensor:
@@ -122,10 +126,24 @@ class DifferentiableJob:
         self._run(lambda passes: (source.batch * sum(passes.tile_counts), tiles(passes)))
         for item in source.items:
             check_finite(output[item : item + 1], source.box[0].start, self.plan.plan.machine)
+        self._checksum = self._checksum_of_the_weights()
         return output
+
+    def _weight(self, name: str) -> Tensor:
+        if not self._checksum:
+            self._used_weights.add(name)
+        return self._compute.weights.tensor(name)
+
+    def _checksum_of_the_weights(self) -> str:
+        return checksum(map(self._compute.weights.tensor, sorted(self._used_weights)))
 
     def backward(self, output_gradient: Tensor) -> Tensor:
         """Return the gradient of the input. An item whose values are used up, or were not kept, is computed again."""
+        if self._checksum_of_the_weights() != self._checksum:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: a "
+                "weight of the VAE has changed since the forward pass. Call backward before you change the weights."
+            )
         source = self._source
         gradient = torch.empty_permuted(
             source.gradient_shape, (0, 4, 1, 2, 3), dtype=source.dtype, device=source.device
@@ -167,7 +185,7 @@ class DifferentiableJob:
 
     def _attempt(self, one_pass: _Pass, progress: Progress) -> None:
         machine = self.plan.plan.machine
-        lookup = Tensors(self._compute.weights.tensor, asdict(self._source.conditioning), machine)
+        lookup = Tensors(self._weight, asdict(self._source.conditioning), machine)
         with abilities.own_settings(machine.device), closing(copier_for(machine)) as copier:
             total, tiles = one_pass(Passes(self.plan, lookup, copier))
             with closing(tiles):

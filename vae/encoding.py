@@ -216,7 +216,7 @@ def _check_clip(layout: Layout, shape: Sequence[int], extra_frames: str, extra_p
     batch, frames, height, width, channels = shape
     if not layout.has_encoder:
         raise InputError(f"This file holds only the decoder of {layout.name}. Encode with the whole VAE.")
-    check_size(frames, height, width)
+    check_size(frames, height, width, batch=batch)
     if channels < min(3, layout.input_channels) or channels > 4:
         raise InputError(f"The clip has {channels} channels, but {layout.name} takes RGB or RGBA. Convert it.")
     if min(batch, frames) < 1 or min(height, width) < (layout.space_ratio if extra_pixels == "crop" else 1):

@@ -63,6 +63,7 @@ class Job:
         self.source = source
         self.sink = sink._replace(device=sink.device or source.device, dtype=sink.dtype or source.dtype)
         self.provider = provider
+        self._has_checked_the_weights = False
         _, overlap_notices = source.overlap(tiling.temporal_overlap)
         self._notices = sorted([*source.notices, *overlap_notices], key=lambda notice: notice.is_warning)
 
@@ -241,6 +242,9 @@ class Job:
         readers = [source.reader(item, plan.dtype, plan.graph.frame_times.get(0)) for item in items]
         noises = source.noises[items.start : items.stop]
         bindings = Bindings(weights.tensor, asdict(source.conditioning), weights.prepared, noises)
+        if plan.machine.is_cpu and plan.prepared_bytes and not self._has_checked_the_weights:
+            weights.drop_stale_preparations()
+            self._has_checked_the_weights = True
         place = items.start - source.items.start
         return executor.run(plan, bindings, readers, lambda lo, hi: allocate(place, lo, hi), progress, on_frame)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..errors import InputError
 from ..notices import Notice, Wording, note, warning
@@ -54,6 +55,10 @@ class Source(ABC):
         self.conditioning = layout.conditioning
         self.noises: Sequence[Tensor] = ()  # one for each batch item, as in `Bindings`
         self.notices = [note(text) for text in layout.assumptions]
+        if layout.whose_result:
+            self.notices.append(note(layout.whose_result))
+        if layout.guess:
+            self.notices.append(warning(layout.guess))
         self.why_inexact = ""  # set where the result is not that of the VAE as it was given
 
         # These say what a reader allocates, as in `InputMemory`.
@@ -120,8 +125,12 @@ class Source(ABC):
         return None, []
 
 
-def check_size(frames: int, height: int, width: int, padding_frames: int = 0) -> None:
-    """Refuse a clip that is too long or too large. Up to `padding_frames` of its frames may be padding."""
+def check_size(frames: int, height: int, width: int, padding_frames: int = 0, batch: int = 1) -> None:
+    """Refuse clips that are too long or too large. Up to `padding_frames` of each one's frames may be padding."""
+    if batch > 1 and batch * max(1, frames - padding_frames) > MAX_FRAMES:
+        raise InputError(
+            f"A batch of {batch:,} times {frames} frames is past the limits of {MAX_FRAMES:,} frames in all. Split it."
+        )
     if frames > MAX_FRAMES + padding_frames or max(height, width) > MAX_SIDE_PIXELS:
         raise InputError(
             f"A clip of {frames} frames of {width} x {height} pixels is past the limits of {MAX_FRAMES:,} frames and "
@@ -130,7 +139,12 @@ def check_size(frames: int, height: int, width: int, padding_frames: int = 0) ->
 
 
 def needs_gradient(values: Tensor) -> bool:
-    return values.requires_grad and torch.is_grad_enabled()
+    return (values.requires_grad and torch.is_grad_enabled()) or has_a_tangent(values)
+
+
+def has_a_tangent(values: Tensor) -> bool:
+    """Say whether forward-mode AD carries a derivative along with these values."""
+    return forward_ad.unpack_dual(values).tangent is not None
 
 
 def plain_floats(values: Tensor) -> Tensor:

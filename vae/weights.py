@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from ..tiling.graph.ops.conv import channels_last
 from ..tiling.kernels.prepared import PreparedStore
 
+_ROW_BYTES = 8 * 1021  # an odd count of integers, so that the same change to each of them never adds up to nothing
+
 
 class _Branch(nn.Module):
     """An inner node of the tree of weights."""
@@ -24,6 +26,7 @@ class Weights(nn.Module):
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.prepared = PreparedStore()
+        self._checksum_when_prepared = ""
         self._owners: dict[str, tuple[nn.Module, str]] = {}
         for name, tensor in tensors.items():
             *path, leaf = name.split(".")
@@ -38,6 +41,13 @@ class Weights(nn.Module):
     def tensor(self, name: str) -> Tensor:
         owner, leaf = self._owners[name]
         return getattr(owner, leaf).data
+
+    def drop_stale_preparations(self) -> None:
+        """Drop the prepared weights if the weights have changed since this was last called."""
+        current = checksum(map(self.tensor, self._owners))
+        if current != self._checksum_when_prepared:
+            self._checksum_when_prepared = current
+            self.prepared.clear()
 
     def in_memory_order(self) -> list[Tensor]:
         """Return the tensors with the channels of filters last, as they are stored, so that flattening copies none."""
@@ -61,18 +71,32 @@ def own_copy(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor
     return torch.empty_strided(tensor.shape, strides, device=device, dtype=dtype).copy_(tensor.detach())
 
 
-def fingerprint(tensors: Iterable[Tensor], dtype: torch.dtype | None = None, sampled: bool = False) -> str:
-    """Return a digest of the tensors' values in `dtype`, whatever device they are on.
+def fingerprint(tensors: Iterable[Tensor]) -> str:
+    """Return a digest of the tensors' values, to name stored work by. Its value must not change."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        if not tensor.is_meta:
+            digest.update(tensor.detach().reshape(-1).cpu().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
-    With `sampled`, only a few hundred values of each large tensor are read. A merge or a LoRA still changes that.
+
+def checksum(tensors: Iterable[Tensor], dtype: torch.dtype | None = None) -> str:
+    """Return a text that changes whenever any value of these tensors does, in `dtype`, however that came about.
+
+    It reads every value, since torch's version counters miss a change through `.data`. To do so at the speed of memory
+    and on any device, it takes a tensor's bytes as a table of integers, and digests only its rows' and columns' sums.
     """
     digest = hashlib.sha256()
     for tensor in tensors:
         if tensor.is_meta:
             continue
-        values = tensor.detach().reshape(-1)
-        if sampled and len(values) > 4096:
-            odd_step = len(values) // 256 | 1
-            values = values[::odd_step]
-        digest.update(values.to("cpu", dtype).contiguous().view(torch.uint8).numpy().data)
+        in_memory_order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        data = tensor.detach().permute(in_memory_order).reshape(-1).to(dtype).contiguous().view(torch.uint8)
+        start = min(len(data), -data.storage_offset() % 8)
+        stop = start + (len(data) - start) // _ROW_BYTES * _ROW_BYTES
+        parts = [data[:start], data[stop:]]
+        if stop > start:
+            table = data[start:stop].view(torch.int64).view(-1, _ROW_BYTES // 8)
+            parts += [table.sum(axis).view(torch.uint8) for axis in (0, 1)]
+        digest.update(torch.cat(parts).cpu().numpy().data)
     return digest.hexdigest()

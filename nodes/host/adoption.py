@@ -101,12 +101,16 @@ def bounded(vae: Any) -> tuple[Any, Obstacle | None]:
         return vae, Obstacle(f"it is another pack's {type(vae).__name__}, with code of its own", _USE_A_PLAIN_LOADER)
     result = _wrapped(vae)
     if not isinstance(model, ManagedModel):
+        result.file_name = versions.file_name_of(vae.patcher)
         try:
-            layout = stock_network.layout_of(model)
+            layout = stock_network.layout_of(model, result.file_name)
         except FileError:
             return vae, stock_network.obstacle(model, vae.patcher, "decode")
         if layout.stock_takes_unit_range:  # ComfyUI gives the tiny LTX VAE the ratios of another
             _set_ratios(result, layout, 1)
+        if layout.stock_takes_unit_range and not stock_network.layout_of(model).stock_takes_unit_range:
+            result.process_input = _unchanged  # ComfyUI has taken taehv1_5 for lighttaehy1_5
+            result.process_output = _clamped
     return result, None
 
 
@@ -193,7 +197,7 @@ def described(vae: Any) -> Report:
         return Report(warnings=[obstacle.warning for obstacle in obstacles])
     layout = vae.layout
     lines = [f"{layout.name}, {str(vae.compute_dtype).removeprefix('torch.')} on {vae.device}", *layout.assumptions]
-    warnings = []
+    warnings = [layout.guess] if layout.guess else []
     if vae.is_adopted and layout.output_scale > 1:
         warnings.append(
             "Stock nodes get its 12 channels unshuffled, as from the stock loader. For the picture, decode with "

@@ -73,6 +73,9 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
     kernels = "auto"
     own_call: Callable[[], Tensor] | None = None  # the stock call that this object was made to answer
     has_known_network = True  # else every call is handed over, and the VAE is wrapped only to report on it
+    file_name = (
+        ""  # of an adopted model. Where it is left out, the result is ComfyUI's even if its loader has guessed wrong
+    )
     file_config: Any = None  # the config of the file that our loader read
     layers_were_requested = False  # another pack has looked for layers in our loader's model
     memory_used_decode = _memory_estimator("decode")
@@ -119,7 +122,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
 
     @property
     def layout(self) -> Layout:
-        layout = stock_network.layout_of(self.model) if self.is_adopted else self.model.vae.layout
+        layout = stock_network.layout_of(self.model, self.file_name) if self.is_adopted else self.model.vae.layout
         return layout if self.latent_scaling == "auto" else layout.with_scaling(self.latent_scaling)
 
     @property
@@ -230,6 +233,10 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
 
     def as_network(self, verb: str, values: Tensor, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
         """Run a call that another pack has made on `first_stage_model.decode` or `.encode`."""
+        if self.file_name:  # the caller scales its latents for the network as ComfyUI has built it
+            as_built = copy.copy(self)
+            as_built.file_name = ""
+            return as_built.as_network(verb, values, arguments, options)
         handover.note_call(verb, values)
         obstacle = self._network_obstacle(verb, values)
         if not obstacle and self.is_adopted and (arguments or options.keys() - {"output_buffer", "device"}):
@@ -361,10 +368,7 @@ class BoundedVAE(_HoldsView, comfy.sd.VAE):
             sink = Sink(self.output_device, versions.output_dtype(self), folders=file_folders)
         if tiling.temporal_overlap and source.overlap(tiling.temporal_overlap)[0] is None:
             tiling = replace(tiling, temporal_overlap=0)  # it is ignored, so it conflicts with no tile_frames
-        job = video_vae.job(source, sink, tiling.with_defaults_from(self.settings), memory, at_most)
-        if device.type == "cpu":  # this must follow the loading, which applies patches to the weights
-            patcher.model.drop_stale_preparations()
-        return job
+        return video_vae.job(source, sink, tiling.with_defaults_from(self.settings), memory, at_most)
 
     def _note_ignored_changes(self, source: Source) -> None:
         """Add a warning to the source if another node has tried to change the layers of our loader's model.

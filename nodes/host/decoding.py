@@ -20,14 +20,13 @@ from ...notices import Notice, warning
 from ...tiling.graph.span import Box
 from ...tiling.running.executor import OnFrame, Progress
 from ...vae.decoding import IGNORED_CONDITIONING, Latents
-from ...vae.families.latent_format import USUAL_FRAME_RATE
 from ...vae.job import Job
 from ...vae.part import box_of
 from ...vae.source import Sink, Source
 from . import adoption, changes, handover, memory, stock_decoders, vae_kinds, versions, wan_wrapper_latents
 from .bounded_vae import BoundedVAE, as_images_
 from .decode_settings import DecodeSettings, Part
-from .latents import facts_of, in_stock_shape, padding_warnings, video_part, without_padding
+from .latents import facts_of, in_stock_shape, padding_warnings, video_part, with_axes_for, without_padding
 from .model_view import model_behind
 from .obstacle import Obstacle
 from .progress import Bar, check_cancel
@@ -85,7 +84,7 @@ def decoding(vae: Any, samples: dict[str, Any], **inputs: Any) -> Iterator[Decod
     if (images := wan_wrapper_latents.finished_frames(samples)) is not None:
         yield _FinishedDecode(vae, images, DecodeSettings.from_inputs(**inputs))
         return
-    given = samples
+    given = with_axes_for(samples, getattr(vae, "latent_channels", 0))
     if wan_wrapper_latents.is_normalised(given):
         given = wan_wrapper_latents.with_raw_values(given)
         inputs["latent_values"] = "raw"
@@ -225,14 +224,12 @@ class _HeldDecode(Decode):
         return clips[:, frames, rows, columns].flatten(0, 1)
 
     def frames(self, last_count: int) -> Frames:
-        images = self._clips().flatten(0, 1)
-        if images.shape[3] not in (3, 4):
-            raise InputError(*_unshuffled_channels(images.shape[3]))
-        box = self._wanted_box(images)
+        clips = self._clips()
+        if clips.shape[4] not in (3, 4):
+            raise InputError(*_unshuffled_channels(clips.shape[4]))
+        box = self._wanted_box(clips[0])
         latent_format = vae_kinds.latent_format_of(self._vae)
-        rate = latent_format.frame_rate if latent_format else USUAL_FRAME_RATE
-        facts = facts_of(self._samples)
-        self._frames = HeldFrames(images[box], box[0].start, facts, rate, last_count)
+        self._frames = HeldFrames(clips, box, facts_of(self._samples), latent_format, last_count)
         return self._frames
 
     def last_images(self) -> Tensor:

@@ -11,7 +11,7 @@ import folder_paths
 import torch
 from torch import Tensor
 
-from ...conversions.latents import read_latent
+from ...conversions.latents import read_latent, with_a_batch_axis, with_the_rate_of_its_sound
 from ...conversions.output import guarded
 from ...errors import FileError, InputError
 from ...media.facts import ClipFacts
@@ -22,6 +22,7 @@ from ...vae.part import unpadded
 
 # Under this key, a LATENT holds its clip's facts as metadata, and the shape that they were noted for.
 _CLIP_KEY = "tiled_video_vae_clip"
+BATCH_AXIS_IS_A_GUESS = "tiled_video_vae_batch_axis_is_a_guess"  # a key too: its file had four axes
 
 
 def parts(samples: Any) -> list[Tensor]:
@@ -47,8 +48,25 @@ def with_facts(samples: Any, facts: ClipFacts) -> dict[str, Any]:
     return {"samples": samples, _CLIP_KEY: {"shape": list(video_part(samples).shape), "facts": facts.as_metadata()}}
 
 
+def with_axes_for(latent: dict[str, Any], channels: int) -> dict[str, Any]:
+    """Return a LATENT whose file had four axes as one clip or as stills, whichever gives a VAE its channels."""
+    samples = latent.get("samples")
+    if not isinstance(samples, Tensor):
+        return latent
+    if latent.get(BATCH_AXIS_IS_A_GUESS) and samples.ndim == 5 and len(samples) == 1 and samples.shape[1] != channels:
+        return latent | {"samples": samples[0]} if samples.shape[2] == channels else latent
+    return latent | {"samples": with_a_batch_axis(samples, channels)}
+
+
 def facts_of(latent: dict[str, Any]) -> ClipFacts:
-    """Return the facts of a LATENT's clip, less those that other nodes may have made untrue.
+    """Return the facts of a LATENT's clip, with the frame rate that any audio part gives."""
+    video, *others = parts(latent["samples"])
+    facts = _noted_facts(latent)
+    return with_the_rate_of_its_sound(facts, video, others[0]) if others else facts
+
+
+def _noted_facts(latent: dict[str, Any]) -> ClipFacts:
+    """Return the facts that were noted for a LATENT's clip, less those that other nodes may have made untrue.
 
     In doubt, the length and the size are left unknown: padding may then show, but nothing real is lost.
     """

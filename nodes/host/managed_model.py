@@ -12,7 +12,6 @@ from ...vae.families.layout import Layout
 from ...vae.files.checkpoint import Checkpoint
 from ...vae.loading import read_weights
 from ...vae.video_vae import VideoVAE
-from ...vae.weights import fingerprint
 from . import network_calls
 from .memory import Patcher
 
@@ -30,19 +29,11 @@ class ManagedModel(nn.Module):
     def __init__(self, vae: VideoVAE) -> None:
         super().__init__()
         self.vae = vae
-        self._fingerprint = ""
         for name, child in vae.weights.named_children():
             if name != "per_channel_statistics":
                 self.add_module(name, child)
         names = vae.layout.statistics
         self.per_channel_statistics = _Statistics(vae, *names) if names else _NoStatistics(vae.name)
-
-    def drop_stale_preparations(self) -> None:
-        """Drop the prepared weights if another node has changed the weights that they were made from."""
-        current = fingerprint(self.vae.weights.in_memory_order(), torch.float32, sampled=True)
-        if current != self._fingerprint:
-            self._fingerprint = current
-            self.vae.weights.prepared.clear()
 
     def _video_vae(self) -> VideoVAE:
         """Return the VAE, set to compute on whichever device its weights are on now."""

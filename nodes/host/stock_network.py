@@ -16,14 +16,14 @@ from ...vae.families.layout import Layout
 from ...vae.files.checkpoint import Checkpoint
 from ...vae.loading import recognise
 from ...vae.modules import layers
-from ...vae.weights import fingerprint
+from ...vae.weights import checksum
 from . import changes, memory, other_vaes, versions
 from .managed_model import managed
 from .obstacle import NOT_A_VIDEO_VAE, Obstacle
 
 
 class _Copy(NamedTuple):
-    stock_fingerprint: str  # that of the stock weights when they were copied
+    stock_checksum: str  # that of the stock weights when they were copied
     patcher: Any
 
 
@@ -85,11 +85,14 @@ def built_by_comfyui(tensors: Mapping[str, Tensor], config: Any, device: torch.d
         logging.disable(disabled_level)
 
 
-def layout_of(model: nn.Module) -> Layout:
-    """Return a network's layout, or raise a `FileError` if this pack does not know the network."""
+def layout_of(model: nn.Module, file_name: str = "") -> Layout:
+    """Return a network's layout, or raise a `FileError` if this pack does not know the network.
+
+    Without the name of its file, it computes what ComfyUI's network does, even where that is the wrong tiny VAE's.
+    """
     layout = _architecture_of(model).layout
     latent_format = getattr(model, "latent_format", None)  # a class, which only the tiny VAEs have
-    return layout.as_stock_loads_it(getattr(latent_format, "__name__", None))
+    return layout.as_stock_loads_it(getattr(latent_format, "__name__", None), file_name)
 
 
 def obstacle(model: Any, patcher: Any, verb: str) -> Obstacle | None:
@@ -114,10 +117,10 @@ def patcher_of_copy(model: nn.Module, device: torch.device, dtype: torch.dtype) 
     """Return the patcher of our copy of a network's weights. The copy is made again if the stock ones have changed."""
     tensors = tensors_of(model)
     copies = _copies.setdefault(model, {})
-    stock_fingerprint = fingerprint(tensors.values(), dtype, sampled=True)
+    stock_checksum = checksum(tensors.values(), dtype)
     key = device, dtype
-    if key not in copies or copies[key].stock_fingerprint != stock_fingerprint:
+    if key not in copies or copies[key].stock_checksum != stock_checksum:
         copies.pop(key, None)  # let go of the old copy before the new one is allocated
         patcher = managed(Checkpoint.of_tensors("stock", tensors), layout_of(model), device, dtype)
-        copies[key] = _Copy(stock_fingerprint, patcher)
+        copies[key] = _Copy(stock_checksum, patcher)
     return copies[key].patcher

@@ -5,10 +5,11 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import comfy.model_management as management
+import comfy.sd
 import torch
 from comfy.cli_args import LatentPreviewMethod, args
 from comfy_api.latest import io
@@ -41,6 +42,23 @@ def release_host_memory(device: torch.device, wanted_bytes: float) -> None:
         management.free_memory(0, device, pins_required=total_host_bytes)
     if release_cached := getattr(sys.modules.get("comfy.memory_management"), "extra_ram_release", None):
         release_cached(wanted_bytes)
+
+
+def file_name_of(patcher: Any) -> str:
+    """Return the name of the file that the stock loader has read a VAE from, or "" if that is not known.
+
+    Older versions do not keep it. There, it is that of the job's tiny VAE, if the job has just one: only for those does
+    the name matter.
+    """
+    _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
+    if arguments and isinstance(arguments[0], str):
+        return Path(arguments[0]).stem
+    if hasattr(comfy.sd, "load_vae_patcher") or not running_job.node_id():
+        return ""
+    loaders = (entry for entry in running_job.prompt().values() if entry["class_type"] == "VAELoader")
+    names = {PureWindowsPath(str(entry["inputs"].get("vae_name"))).stem for entry in loaders}  # it takes both slashes
+    tiny = [name for name in names if "tae" in name.lower()]
+    return tiny[0] if len(tiny) == 1 else ""
 
 
 def allows_pinning() -> bool:

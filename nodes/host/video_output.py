@@ -5,7 +5,6 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import comfy.model_management as management
 import folder_paths
 from comfy_api.latest import InputImpl
 from comfy_execution.utils import get_executing_context
@@ -21,7 +20,7 @@ from . import folders, running_job, saved_files, videos
 _NODES_THAT_KEEP_TAGS = ("TiledDecodeToVideo", "TiledEncodeVideo", "GetVideoComponents")
 _TAGS_AT_RISK = warning(
     "This video needs its colour tags, which stock nodes drop when they save it trimmed or encoded again.",
-    "To keep its colours, let this node save it, with VIDEO unconnected, and trim it with first_frame and frame_count.",
+    "The file that this node saves has them. To trim that one, set first_frame and frame_count.",
 )
 
 
@@ -32,17 +31,14 @@ class Written(NamedTuple):
 
 
 class Destination:
-    """A new file under output/, or a temporary one if Save Video is going to save it."""
+    """A new file under output/."""
 
     def __init__(self, prefix: str, format: str, shape: tuple[int, ...], hidden: Any) -> None:
         """Choose the path for frames of the shape [B, F, H, W, C]. `hidden` holds the node's hidden inputs."""
         self._format = format
         self._size = shape[2:4]
         self._metadata = folders.workflow_metadata(hidden) if hidden else {}
-        # Save Video copies the packets into an MP4. It fails on most formats, and drops the tag that Apple's players
-        # need for H.265.
-        self._is_saved = format != "h264" or video_is_unused()
-        self._path = _new_path(prefix, format, *shape[2:4]) if self._is_saved else videos.temporary_path()
+        self._path = _new_path(prefix, format, *shape[2:4])
 
     @contextmanager
     def opened(self, audio: dict[str, Any] | None, earlier_video: Any, **settings: Any) -> Iterator[VideoOutput]:
@@ -56,9 +52,8 @@ class Destination:
                 format=self._format,
                 audio=videos.sound_of(audio),
                 earlier=earlier,
-                may_lose_its_tags=not self._is_saved,
-                cancellations=(management.InterruptProcessingException,),
-                metadata=self._metadata if self._is_saved else {},
+                may_lose_its_tags=self._format == "h264" and not video_is_unused(),
+                metadata=self._metadata,
                 **settings,
             )
 
@@ -69,8 +64,6 @@ class Destination:
         given = encoding if self._path.suffix == ".mp4" else encoding.with_the_assumed_matrix(*self._size)
         if given.needs_its_tags(*self._size) and _video_may_be_encoded_again():
             notices.append(_TAGS_AT_RISK)
-        if not self._is_saved:
-            return Written(videos.temporary_video(self._path), notices, {})
         pictures = PictureSequence.of(self._path) if FORMATS[self._format].is_sequence else None
         paths = [pictures.path(number) for number in pictures.present()] if pictures else [self._path]
         saved_files.remember(paths)

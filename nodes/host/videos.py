@@ -3,7 +3,6 @@
 import functools
 import shutil
 import uuid
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -40,41 +39,16 @@ _READ_FROM_A_COPY = warning(
 )
 
 
-class _TemporaryPath(str):
-    """A path whose file is deleted when this object is collected.
-
-    A VIDEO holds it, and hands it on to any VIDEO that is trimmed from that one.
-    """
-
-    def __deepcopy__(self, memo: Any) -> "_TemporaryPath":
-        return self
-
-
-def temporary_path() -> Path:
-    return Path(folder_paths.get_temp_directory(), f"tiled_video_vae_{uuid.uuid4().hex}.mp4")
-
-
-def temporary_video(path: Path) -> Any:
-    """Return a VIDEO of a file, which is deleted once no VIDEO needs it."""
-    name = _TemporaryPath(path)
-    weakref.finalize(name, _remove, path)
-    return InputImpl.VideoFromFile(name)
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):  # ComfyUI empties the folder itself in the end
-        path.unlink()
-
-
 @contextmanager
 def _scratch_file() -> Iterator[Path]:
     """Yield a new path in ComfyUI's temporary folder, and delete its file afterwards."""
-    path = temporary_path()
+    path = Path(folder_paths.get_temp_directory(), f"tiled_video_vae_{uuid.uuid4().hex}.mp4")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         yield path
     finally:
-        _remove(path)
+        with suppress(OSError):  # ComfyUI empties the folder itself in the end
+            path.unlink()
 
 
 class _Saved:

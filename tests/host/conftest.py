@@ -64,6 +64,7 @@ def models(tmp_path_factory):
     )
     half = small_vae("taehv", torch.float16, divisor=1).weights.plain_tensors()
     save(folder / "vae" / "tiny-float16.safetensors", half)  # the stock loader takes it for taehv
+    save(folder / "vae" / "taew2_1-float16.safetensors", half)
     save_gguf(folder / "vae" / "wan2.1.GGUF", small_vae("wan2.1", torch.float32, divisor=16).weights.plain_tensors())
     yield folder
     wide.unlink()

@@ -37,7 +37,6 @@ def test_exact_against_the_hosts_model(server, family):
         ("a_true_shortage_is_one_that_comfyui_knows", ["wan2.1"]),
         ("features_of_newer_hosts", ["wan2.1"]),
         ("what_is_no_vae", []),
-        ("a_video_file_goes_with_the_last_thing_that_refers_to_it", ["wan2.1"]),
         ("cancel", ["wan2.1"]),
         ("padded_stills_come_back_at_their_size_and_can_be_compared", ["qwen-image-2.1"]),
         ("padded_stills_come_back_at_their_size_and_can_be_compared", ["qwen-image-2d"]),

@@ -51,7 +51,8 @@ def test_a_saved_video_can_be_played_and_found_and_holds_its_workflow(server, fo
 def test_a_run_that_promises_a_file_leaves_one(server):
     saver = decode(server)
     connected = prompt_for(node("ProbeSave", value=node("GetVideoComponents", video=saver), name=uuid.uuid4().hex))
-    assert server.files(server.run(connected)) == []
+    (kept,) = server.files(server.run(connected))  # though nothing after it saves a video
+    assert kept.is_relative_to(server.base / "output") and kept.exists()
     (first,) = server.files(server.run(prompt_for(saver)))
     files = set(first.parent.iterdir())
     server.run(prompt_for(saver))
@@ -60,6 +61,10 @@ def test_a_run_that_promises_a_file_leaves_one(server):
         first.unlink()
         (first,) = server.files(server.run(prompt_for(saver)))
         assert first.exists()
+
+
+def test_what_is_remembered_of_saved_files_is_bounded(server):
+    server.check("many_saving_nodes_leave_a_bounded_record")
 
 
 def test_a_saved_latent_that_has_gone_is_saved_again(server):

@@ -3,11 +3,14 @@
 import re
 
 import pytest
+import safetensors.torch
 import torch
 
 from support.comfyui import NEWER
-from support.server import Failed, node
-from tiled_video_vae import load
+from support.files import read_video
+from support.models import distance
+from support.server import Failed, node, prompt_for
+from tiled_video_vae import load, write_latent
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes
 
@@ -112,3 +115,54 @@ def test_another_packs_loader_with_a_2x_head_gets_a_remedy(server):
         pytest.skip("this ComfyUI cannot build that model")
     decode = node("TiledTemporalDecode", samples=noise(server, 1, 16, 1, 2, 2), vae=node("ProbeOtherVAE", kind="2x"))
     assert re.search("Warning: .* 12 channels.*Load Tiled Video VAE", server.values(decode[1])[0])
+
+
+@pytest.mark.parametrize("name", ["taew2_1-float16", "taew2_2", "taehv1_5", "taehv"])
+def test_a_tiny_vae_from_the_stock_loader_goes_by_its_files_name(server, name):
+    channels = {"taew2_2": 48, "taehv1_5": 32}.get(name, 16)
+    samples, stock = noise(server, 1, channels, 2, 2, 2), node("VAELoader", vae_name=f"{name}.safetensors")
+    decode = node("TiledTemporalDecode", samples=samples, vae=stock)
+    behind_tiling = node("VAEDecode", samples=samples, vae=node("VideoVAETiling", vae=stock))
+    by_our_loader = node("TiledTemporalDecode", samples=samples, vae=ours(name))
+    found, text, by_a_stock_node, expected = server.values(decode, decode[1], behind_tiling, by_our_loader)
+    assert max(distance(found, expected), distance(by_a_stock_node.clamp(0, 1), expected)) < 5e-4
+    assert "Warning" not in text and expected.std() > 0.01
+
+
+def test_a_guess_about_a_tiny_vae_is_a_warning(server):
+    vae = node("VAELoader", vae_name="tiny-float16.safetensors")
+    (text,) = server.values(node("TiledTemporalDecode", samples=noise(server, 1, 16, 1, 2, 2), vae=vae)[1])
+    assert text.startswith("Warning: It is a guess")
+
+
+def test_hunyuan_video_says_whose_picture_it_gives(server):
+    (text,) = server.values(
+        node("TiledTemporalDecode", samples=noise(server, 1, 32, 2, 1, 1), vae=ours("hunyuan1.5"))[1]
+    )
+    assert "This is the result of Tencent's own code" in on_the_node(text)
+
+
+@pytest.mark.parametrize("loader", ["LoadVideoLatent", "LoadLatent"])
+@pytest.mark.parametrize(("family", "frames"), [("wan2.1", 125), ("hunyuan1.5", 16)])
+def test_the_vae_says_which_of_a_files_four_axes_holds_the_channels(server, loader, family, frames):
+    values = {"latent_tensor": torch.zeros(16, 32, 1, 1), "latent_format_version_0": torch.zeros(0)}
+    safetensors.torch.save_file(values, server.base / "input" / "four_axes.latent")
+    samples = node(loader, latent="input/" * (loader == "LoadVideoLatent") + "four_axes.latent")
+    assert len(*server.values(node("TiledTemporalDecode", samples=samples, vae=ours(family)))) == frames
+
+
+def test_a_rate_that_no_file_gave_is_called_a_guess(server):
+    write_latent(server.base / "input" / "no_rate.latent", torch.zeros(1, 128, 1, 1, 1))
+    loading = node("LoadVideoLatent", latent="input/no_rate.latent")
+    outputs = server.run(prompt_for(node("PreviewAny", source=loading[1])))
+    assert "24 frames per second (a guess" in outputs[loading.key]["text"][0]
+
+
+def test_a_part_of_each_clip_of_a_batch_goes_to_the_video_also_when_it_is_handed_over(server):
+    videos = []
+    for vae in node("ProbeHookedVAE", name="wan2.1.safetensors"), ours("wan2.1"):
+        saver = node("TiledDecodeToVideo", samples=noise(server, 3, 16, 3, 2, 2), vae=vae, frame_count=4, format="ffv1")
+        outputs = server.run(saver.nodes)
+        videos.append(read_video(*server.files(outputs)))
+        assert ("Not tiled" in outputs[saver.key]["text"][0]) == (len(videos) == 1)
+    assert len(videos[0]) == 12 and distance(*videos) <= 1

@@ -82,9 +82,17 @@ class HunyuanLayout(Layout):
         divisor = min(divisor, self.widths[-1] // (2 * self.latent_channels))  # the encoder's last skip only averages
         return replace(self, widths=tuple(width // divisor for width in self.widths))
 
-    def as_stock_loads_it(self, scaled_as: str | None) -> "HunyuanLayout":
+    def as_stock_loads_it(self, scaled_as: str | None, file_name: str = "") -> "HunyuanLayout":
         note = "As in ComfyUI, each frame's attention sees later frames too. In its makers' code it does not."
         return replace(self, causal=False, assumptions=(note,))
+
+    @property
+    def whose_result(self) -> str:
+        if self.causal:
+            return (
+                "This is the result of Tencent's own code. ComfyUI's differs for a clip: the stock Load VAE gives it."
+            )
+        return "This is ComfyUI's result. That of Tencent's own code differs for a clip: Load Tiled Video VAE gives it."
 
     @property
     def has_whole_skips(self) -> bool:

@@ -24,6 +24,7 @@ class LatentFormat:
     frame_rate: Fraction  # the rate that most of the family's models make
     right_vae: str  # advice for someone who gives such a latent to another VAE
     has_frames: bool = True  # a LATENT is [B, C, t, h, w], or else a batch of stills [B, C, h, w]
+    has_sound: bool = field(default=False, repr=False)  # its models can make sound together with the picture
     normalises: bool = False  # the diffusion model sees other values than a LATENT holds
     means: tuple[float, ...] = field(default=(), repr=False)  # for each channel, where they are published
     deviations: tuple[float, ...] = field(default=(), repr=False)

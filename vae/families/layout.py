@@ -36,6 +36,7 @@ class Layout(ABC):
     conditioning: Conditioning = field(default_factory=Conditioning)  # the config's defaults
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float32)  # it is known to work in these, best first
     assumptions: tuple[str, ...] = ()  # notes for the user on what was assumed because the file does not say
+    guess: str = field(default="", repr=False, compare=False)  # a warning, if the picture may be wrong for a guess
 
     @abstractmethod
     def decoder(self, net: Network) -> None:
@@ -53,8 +54,13 @@ class Layout(ABC):
         """Return this layout, completed with what only the file's name can tell."""
         return self
 
-    def as_stock_loads_it(self, scaled_as: str | None) -> "Layout":
-        """Return this layout, completed with what ComfyUI's loader made of the file, whose name that loader hides.
+    @property
+    def whose_result(self) -> str:
+        """A sentence that says which program this VAE follows, where programs differ. It is empty where they agree."""
+        return ""
+
+    def as_stock_loads_it(self, scaled_as: str | None, file_name: str = "") -> "Layout":
+        """Return this layout, completed with what ComfyUI's loader made of the file, unless its name says otherwise.
 
         `scaled_as` names the class in `comfy.latent_formats` by which that network scales its latents, if any.
         """

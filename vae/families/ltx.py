@@ -35,6 +35,7 @@ LTX_LATENTS = LatentFormat(
     family="LTX",
     channels=128,
     frame_rate=Fraction(24),
+    has_sound=True,
     right_vae="Use the LTX video VAE that was released with the model that made it.",
 )
 

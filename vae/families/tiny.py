@@ -23,6 +23,7 @@ from .wan_latents import WAN_21
 _SAME = Span(taps=3, before=1, after=1)
 _PER_FRAME = (POINT, _SAME, _SAME)  # a 3x3 convolution on each frame
 _NEGATIVE_SLOPE = 0.2  # of the leaky ReLU
+_TELLING_NAME = re.compile("lighttae|taew|wan|taehv|hunyuan")
 _FROM_THE_NAME = "assumed from the file's name; latent_scaling overrides it"
 
 
@@ -121,8 +122,7 @@ class TinyLayout(Layout):
 
     def named(self, file_name: str) -> "TinyLayout":
         """Tell from the file's name which of the tiny VAEs with these shapes it holds."""
-        folded = unicodedata.normalize("NFKD", file_name).casefold()
-        plain_name = "".join(letter for letter in folded if letter.isalnum())
+        plain_name = _plain(file_name)
         is_light = "lighttae" in plain_name
         layout = self
         if self.made_for == WAN_21 and not re.search("taew|wan", plain_name):
@@ -137,17 +137,37 @@ class TinyLayout(Layout):
             if is_light:
                 layout = self.as_lighttaehy()
             elif "taehv" not in plain_name:
-                return self._as_stocks_lighttaehy("normalised", "If it is taehv1_5, give it that name.")
-        return layout._with_noted_scaling("raw" if is_light else "normalised", _FROM_THE_NAME)
+                return self._as_stocks_lighttaehy("normalised", "If it is taehv1_5, give it that name.")._as_a_guess()
+        layout = layout._with_noted_scaling("raw" if is_light else "normalised", _FROM_THE_NAME)
+        return layout if _TELLING_NAME.search(plain_name) else layout._as_a_guess()
 
-    def as_stock_loads_it(self, scaled_as: str | None) -> "TinyLayout":
+    def as_stock_loads_it(self, scaled_as: str | None, file_name: str = "") -> "TinyLayout":
+        plain_name = _plain(file_name)
+        if not _TELLING_NAME.search(plain_name):
+            return self._as_stock_guesses(scaled_as)._as_a_guess()
+        if self.made_for == HUNYUAN_15 and "lighttae" in plain_name:  # ComfyUI has this one right
+            return self._as_stock_guesses(scaled_as)
+        return self.named(file_name)
+
+    def _as_a_guess(self) -> "TinyLayout":
+        """Warn that nothing has said which of the tiny VAEs with these shapes this is. LTX's are all run alike."""
+        if not self.latent_format.normalises:
+            return self
+        guess = (
+            f"It is a guess that this tiny VAE takes {self.latent_format.family}'s "
+            f"{'normalised' if self.normalised else 'raw'} latents. If the colours are washed out or burnt, give its "
+            "file the name that it was released under, or set latent_scaling."
+        )
+        return replace(self, guess=guess)
+
+    def _as_stock_guesses(self, scaled_as: str | None) -> "TinyLayout":
         scaling = "normalised" if scaled_as else "raw"
         if self.made_for == HUNYUAN_15:
             return self._as_stocks_lighttaehy(scaling, "If it is taehv1_5, load it with Load Tiled Video VAE.")
         if scaled_as == "HunyuanVideo":  # the stock loader's guess for any float16 file of 16 channels
             note = "Taken for taehv, as ComfyUI takes it. If it is Wan's taew2_1, set latent_scaling to normalised."
             return replace(self.for_model(HUNYUAN_10), normalised=True, may_be_wans=True, assumptions=(note,))
-        reason = "assumed, like Wan, as the stock loader hides the file's name; see VideoVAETiling"
+        reason = "as ComfyUI takes it"
         return self._with_noted_scaling(scaling, reason)
 
     def _as_stocks_lighttaehy(self, scaling: str, remedy: str) -> "TinyLayout":
@@ -160,7 +180,7 @@ class TinyLayout(Layout):
         if not self.latent_format.normalises:
             return super().with_scaling(scaling)
         layout = self.for_model(WAN_21) if self.may_be_wans else self
-        return layout._with_noted_scaling(scaling, "as set by latent_scaling")
+        return replace(layout._with_noted_scaling(scaling, "as set by latent_scaling"), guess="")
 
     def _with_noted_scaling(self, scaling: str, reason: str) -> "TinyLayout":
         """Return a layout with this latent scaling, and with a note that shows the user the reason for it.
@@ -199,6 +219,11 @@ class TinyLayout(Layout):
 
     def encoder_frames(self, latent_frames: int) -> int:
         return latent_frames * self.time_ratio  # it pads the end of the clip, not the start
+
+
+def _plain(file_name: str) -> str:
+    """Return a name without its case, its accents and all that is no letter or digit."""
+    return "".join(letter for letter in unicodedata.normalize("NFKD", file_name).casefold() if letter.isalnum())
 
 
 def name_for(latent_format: LatentFormat) -> str:

@@ -66,6 +66,14 @@ def ProbeCheckpointVAE(name):
     return stock(name)
 
 
+@probe(output="VAE", name="STRING")
+def ProbeHookedVAE(name):
+    """Its decodes are handed over."""
+    vae = stock(name)
+    vae.first_stage_model.decoder.register_forward_hook(lambda *_: None)
+    return vae
+
+
 @probe(output="VAE", kind="STRING")
 def ProbeOtherVAE(kind):
     """A VAE that the pack cannot run: for images, for video but unknown, or in another pack's class."""

@@ -1,7 +1,6 @@
 """Checks that need the host's own objects. They run inside ComfyUI, under inference mode, as nodes do."""
 
 import copy
-import gc
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +21,7 @@ from comfy.model_patcher import ModelPatcher
 from support.models import clip, distance, latent, our_block_noise, small_vae, with_latent_noise
 from tiled_video_vae import BudgetError, FileError, InputError, Tiling, load
 from tiled_video_vae.nodes.decode import _to_images
-from tiled_video_vae.nodes.host import adoption, progress, running_job, served_calls
+from tiled_video_vae.nodes.host import adoption, progress, running_job, saved_files, served_calls
 from tiled_video_vae.nodes.host.bounded_vae import BoundedVAE
 from tiled_video_vae.nodes.host.obstacle import Obstacle
 from tiled_video_vae.nodes.to_video import TiledDecodeToVideo
@@ -254,16 +253,13 @@ def what_is_no_vae():
         adoption.bounded(object())
 
 
-def a_video_file_goes_with_the_last_thing_that_refers_to_it(name):
-    vae, folder = ours(name), Path(folder_paths.get_temp_directory())
-    before = set(folder.glob("*"))
-    video = TiledDecodeToVideo.execute({"samples": torch.zeros(1, 16, 3, 2, 2)}, vae).args[0]
-    part = video.as_trimmed(0, 0.2) if hasattr(video, "as_trimmed") else copy.deepcopy(video)
-    del video
-    assert len(part.get_components().images) > 2 and len(set(folder.glob("*")) - before) == 1
-    del part
-    gc.collect()
-    assert set(folder.glob("*")) <= before
+def many_saving_nodes_leave_a_bounded_record():
+    with (
+        mock.patch.object(running_job, "node_id", lambda: "1"),
+        mock.patch.object(running_job, "signature_of", side_effect=[*range(300), 299, 0]),
+    ):
+        *first, last_again, first_again = (saved_files.fingerprint() for _ in range(302))
+    assert len(saved_files._saved) == 256 and last_again == first[-1] and first_again not in first
 
 
 def a_failed_decode_to_video_resumes(name):
@@ -277,6 +273,9 @@ def a_failed_decode_to_video_resumes(name):
     whole = TiledDecodeToVideo.execute(samples, vae, last_frames=60).args
     with mock.patch.object(progress.Bar, "__call__", fail_late), raises(RuntimeError, "a crash"):
         TiledDecodeToVideo.execute(samples, vae, tile_frames=1)
+    cancel = management.InterruptProcessingException
+    with mock.patch.object(progress.Bar, "__call__", side_effect=cancel), raises(cancel, ""):
+        TiledDecodeToVideo.execute(samples, vae)
     video, last, text = TiledDecodeToVideo.execute(samples, vae, last_frames=60).args
     assert "Resumed: 7 of 10" in text and distance(last, whole[1]) < 1e-4 and len(video.get_components().images) == 157
     assert not any(Path(folder_paths.get_output_directory()).glob(".*"))

@@ -264,6 +264,13 @@ def merge_after_a_decode(vae):
     return vae
 
 
+def edit_one_weight_after_a_decode(vae):
+    vae.decode(z_for(vae))
+    largest = max(vae.first_stage_model.decoder.parameters(), key=torch.numel)
+    largest.data[1, 1, -1, 1, 1] += 30
+    return vae
+
+
 def selecting_a_device(vae):
     """Apply Select VAE Device. On a ComfyUI that lacks it, do what that node does with its default."""
     if "SelectVAEDevice" in nodes.NODE_CLASS_MAPPINGS:
@@ -282,6 +289,7 @@ CHANGES = {
     "an estimate": (setting(memory_used_decode=lambda *_: 1), None, None),
     "a device": (selecting_a_device, None, None),
     "merged weights": (merge_after_a_decode, None, None),
+    "one edited weight": (edit_one_weight_after_a_decode, None, None),
     "compiled": (in_place(lambda m: setattr(m, "decoder", torch.compile(m.decoder, disable=True))), None, None),
     "undone": (in_place(replacing_and_restoring), None, None),
     "circular": (in_place(make_circular), "padding", "padding"),
