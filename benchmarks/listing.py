@@ -48,7 +48,7 @@ def listing_seconds(folder, sequences):
 
 
 def encoding_seconds(folder, clips):
-    """Return the processor time of the encode command. Each clip is one small frame, so that the folder's size shows."""
+    """Return the processor time of the encode command. The clips are tiny, so that the folder's size shows."""
     folder.mkdir()
     record_frames(folder / "clip0.mp4", torch.rand(1, 16, 16, 3))
     for number in range(1, clips):

@@ -62,7 +62,7 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
         samples: dict[str, Any],
         vae: Any,
         audio: dict[str, Any] | None = None,
-        frame_rate: float = 24,  # for API jobs that leave it out. A node that is added in the editor starts at 0
+        frame_rate: float | None = None,
         quality: str = "high",
         last_frames: int = 1,
         earlier_video: Any = None,
@@ -88,6 +88,8 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
                 reports.show_warnings_on_running_node([notice])  # at once, because the run may not end well
 
             frames = decode.frames(last_frames)
+            if frame_rate is None:  # an API job has left it out. A node that is added in the editor starts at 0
+                frame_rate = 0 if frames.facts.frame_rate or earlier_video is not None else 24
             destination = Destination(filename_prefix, format, frames.shape, cls.hidden)
             with destination.opened(
                 audio,

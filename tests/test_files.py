@@ -28,7 +28,7 @@ def tensors_of(family):
 
 def assert_same(a, b):
     """Equal layouts and equal weights make equal networks."""
-    assert {**vars(a.layout), "assumptions": ()} == {**vars(b.layout), "assumptions": ()}
+    assert {**vars(a.layout), "assumptions": (), "guess": ""} == {**vars(b.layout), "assumptions": (), "guess": ""}
     torch.testing.assert_close(a.weights.plain_tensors(), b.weights.plain_tensors(), rtol=0, atol=0)
 
 

@@ -88,6 +88,8 @@ def decoding(vae: Any, samples: dict[str, Any], **inputs: Any) -> Iterator[Decod
     if wan_wrapper_latents.is_normalised(given):
         given = wan_wrapper_latents.with_raw_values(given)
         inputs["latent_values"] = "raw"
+    elif wan_wrapper_latents.comes_straight_from_us() and facts_of(given).latent_values == "normalised":
+        inputs["latent_values"] = "normalised"
     samples = wan_wrapper_latents.shown_part(given)
     with Rescue(samples) as rescue:
         settings = DecodeSettings.from_inputs(**inputs)

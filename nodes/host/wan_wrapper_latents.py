@@ -39,8 +39,8 @@ def is_normalised(latent: dict[str, Any]) -> bool:
     if not (isinstance(samples, Tensor) and samples.ndim == 5 and samples.shape[1] in _FORMATS):
         return False
     node = running_job.running_node() or ""
-    if running_job.entry_of(_source_of_the_latent(running_job.entry_of(node)) or "")["class_type"] == "LoadVideoLatent":
-        return facts_of(latent).latent_values == "normalised"
+    if comes_straight_from_us():
+        return False  # its facts say what its values are
     while source := _source_of_the_latent(running_job.entry_of(node)):
         node = source
         entry = running_job.entry_of(node)
@@ -51,6 +51,12 @@ def is_normalised(latent: dict[str, Any]) -> bool:
         if running_job.role_of(node) is Role.ENCODE or {"MODEL", "GUIDER"} & {*job_graph.linked_types(entry).values()}:
             return False
     return bool(_SAMPLERS_KEYS & latent.keys())
+
+
+def comes_straight_from_us() -> bool:
+    """Say whether one of our nodes has given the running node its LATENT, so that none has changed its values since."""
+    source = _source_of_the_latent(running_job.entry_of(running_job.running_node() or ""))
+    return job_graph.is_ours(running_job.entry_of(source or ""))
 
 
 def _source_of_the_latent(entry: Entry) -> str | None:

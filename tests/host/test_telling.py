@@ -2,6 +2,7 @@
 
 import re
 
+import av
 import pytest
 import safetensors.torch
 import torch
@@ -166,3 +167,16 @@ def test_a_part_of_each_clip_of_a_batch_goes_to_the_video_also_when_it_is_handed
         videos.append(read_video(*server.files(outputs)))
         assert ("Not tiled" in outputs[saver.key]["text"][0]) == (len(videos) == 1)
     assert len(videos[0]) == 12 and distance(*videos) <= 1
+
+
+def test_a_decode_takes_the_values_and_the_rate_that_our_encode_has_noted(server):
+    video = node("CreateVideo", images=server.given(torch.rand(5, 16, 16, 3)), fps=12)
+    raw, normalised = (
+        node("TiledEncodeVideo", video=video, vae=VAE, latent_values=each) for each in ("raw", "normalised")
+    )
+    decodes = [node("TiledTemporalDecode", samples=each, vae=VAE) for each in (raw, normalised)]
+    expected, found, text = server.values(*decodes, decodes[1][1])
+    assert distance(found, expected) < 1e-4 and "Warning" not in text
+    (path,) = server.files(server.run(node("TiledDecodeToVideo", samples=raw, vae=VAE).nodes))
+    with av.open(str(path)) as container:
+        assert container.streams.video[0].average_rate == 12
