@@ -90,4 +90,5 @@ class ClipFacts:
             number = int(Fraction(text)) if name in _COUNTS else Fraction(text)
             values[name] = None if number == 0 else number
         marks = values.get("made_from") or metadata.get("source", "")  # up to release 1.2.0, only the path's was stored
-        return ClipFacts(**values | {"made_from": frozenset(marks.split())})
+        values["made_from"] = frozenset(marks.split())
+        return ClipFacts(**values)

@@ -269,9 +269,7 @@ def test_decode_to_video(server):
     decode = node(
         "TiledDecodeToVideo", vae=node("TiledVideoVAELoader", vae_name=DEMO_VAE.name), quality="best", **inputs
     )
-    (path,) = server.files(
-        server.run(prompt_for(node("SaveVideo", video=decode, filename_prefix="long", format="auto", codec="auto")))
-    )
+    path = saved(server, decode)
     expected = images(vae.decode(z))
     assert psnr_db(2 * (read_video(path) / 255 - expected)) > 33
     assert distance(server.values(decode[1])[0], expected[-1:]) < 1e-4
@@ -304,7 +302,7 @@ def test_a_part_on_each_decode_node_with_its_sound(server):
 
 def saved(server, video):
     save = node("SaveVideo", video=video, filename_prefix="clip", format="auto", codec="auto")
-    return server.files(server.run(prompt_for(save)))[0]
+    return server.files({save.key: server.run(prompt_for(save))[save.key]})[0]
 
 
 def test_two_segments_that_share_a_frame(server):

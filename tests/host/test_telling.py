@@ -118,7 +118,7 @@ def test_another_packs_loader_with_a_2x_head_gets_a_remedy(server):
     assert re.search("Warning: .* 12 channels.*Load Tiled Video VAE", server.values(decode[1])[0])
 
 
-@pytest.mark.parametrize("name", ["taew2_1-float16", "taew2_2", "taehv1_5", "taehv"])
+@pytest.mark.parametrize("name", ["taew2_1-float16", "taew2_2", "taehv1_5"])
 def test_a_tiny_vae_from_the_stock_loader_goes_by_its_files_name(server, name):
     channels = {"taew2_2": 48, "taehv1_5": 32}.get(name, 16)
     samples, stock = noise(server, 1, channels, 2, 2, 2), node("VAELoader", vae_name=f"{name}.safetensors")

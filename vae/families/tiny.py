@@ -147,7 +147,7 @@ class TinyLayout(Layout):
             return self._as_stock_guesses(scaled_as)._as_a_guess()
         if self.made_for == HUNYUAN_15 and "lighttae" in plain_name:  # ComfyUI has this one right
             return self._as_stock_guesses(scaled_as)
-        return self.named(file_name)
+        return replace(self, leaky=False, unit_range=True, guess="").named(file_name)  # it had no name so far
 
     def _as_a_guess(self) -> "TinyLayout":
         """Warn that nothing has said which of the tiny VAEs with these shapes this is. LTX's are all run alike."""
