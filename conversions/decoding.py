@@ -25,7 +25,7 @@ from ..vae.part import Crop
 from ..vae.source import Sink, Source
 from ..vae.video_vae import VideoVAE
 from .frames import Callbacks, DecodedFrames
-from .latents import LatentFile, read_as_stored
+from .latents import LatentFile, read_latent
 from .output import check_not_an_input, is_pipe
 from .ranks import Ranks, joined_ranks
 from .recording import Listeners
@@ -79,8 +79,7 @@ def decode_file(
     stored = _as_latent_file(latent, key, rescale)
     tiling = tiling or getattr(vae, "tiling", None)
     vae = as_video_vae(vae, "decode", with_statistics=latent_values is not None or not isinstance(latent, Tensor))
-    if not isinstance(latent, Tensor):
-        stored = stored.for_a_vae(vae.latent_channels)
+    stored = stored.for_a_vae(vae.latent_channels)
     conditioning = vae.conditioning(timestep, noise_scale, seed)
     values = latent_values or stored.facts.latent_values or "raw"
     source = Latents(vae.layout, stored.samples, conditioning, frames, None, crop, stored.facts, values)
@@ -121,7 +120,7 @@ def _as_latent_file(latent: object, key: str | None, rescale: bool) -> LatentFil
         return LatentFile(latent.detach(), ClipFacts(), None, TENSOR, rescaled=False)
     if not isinstance(latent, str | os.PathLike):
         raise InputError(f"The latent is a {type(latent).__name__}.", "Give a tensor, or the path of a latent file.")
-    return read_as_stored(Path(latent), key, rescale)
+    return read_latent(latent, key, rescale)
 
 
 @dataclass(frozen=True)

@@ -39,13 +39,11 @@ class LatentFile(NamedTuple):
     audio: Tensor | None  # the audio part of LTX-2's latent
     key: str  # of `samples` in the file
     rescaled: bool  # it was divided, as ComfyUI does with its oldest files
+    batch_axis_is_a_guess: bool = False  # the file has four axes, which were read as one clip
 
-    def for_a_vae(self, channels: int | None) -> "LatentFile":
-        """Settle whether four axes are one clip or a batch of stills, by the VAE's channels if there is one."""
-        shape = self.samples.shape
-        if len(shape) == 4 and shape[:2].count(channels or -1) == 1:
-            return self._replace(samples=with_a_batch_axis(self.samples, channels or 0))
-        return self._replace(samples=self.samples[None]) if _lacks_batch_axis(self.samples, self.key) else self
+    def for_a_vae(self, channels: int) -> "LatentFile":
+        """Return it with the axes that give a VAE its channels, if the file leaves them open."""
+        return self._replace(samples=with_axes_for(self.samples, channels, self.batch_axis_is_a_guess))
 
     def assumptions(self, values_given: bool = False) -> list[Notice]:
         """Return a warning for whatever had to be assumed about the file's axes and values."""
@@ -85,12 +83,7 @@ def read_latent(path: str | os.PathLike[str], key: str | None = None, rescale: b
 
     `key` picks one of several. A clip without a batch axis gets one. No code in the file is run.
     """
-    stored = read_as_stored(Path(path), key, rescale)
-    return stored.for_a_vae(None)
-
-
-def read_as_stored(path: Path, key: str | None = None, rescale: bool = True) -> LatentFile:
-    """Do as `read_latent` does, but leave the axes as they are, for a VAE to decide on."""
+    path = Path(path)
     if kinds.kind_of(path) == kinds.PYTORCH:
         stored = _unpickled(path)
         tensors = dict(_tensors_in(stored))
@@ -105,7 +98,9 @@ def read_as_stored(path: Path, key: str | None = None, rescale: bool = True) -> 
         rescaled = rescale and key == TENSOR and not header.has_format_marker
     samples = tensors[key].float() / UNMARKED_SCALE if rescaled else tensors[key].detach()
     audio = tensors.get(AUDIO) if key == TENSOR else None
-    return LatentFile(samples, with_the_rate_of_its_sound(facts, samples, audio), audio, key, rescaled)
+    if is_a_guess := _lacks_batch_axis(samples, key):
+        samples = samples[None]
+    return LatentFile(samples, with_the_rate_of_its_sound(facts, samples, audio), audio, key, rescaled, is_a_guess)
 
 
 def _rate_in(stored: Any) -> Fraction | None:
@@ -129,10 +124,12 @@ def with_the_rate_of_its_sound(facts: ClipFacts, samples: Tensor, audio: Tensor 
     return replace(facts, frame_rate=rates[0]) if len(rates) == 1 else facts
 
 
-def with_a_batch_axis(samples: Tensor, channels: int) -> Tensor:
-    """Return [C, t, h, w] as one clip if only that reading gives a VAE its channels. Anything else stays as it is."""
-    is_a_clip = isinstance(samples, Tensor) and samples.ndim == 4 and samples.shape[0] == channels != samples.shape[1]
-    return samples[None] if is_a_clip else samples
+def with_axes_for(samples: Tensor, channels: int, batch_axis_is_a_guess: bool) -> Tensor:
+    """Return four axes as one clip or as stills, if only one of those readings gives a VAE its channels."""
+    stored = samples[0] if batch_axis_is_a_guess and samples.ndim == 5 and len(samples) == 1 else samples
+    if stored.ndim != 4 or stored.shape[:2].count(channels) != 1:
+        return samples
+    return stored[None] if stored.shape[0] == channels else stored
 
 
 def _lacks_batch_axis(samples: Tensor, key: str) -> bool:

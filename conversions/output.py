@@ -13,7 +13,7 @@ from ..media import kinds, locks, origin
 from ..media.atomic import delete_abandoned_files, ensuring_folder, explaining_write_errors, mode_of, refuse_protected
 from ..media.facts import ClipFacts
 from ..media.latent_file import TENSOR, read_header
-from ..media.sequences import ListedSequence, PictureSequence, listed
+from ..media.sequences import Clip, ListedSequence, PictureSequence, listed
 from ..notices import Notice, warning
 
 if TYPE_CHECKING:  # that module needs PyAV, and writing a latent does not
@@ -37,12 +37,16 @@ def check_not_an_input(path: Path, *inputs: Path | None) -> None:
         raise InputError(f"The output {path} is also an input, which would be lost. Choose another output.")
 
 
-def check_not_the_footage(path: Path, facts: ClipFacts) -> None:
-    """Raise if the output `path`, which may name numbered pictures, is the footage that a latent was made from."""
+def check_not_the_footage(path: Path, numbers: range, facts: ClipFacts) -> None:
+    """Raise if the output `path`, or one of its pictures with these `numbers`, is what a latent was made from."""
     with explaining_write_errors(path):
         clip = listed(path)
-    exists = bool(clip.numbers) if isinstance(clip, ListedSequence) else os.path.isfile(clip)
-    if exists and facts.made_from & origin.marks_of(clip):
+    if isinstance(clip, ListedSequence):
+        pictures = [clip.names.path(number) for number in clip.numbers if number in numbers]
+        replaced: list[Clip] = [clip, *pictures] if clip.numbers else []
+    else:
+        replaced = [clip] if os.path.isfile(clip) else []
+    if facts.made_from and any(facts.made_from & origin.marks_of(each) for each in replaced):
         raise InputError(
             f"The output {path} is the footage that this latent was made from, and would be lost.",
             "Choose another output.",

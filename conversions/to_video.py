@@ -10,7 +10,7 @@ from ..media.earlier_video import EarlierVideo
 from ..media.formats import Encoding
 from ..media.rates import is_same_rate, rates_that_fit
 from ..media.sound import Sound
-from ..media.sound_file import SoundFile
+from ..media.sound_file import SoundFile, stated_seconds
 from ..notices import Notice, naming, note, warning
 from .frames import Frames
 from .output import check_not_the_footage, check_pictures
@@ -47,7 +47,6 @@ class VideoConversion:
         items, length, height, width, channels = frames.shape
         self.frame_count = items * length
 
-        check_not_the_footage(output.path, frames.facts)
         encoding = Encoding.checked(self._frame_rate(), output.quality, output.format)
         facts = frames.facts
         encoding = encoding._replace(pixel_aspect=facts.pixel_aspect, tags=facts.tags, alpha=channels == 4)
@@ -66,6 +65,7 @@ class VideoConversion:
             first_number=output.first_number,
             metadata=output.metadata,
         )
+        check_not_the_footage(output.path, self._recording.picture_numbers, facts)
         if encoding.form.is_sequence:
             self._notices += check_pictures(output.path, encoding.form, self._recording.picture_numbers)
         frames.prepare(self.encoding, self._notices)
@@ -92,10 +92,8 @@ class VideoConversion:
     def _rate_for_a_latent_with_none(self, asked: float | Fraction) -> float | Fraction:
         """Return the rate that is asked for, else that of sound which was made with the clip, else the usual one."""
         rate = asked or self.frames.usual_frame_rate
-        audio = self.output.audio
         fitting: list[Fraction] = []
-        if isinstance(audio, Sound) and audio.sample_rate > 0 and not self.output.earlier:
-            sound_seconds = Fraction(audio.waveform.shape[1], audio.sample_rate)
+        if sound_seconds := self._seconds_of_the_clips_sound():
             fitting = rates_that_fit(self.frames.clip_frames, sound_seconds, _SOUND_SLACK_SECONDS)
             picture_seconds = self.frames.clip_frames / float(rate)
             if abs(picture_seconds - sound_seconds) <= _SOUND_SLACK_SECONDS:
@@ -110,6 +108,15 @@ class VideoConversion:
             lengths = f"The picture lasts {picture_seconds:.1f} s, but the sound {float(sound_seconds):.1f} s."
             self._notices.append(warning(lengths, naming("frame_rate", f"They agree with {{}} at {fitting[0]}.")))
         return rate
+
+    def _seconds_of_the_clips_sound(self) -> Fraction:
+        """Return the length of the sound, or 0 if there is none, or if it may also cover an earlier video."""
+        audio = self.output.audio
+        if audio is None or self.output.earlier:
+            return Fraction(0)
+        if isinstance(audio, Path):
+            return stated_seconds(audio)
+        return audio.seconds if audio.sample_rate > 0 else Fraction(0)
 
     def _sound_of_the_film(self) -> Sound | SoundFile | None:
         """Return the sound of the whole file, which an earlier video is a part of."""

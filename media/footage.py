@@ -97,12 +97,15 @@ class Footage:
         self._picture = picture
         self.notices: list[Notice] = []
         source_frames, source_height, source_width, channels = shape
+        self._uneven_seconds = seconds
         self.is_uneven = bool(seconds)
         rate = facts.frame_rate
         if not rate:
             rate = checked_rate(selection.frame_rate) if selection.frame_rate else None
 
-        self._seconds_at = _picture_times(seconds, rate)
+        self._source_step_seconds = 1 / rate if rate else Fraction(1)
+        if self.is_uneven:  # from here on, such a source is numbered as if it had been made even
+            source_frames = max(1, round(seconds[-1] / self._source_step_seconds))
         self.source_numbers = self._trimmed(source_frames, trim, selection.first_frame)
         self._step_seconds, available_frames = self._retimed(rate, selection.frame_rate)
         if selection.frame_count > available_frames:
@@ -117,14 +120,17 @@ class Footage:
         self.facts = replace(
             facts,
             frame_rate=1 / self._step_seconds if self._step_seconds else rate,
-            start_seconds=Fraction(self._seconds_at(first)) if rate else None,
+            start_seconds=self._seconds_at(first) if rate else None,
         )
         self._last: tuple[int, Tensor] | None = None  # the number of the picture that was read last, and its pixels
+
+    def _seconds_at(self, source_number: int) -> Fraction:
+        return source_number * self._source_step_seconds
 
     def _trimmed(self, source_frames: int, trim: tuple[float, float], first_frame: int) -> range:
         """Return the numbers of the source's pictures that lie within `trim`, from the `first_frame` of those on."""
         numbers = range(source_frames)
-        lo, hi = (bisect.bisect_left(numbers, end - _SLACK_SECONDS, key=self._seconds_at) for end in trim)
+        lo, hi = (bisect.bisect_left(numbers, (end - _SLACK_SECONDS) / self._source_step_seconds) for end in trim)
         count = hi - lo
         if not -count <= first_frame < count:
             raise InputError(f"first_frame is {first_frame}, but the video has {count} frames. Lower it.")
@@ -193,7 +199,8 @@ class Footage:
         seconds = self._seconds_at(numbers[0]) + frame * self._step_seconds
         if self.is_uneven:
             middle_seconds = seconds + self._step_seconds / 2 - _SLACK_SECONDS
-            return numbers[max(0, bisect.bisect_left(numbers, middle_seconds, key=self._seconds_at) - 1)]
+            begun = bisect.bisect_left(self._uneven_seconds, middle_seconds, hi=len(self._uneven_seconds) - 1)
+            return max(0, begun - 1)
         after = bisect.bisect_left(numbers, seconds, key=self._seconds_at)
         neighbours = numbers[max(0, after - 1) : after + 1]
         return min(neighbours, key=lambda number: abs(self._seconds_at(number) - seconds))
@@ -207,14 +214,6 @@ class Footage:
         top = (self._scaled_size[0] - height) // 2
         left = (self._scaled_size[1] - width) // 2
         return picture[top:, left:][:height, :width]
-
-
-def _picture_times(seconds: Sequence[float], rate: Fraction | None) -> Callable[[int], Any]:
-    """Return a function from a picture's number to its time in seconds. With no times and no rate, each lasts 1 s."""
-    if seconds:
-        return lambda number: seconds[number]
-    step_seconds = 1 / rate if rate else Fraction(1)
-    return lambda number: step_seconds * number
 
 
 @contextmanager
@@ -244,8 +243,10 @@ def footage_of(
     if counts_from_the_start and selection.frame_count:
         max_frames = selection.first_frame + selection.frame_count
     reader = VideoReader(path, max_frames, colour, end_seconds, on_frame)
-    if reader.seconds and reader.shape[0] == max_frames:  # at an uneven rate, so many pictures may not be enough
-        reader = VideoReader(path, colour=colour, max_seconds=end_seconds, on_frame=on_frame)
+    if reader.seconds and reader.frame_rate and reader.shape[0] == max_frames:
+        # At an uneven rate, so many pictures may not last as long as the frames that are wanted.
+        max_seconds = min(end_seconds, float(max_frames / reader.frame_rate))
+        reader = VideoReader(path, colour=colour, max_seconds=max_seconds, on_frame=on_frame)
     with reader:
         marks = frozenset(origin.marks_of(path))
         facts = replace(reader.facts, frame_rate=reader.frame_rate or rate_of_pictures, made_from=marks)

@@ -15,6 +15,12 @@ from .timecode import advanced, timecode_of
 from .video_file import SPLICE_SECONDS, demuxer, moving_picture
 
 
+def stated_seconds(path: Path) -> Fraction:
+    """Return the length of a sound or video file, or 0 where it is unknown."""
+    with demuxer(path, "a sound or video file") as container:
+        return Fraction(container.duration or 0, av.time_base)
+
+
 class SoundFile:
     """The part of a file's sound that goes with a video of `seconds`. It is checked here, before any work.
 
@@ -34,7 +40,7 @@ class SoundFile:
             timecode = timecode_of(container)
             if not (tracks or timecode):
                 raise FileError(f"{path} has no sound that FFmpeg reads, and no timecode. Leave it out.")
-            file_seconds = Fraction(container.duration or 0, av.time_base)  # 0 where it is unknown
+            file_seconds = stated_seconds(path)
             first_frame_seconds, last_frame_seconds = in_source
             could_be_the_source = video is not None and not 0 < file_seconds < last_frame_seconds
             self.start = first_frame_seconds if could_be_the_source else start

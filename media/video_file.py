@@ -245,6 +245,9 @@ def survey(path: Clip, max_frames: int, max_seconds: float, on_frame: Callable[[
         times = _in_display_order(times)
         rate, seconds = _timing(file, times, frame.duration)
         read_to_the_end = not reached_max_seconds and len(times) < max_frames
+        if not (read_to_the_end or None in times or (not seconds and _is_stated_to_be_even(stream, first))):
+            rate, seconds = _timing_of_packets(path, times[0], on_frame)  # all parts of a clip get the same rate
+            seconds = seconds[: len(times) + 1]
         notices = _fault_warnings(path, file, first, len(times), rate, read_to_the_end)
         fitted_sizes = _fitted_sizes(pixel_aspects)
         if len(fitted_sizes) > 1:
@@ -349,6 +352,29 @@ def _in_display_order(times: list[Any]) -> list[Any]:
         abs(bisect.bisect_left(ordered, time) - number) <= _REORDERED_FRAMES for number, time in enumerate(times)
     )
     return ordered if len(set(times)) == len(times) and all(is_near) else times
+
+
+def _is_stated_to_be_even(stream: av.VideoStream, first: av.VideoFrame) -> bool:
+    """Say whether the header's length is that of its count of frames, if each lasts as long as the first."""
+    if not (first.duration and stream.frames and stream.duration):
+        return False
+    return abs(stream.frames * first.duration - stream.duration) <= first.duration / 2
+
+
+def _timing_of_packets(
+    path: Path, first_time: int, on_frame: Callable[[], None]
+) -> tuple[Fraction | None, list[float]]:
+    """Return the `_timing` of a whole video from the frame at `first_time` on, without decoding it."""
+    with opened(path) as file:
+        times = []
+        durations = {}
+        for packet in file.container.demux(file.stream):
+            on_frame()
+            if packet.pts is not None and not packet.is_discard:
+                times.append(packet.pts)
+                durations[packet.pts] = packet.duration
+        shown = list(itertools.dropwhile(lambda time: time < first_time, _in_display_order(times)))
+        return _timing(file, shown, durations[shown[-1]] if shown else None)
 
 
 def _timing(file: VideoFile, times: list[Any], last_duration: int | None) -> tuple[Fraction | None, list[float]]:

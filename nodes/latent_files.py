@@ -5,7 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..conversions.latents import read_as_stored
+from ..conversions.latents import read_latent
 from ..errors import FileError
 from ..notices import warning
 from ..vae.families.latent_format import USUAL_FRAME_RATE
@@ -91,8 +91,7 @@ class LoadVideoLatent(io.ComfyNode):
         if (path := folders.latent_files().get(latent)) is None:
             raise FileError(f"{latent} is not among the latents in input/ or output/. Press R, and choose again.")
         with reports.errors_for_the_editor():
-            stored = read_as_stored(path, key or None)
-        found = stored.for_a_vae(None)
+            found = read_latent(path, key or None)
         video = found.samples.float()
         notices = found.assumptions()
         samples = video if found.audio is None else versions.nested(video, found.audio.float())
@@ -109,6 +108,6 @@ class LoadVideoLatent(io.ComfyNode):
         details = "\n".join(f"{name.replace('_', ' ')}: {value}" for name, value in found.facts.known().items())
         report = Report([line], details=details).with_notices(notices)
         result = latents.with_facts(samples, found.facts)
-        if found.samples.ndim > stored.samples.ndim:
+        if found.batch_axis_is_a_guess:
             result[latents.BATCH_AXIS_IS_A_GUESS] = True
         return reports.shown(report, result, float(rate))

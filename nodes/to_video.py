@@ -89,7 +89,8 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
 
             frames = decode.frames(last_frames)
             if frame_rate is None:  # an API job has left it out. A node that is added in the editor starts at 0
-                frame_rate = 0 if frames.facts.frame_rate or earlier_video is not None else 24
+                may_be_known = frames.facts.frame_rate or earlier_video is not None
+                frame_rate = 0 if may_be_known or (audio is not None and frames.is_made_with_sound) else 24
             destination = Destination(filename_prefix, format, frames.shape, cls.hidden)
             with destination.opened(
                 audio,

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+import wave
 from fractions import Fraction
 from pathlib import Path
 
@@ -28,9 +29,10 @@ def test_the_vae_in_hand_says_which_of_four_axes_holds_the_channels(tmp_path, fa
     vae = small_vae(family, torch.float32)
     values = {key: torch.randn(*axes, 1, 1), "latent_format_version_0": torch.zeros(0)}
     safetensors.torch.save_file(values, tmp_path / "z.latent")
-    result = tvv.decode_file(vae, tmp_path / "z.latent", tmp_path / "a.mkv")
     is_a_clip = axes[0] == vae.latent_channels
-    assert len(read_video(result.path)) == (4 * axes[1] - 3 if is_a_clip else axes[0])
+    for latent in tmp_path / "z.latent", tvv.read_latent(tmp_path / "z.latent"), values[key]:
+        result = tvv.decode_file(vae, latent, tmp_path / "a.mkv")
+        assert len(read_video(result.path)) == (4 * axes[1] - 3 if is_a_clip else axes[0])
     # With no VAE at hand, they are read as they were before there was a family of 32 channels.
     assert tvv.read_latent(tmp_path / "z.latent").samples.ndim == (5 if axes[0] == 16 else 4)
 
@@ -62,14 +64,22 @@ def test_an_audio_part_gives_the_frame_rate(tmp_path):
         ("wan2.1", 0, 10, 16, ["16 is assumed", "They agree with frame_rate at 25"]),  # its sound is from elsewhere
     ],
 )
-def test_sound_that_was_made_with_the_clip_gives_the_frame_rate(tmp_path, family, asked, seconds, rate, told):
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_sound_that_was_made_with_the_clip_gives_the_frame_rate(
+    tmp_path, family, asked, seconds, rate, told, in_a_file
+):
     frames = HeldFrames(torch.zeros(249, 16, 16, 3), latent_format=RELEASED[family].latent_format)
     sound = Sound(torch.zeros(1, int(8000 * seconds)), 8000)
+    if in_a_file:
+        sound = tmp_path / "sound.wav"
+        with wave.open(str(sound), "wb") as file:
+            file.setparams((1, 2, 8000, 0, "NONE", ""))
+            file.writeframes(bytes(2 * int(8000 * seconds)))
     places = {"path": tmp_path / "a.mp4", "parts_parent": tmp_path}
     conversion = VideoConversion(
         frames, VideoOutput(**places, format="h264", quality="low", frame_rate=asked, audio=sound)
     )
-    texts = warning_texts(frames.notices)
+    texts = [text for text in warning_texts(frames.notices) if "before the video" not in text]
     assert conversion.encoding.rate == rate and all(words in text for words, text in zip(told, texts, strict=True))
 
 

@@ -73,10 +73,11 @@ def test_duration_and_pixel_shape_survive_a_round_trip(run):
     save_frames(Path("clip.mp4"), frames, "h264", "yuv420p", rate=30, times=times, pixel_aspect=Fraction(2))
     assert "bt601 is assumed" in run("encode clip.mp4 --vae DEMO")
     assert "assumed" not in run("encode clip.mp4 --vae DEMO --colour-matrix bt709 --colour-range limited")
+    run("encode clip.mp4 --vae DEMO --extra-frames pad")
     run("decode clip.latent --vae DEMO")
     with av.open("clip.mp4") as source, av.open("clip.decoded.mp4") as result:
         assert result.streams.video[0].display_aspect_ratio == source.streams.video[0].display_aspect_ratio == 2
-        assert result.duration == pytest.approx(36 / 30 * av.time_base, rel=0.05)
+        assert result.duration == pytest.approx(36 / 30 * av.time_base, rel=0.001)
 
 
 def test_alpha_reaches_an_rgba_vae_and_its_loss_is_told(run):

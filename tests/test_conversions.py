@@ -66,8 +66,8 @@ def test_an_uneven_rate_is_resampled_by_each_frames_time(tmp_path):
     path = counting(tmp_path / "a.mkv", 7, rate=10, times=[0, 1, 2, 5, 8, 9, 10])
     with footage_of(path, Selection(frame_count=11, frame_rate=10), check_size) as footage:
         assert numbers_in(footage) == [0, 1, 2, 2, 2, 3, 3, 3, 4, 5, 6]
-    with footage_of(path, Selection(2, 3), check_size) as footage:
-        assert footage.facts.frame_rate == 10 and numbers_in(footage) == [2, 2, 2]
+    with footage_of(path, Selection(4, 3), check_size) as footage:
+        assert footage.facts.frame_rate == 10 and numbers_in(footage) == [2, 3, 3]
 
 
 @pytest.mark.parametrize(

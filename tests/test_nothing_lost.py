@@ -62,6 +62,14 @@ def test_a_decode_never_replaces_the_footage_behind_its_latent(run, source, kind
         run("decode z.latent --vae DEMO -o result.mp4")
 
 
+@needs_ffmpeg
+def test_a_still_is_not_replaced_by_numbered_pictures_that_it_lies_among(run):
+    ffmpeg("-f lavfi -i testsrc=16x16:9:1 f_%04d.png")
+    run("encode f_0005.png --vae DEMO -o z.latent")
+    assert "is the footage" in run("decode z.latent --vae DEMO -o f_%04d.png --first-number 5", status=1)
+    run("decode z.latent --vae DEMO -o f_%04d.png --first-number 4")
+
+
 def test_the_footage_behind_a_latent_of_an_earlier_release_is_kept_too(run):
     save_frames(Path("clip.mp4"), torch.rand(5, 16, 16, 3), "h264", "yuv420p")
     run("encode clip.mp4 --vae DEMO")

@@ -1,5 +1,6 @@
 """Footage keeps its time and its colour. The system's FFmpeg makes the files and judges the results."""
 
+import math
 import random
 from fractions import Fraction
 from pathlib import Path
@@ -22,8 +23,8 @@ def counting(frames):
     return ((torch.arange(frames) % LEVELS + 2) / (LEVELS + 4)).view(-1, 1, 1, 1).expand(-1, 16, 16, 3)
 
 
-def numbers_and_rate(path, **selection):
-    with footage_of(path, Selection(**selection), lambda *_: None) as footage:
+def numbers_and_rate(path, trim=(0, math.inf), **selection):
+    with footage_of(path, Selection(**selection), lambda *_: None, trim=trim) as footage:
         greys = (footage.frames(0, footage.shape[0]).mean((1, 2, 3)) + 1) / 2
         return (greys * (LEVELS + 4) - 2).round().int().tolist(), footage.facts.frame_rate
 
@@ -42,7 +43,18 @@ def test_at_a_varying_rate_each_picture_shows_at_its_time(tmp_path, seed):
     for frame, number in enumerate(numbers):
         start, end = times[number] / 600, ([*times, 10**6][number + 1]) / 600
         assert start - 1 / rate < frame / rate < end + 1 / rate
-    assert numbers_and_rate(path, frame_count=17) == (numbers[:17], rate)
+    for count in 2, 17:
+        first = rng.randrange(len(numbers) - count)
+        assert numbers_and_rate(path, frame_count=count) == (numbers[:count], rate)
+        part = numbers[first : first + count], rate
+        assert numbers_and_rate(path, first_frame=first, frame_count=count) == part
+        assert numbers_and_rate(path, trim=(float(first / rate), float((first + count) / rate))) == part
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_a_slow_start_does_not_decide_the_rate_of_a_part(tmp_path, name):
+    save_frames(tmp_path / name, counting(55), "h264", "yuv420p", rate=60, times=[*range(0, 40, 4), *range(40, 85)])
+    assert numbers_and_rate(tmp_path / name, frame_count=5) == ([0, 0, 0, 0, 1], 60)
 
 
 @pytest.mark.parametrize("cut", ["-ss 1.1 -i PATH -t 1", "-i PATH -t 1.3", "-i PATH -ss 0.7 -t 1.5"])

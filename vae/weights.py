@@ -81,10 +81,11 @@ def fingerprint(tensors: Iterable[Tensor]) -> str:
 
 
 def checksum(tensors: Iterable[Tensor], dtype: torch.dtype | None = None) -> str:
-    """Return a text that changes whenever any value of these tensors does, in `dtype`, however that came about.
+    """Return a text that changes with the values of these tensors in `dtype`, however they were changed.
 
     It reads every value, since torch's version counters miss a change through `.data`. To do so at the speed of memory
     and on any device, it takes a tensor's bytes as a table of integers, and digests only its rows' and columns' sums.
+    So it misses only changes that cancel in each row and in each column that they touch.
     """
     digest = hashlib.sha256()
     for tensor in tensors:

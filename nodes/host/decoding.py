@@ -26,7 +26,7 @@ from ...vae.source import Sink, Source
 from . import adoption, changes, handover, memory, stock_decoders, vae_kinds, versions, wan_wrapper_latents
 from .bounded_vae import BoundedVAE, as_images_
 from .decode_settings import DecodeSettings, Part
-from .latents import facts_of, in_stock_shape, padding_warnings, video_part, with_axes_for, without_padding
+from .latents import facts_of, for_a_vae, in_stock_shape, padding_warnings, video_part, without_padding
 from .model_view import model_behind
 from .obstacle import Obstacle
 from .progress import Bar, check_cancel
@@ -84,7 +84,7 @@ def decoding(vae: Any, samples: dict[str, Any], **inputs: Any) -> Iterator[Decod
     if (images := wan_wrapper_latents.finished_frames(samples)) is not None:
         yield _FinishedDecode(vae, images, DecodeSettings.from_inputs(**inputs))
         return
-    given = with_axes_for(samples, getattr(vae, "latent_channels", 0))
+    given = for_a_vae(samples, getattr(vae, "latent_channels", 0))
     if wan_wrapper_latents.is_normalised(given):
         given = wan_wrapper_latents.with_raw_values(given)
         inputs["latent_values"] = "raw"

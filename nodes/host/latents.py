@@ -11,7 +11,7 @@ import folder_paths
 import torch
 from torch import Tensor
 
-from ...conversions.latents import read_latent, with_a_batch_axis, with_the_rate_of_its_sound
+from ...conversions.latents import read_latent, with_axes_for, with_the_rate_of_its_sound
 from ...conversions.output import guarded
 from ...errors import FileError, InputError
 from ...media.facts import ClipFacts
@@ -48,14 +48,12 @@ def with_facts(samples: Any, facts: ClipFacts) -> dict[str, Any]:
     return {"samples": samples, _CLIP_KEY: {"shape": list(video_part(samples).shape), "facts": facts.as_metadata()}}
 
 
-def with_axes_for(latent: dict[str, Any], channels: int) -> dict[str, Any]:
+def for_a_vae(latent: dict[str, Any], channels: int) -> dict[str, Any]:
     """Return a LATENT whose file had four axes as one clip or as stills, whichever gives a VAE its channels."""
     samples = latent.get("samples")
     if not isinstance(samples, Tensor):
         return latent
-    if latent.get(BATCH_AXIS_IS_A_GUESS) and samples.ndim == 5 and len(samples) == 1 and samples.shape[1] != channels:
-        return latent | {"samples": samples[0]} if samples.shape[2] == channels else latent
-    return latent | {"samples": with_a_batch_axis(samples, channels)}
+    return latent | {"samples": with_axes_for(samples, channels, latent.get(BATCH_AXIS_IS_A_GUESS, False))}
 
 
 def facts_of(latent: dict[str, Any]) -> ClipFacts:
