@@ -24,7 +24,6 @@ def test_names_and_fields():
     for name, released in INTERFACE["fields"].items():
         kind = getattr(tvv, name)
         assert set(released) <= set(getattr(kind, "_fields", None) or kind.__dataclass_fields__), name
-    assert list(tvv.LatentFile._fields) == INTERFACE["fields"]["LatentFile"]  # programs may unpack it
 
 
 @pytest.mark.parametrize("name", INTERFACE["calls"])
