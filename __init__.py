@@ -4,7 +4,6 @@ Nothing is imported until it is asked for: ComfyUI must not be needed by Python 
 without its package.
 """
 
-import logging
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -65,9 +64,6 @@ def __getattr__(name: str) -> Any:
 
 
 async def comfy_entrypoint() -> Any:
-    try:
-        from .nodes.extension import TiledVideoVAEExtension
-    except Exception:
-        logging.exception("Tiled Video VAE could not load its nodes.")  # ComfyUI would log no traceback
-        raise
+    from .nodes.extension import TiledVideoVAEExtension
+
     return TiledVideoVAEExtension()

@@ -54,6 +54,7 @@ def worded(sentences: Iterable[Sentence], audience: Audience) -> str:
 class Notice:
     sentences: tuple[Sentence, ...]
     is_warning: bool  # something is lost, or may be a mistake
+    is_detail: bool = False  # the editor folds it away
 
     def text(self, audience: Audience = Audience.PYTHON) -> str:
         return worded(self.sentences, audience)

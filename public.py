@@ -4,7 +4,7 @@
 from .conversions.latents import LatentFile, read_latent, write_latent
 from .conversions.result import FileResult
 from .errors import BudgetError, FileError, InputError, PrecisionError, TiledVAEError, TiledVAEWarning
-from .media.facts import ClipFacts
+from .media.latent_files.facts import ClipFacts
 from .tiling.planning.plan import Plan
 from .tiling.settings import Tiling
 from .vae.for_diffusers.adapter import for_diffusers

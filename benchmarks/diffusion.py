@@ -2,6 +2,8 @@
 
 python benchmarks/diffusion.py memory      bfloat16 dry runs. Fails if a limit is missed.
 python benchmarks/diffusion.py speed       Against diffusers with comfy_kitchen's attention, in one run.
+
+Useful FLOPs count the keys that are made again for tails, but not the multiplies that the mask throws away.
 """
 
 import argparse
@@ -24,7 +26,7 @@ from tiled_video_vae.measuring.measure import measure, timed
 from tiled_video_vae.tiling.graph.span import size_of
 from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.loading import DTYPES, usable_device
-from tiled_video_vae.vae.source import Sink
+from tiled_video_vae.vae.sources.source import Sink
 from tiled_video_vae.vae.synthetic import random_vae
 
 JOBS = [("decode", (121, 704, 1280), 8), ("decode", (121, 704, 1280), 2), ("stream", (481, 1088, 1920), 3)]

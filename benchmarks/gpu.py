@@ -31,9 +31,9 @@ from tiled_video_vae.measuring.measure import measure, timed
 from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.tiling.device.memory import release_cache
 from tiled_video_vae.tiling.device.shortage import shortage_in
-from tiled_video_vae.tiling.kernels import compilers
+from tiled_video_vae.tiling.kernels.programs import trial
 from tiled_video_vae.vae.families.registry import RELEASED
-from tiled_video_vae.vae.job import ONE_TILE
+from tiled_video_vae.vae.jobs.job import ONE_TILE
 from tiled_video_vae.vae.loading import DTYPES, usable_device
 from tiled_video_vae.vae.synthetic import random_vae
 
@@ -99,9 +99,9 @@ def short_size(vae, args):
 
 def compiler_settings(vae):
     """By label, a function that gives a context to run in."""
-    without = {"none": lambda: mock.patch("tiled_video_vae.vae.job.with_compiler", lambda machine: machine)}
-    compiler = compilers.with_compiler(abilities.describe(vae.device, vae.dtype)).compiler
-    return {compiler: nullcontext, **without} if compiler else without
+    without = {"none": lambda: mock.patch("tiled_video_vae.vae.jobs.job.with_programs", lambda machine: machine)}
+    machine = trial.with_programs(abilities.describe(vae.device, vae.dtype))
+    return {"NVRTC": nullcontext, **without} if machine.has_programs else without
 
 
 def errors(result, truth, limit=1):

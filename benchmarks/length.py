@@ -27,7 +27,7 @@ from tiled_video_vae.conversions.recording import Recording
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes
 from tiled_video_vae.media.formats import Encoding
-from tiled_video_vae.media.sound import Sound
+from tiled_video_vae.media.reading.sound import Sound
 
 FRAMES, HEIGHT, WIDTH = (162, 1620), 190, 254
 MOST_GROWTH = 1.15

@@ -1,6 +1,10 @@
 """Working memory, FLOPs, transfers and kernel launches of large jobs, as bfloat16 dry runs at the released widths.
 
 python benchmarks/memory.py      With ComfyUI's Python, its plain decoder is counted too. Fails if a limit is missed.
+
+ComfyUI is counted as on a 6 GiB card, where it chooses its smallest chunks, and with fused attention. "Shapes" are the
+distinct shapes of convolution, each of which cuDNN prepares once. FLOPs / untiled is below 1 with Winograd in time, and
+the encodes with grey frames are set against a moving clip. Launches are counted without compiled norms.
 """
 
 import sys
@@ -18,12 +22,12 @@ from common import GIB
 from support.models import METADATA, released_config
 from tiled_video_vae import Tiling
 from tiled_video_vae.measuring.counter import Counter
-from tiled_video_vae.tiling.kernels.attention import fused_attention
+from tiled_video_vae.tiling.kernels.attention.whole_frames import fused_attention
 from tiled_video_vae.tiling.planning.plan import Segment
-from tiled_video_vae.vae.decoding import Latents
-from tiled_video_vae.vae.encoding import Pixels
 from tiled_video_vae.vae.families.registry import RELEASED
-from tiled_video_vae.vae.source import Sink
+from tiled_video_vae.vae.sources.latents import Latents
+from tiled_video_vae.vae.sources.pixels import Pixels
+from tiled_video_vae.vae.sources.source import Sink
 from tiled_video_vae.vae.synthetic import random_vae
 
 WAN_720P, WAN_22, LTX_1080P = (81, 720, 1280), (121, 704, 1280), (121, 1088, 1920)

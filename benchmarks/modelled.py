@@ -28,7 +28,7 @@ from tiled_video_vae import Tiling
 from tiled_video_vae.tiling.planning import policy
 from tiled_video_vae.tiling.planning.plan import Plan
 from tiled_video_vae.vae.families.registry import RELEASED
-from tiled_video_vae.vae.source import Sink
+from tiled_video_vae.vae.sources.source import Sink
 from tiled_video_vae.vae.synthetic import random_vae
 
 # With no setting, on the middle card: the most GiB, and the least speed against stock.

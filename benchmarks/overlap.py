@@ -1,6 +1,9 @@
 """LTX-2.3 at 129 x 512 x 512 in time tiles: the exact schedule against stable-diffusion.cpp's overlapping tiles.
 
 python benchmarks/overlap.py
+
+stable-diffusion.cpp's figures are those that it reports for its own buffers. It also reports 1.3 times the time for a
+tile of 4 and an overlap of 1.
 """
 
 import sys
@@ -15,10 +18,10 @@ import common
 from common import GIB
 from memory import count
 from tiled_video_vae import Tiling
-from tiled_video_vae.vae.decoding import Latents
 from tiled_video_vae.vae.families.registry import RELEASED
-from tiled_video_vae.vae.job import ONE_TILE
-from tiled_video_vae.vae.source import Sink
+from tiled_video_vae.vae.jobs.job import ONE_TILE
+from tiled_video_vae.vae.sources.latents import Latents
+from tiled_video_vae.vae.sources.source import Sink
 from tiled_video_vae.vae.synthetic import random_vae
 
 REPORTED_GB = {1: 3.3, 2: 5.5, 4: 10.4, 8: 19.7}  # by stable-diffusion.cpp, for these tiles

@@ -25,13 +25,13 @@ from tiled_video_vae import Tiling
 from tiled_video_vae.conversions.parts import part_frames, shares_of
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.media.formats import FORMATS, Encoding
-from tiled_video_vae.media.latent_file import write_slabs
-from tiled_video_vae.media.video_writer import write_pictures
+from tiled_video_vae.media.latent_files.latent_file import write_slabs
+from tiled_video_vae.media.writing.video_writer import write_pictures
 from tiled_video_vae.tiling.graph.graph import work_of
 from tiled_video_vae.tiling.planning.stretches import stretches
-from tiled_video_vae.vae.decoding import Latents, placeholder
 from tiled_video_vae.vae.families.registry import RELEASED
-from tiled_video_vae.vae.source import Sink
+from tiled_video_vae.vae.sources.latents import Latents, placeholder
+from tiled_video_vae.vae.sources.source import Sink
 from tiled_video_vae.vae.synthetic import random_vae
 
 # The least that the layers' reach allows for the last frame, frames 40 to 50, and a 256 px square.

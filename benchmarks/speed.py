@@ -36,7 +36,7 @@ from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.measuring.measure import measure, timed
 from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.loading import DTYPES, opened, usable_device
-from tiled_video_vae.vae.repeated_frames import repeated_frames_in
+from tiled_video_vae.vae.sources.repeated_frames import repeated_frames_in
 from tiled_video_vae.vae.synthetic import random_vae
 
 KINDS = "decode", "encode", "image-to-video"

@@ -18,18 +18,19 @@ from ..tiling.device.abilities import describe
 from ..tiling.device.machine import MIB, Machine
 from ..tiling.graph.ops.conv import Conv
 from ..tiling.graph.ops.pointwise import Add
-from ..tiling.kernels import offers, speeds
-from ..tiling.kernels.compilers import with_compiler
-from ..tiling.kernels.timing import DisturbedError
+from ..tiling.kernels import offers
+from ..tiling.kernels.probing import speeds
+from ..tiling.kernels.probing.timing import DisturbedError
+from ..tiling.kernels.programs.trial import with_programs
 from ..tiling.planning.plan import Plan
 from ..tiling.settings import Tiling
-from ..vae.decoding import Latents, placeholder
-from ..vae.encoding import Pixels
 from ..vae.families.layout import Layout
 from ..vae.families.registry import RELEASED
-from ..vae.job import ONE_TILE, Job
+from ..vae.jobs.job import ONE_TILE, Job
 from ..vae.loading import DTYPES, default_dtype, usable_device
-from ..vae.source import Sink, Source
+from ..vae.sources.latents import Latents, placeholder
+from ..vae.sources.pixels import Pixels
+from ..vae.sources.source import Sink, Source
 from ..vae.synthetic import random_vae
 from ..vae.video_vae import VideoVAE
 from . import data, options
@@ -64,7 +65,7 @@ def run(args: Namespace) -> data.Data:
     dtype = DTYPES.get(args.precision) or default_dtype(device)
     uses_tf32 = device.type == "cuda" and dtype == torch.float32 and torch.backends.cudnn.allow_tf32
     limit = _TF32_LIMIT if uses_tf32 else _LIMITS[dtype]
-    machine = with_compiler(describe(device, dtype, args.kernels != "plain"))
+    machine = with_programs(describe(device, dtype, args.kernels != "plain"))
     report = list(_machine_report(machine))
     print(*report, sep="\n")
     print(f"Random weights, narrowed. Error: relative RMS against one float32 tile on the CPU, limit {limit:g}.\n")
@@ -240,9 +241,10 @@ def _machine_report(machine: Machine) -> Iterator[str]:
         cudnn = torch.backends.cudnn
         yield f"{torch.cuda.get_device_name(machine.device)}, CUDA {torch.version.cuda}, HIP {torch.version.hip}"
         yield f"cuDNN {cudnn.version()}, takes dimensions {sorted(machine.library_dims)}, TF32: {cudnn.allow_tf32}"
-        yield f"Compiler for norms: {machine.compiler or 'none'}, fused attention: {machine.fused_attention}"
-    if machine.why_no_compiler:
-        yield f"Norms are not compiled, since {machine.why_no_compiler}."
+        compiler = "NVRTC" if machine.has_programs else "none"
+        yield f"Compiler for norms: {compiler}, fused attention: {machine.fused_attention}"
+    if machine.why_no_programs:
+        yield f"Norms are not compiled, since {machine.why_no_programs}."
     if machine.optional_kernels:
         yield from _speeds_report(machine)
 

@@ -4,7 +4,7 @@ from fractions import Fraction
 from typing import Any
 
 from ..conversions.result import FileResult
-from ..media.facts import ClipFacts
+from ..media.latent_files.facts import ClipFacts
 from ..media.sequences import ListedSequence
 from ..notices import Audience, note_texts, warning_texts
 from ..tiling.planning.plan import Plan

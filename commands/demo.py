@@ -11,19 +11,19 @@ from ..demo import DEMO_VAE
 from ..demo.shapes import moving_shapes, psnr_db
 from ..errors import BudgetError, InputError
 from ..measuring.measure import measure, timed
-from ..media.captions import captions
-from ..media.facts import ClipFacts
 from ..media.formats import FORMATS, Encoding
-from ..media.video_reader import VideoReader
-from ..media.video_writer import write_pictures
+from ..media.latent_files.facts import ClipFacts
+from ..media.reading.video_reader import VideoReader
+from ..media.writing.captions import captions
+from ..media.writing.video_writer import write_pictures
 from ..notices import Audience, Notice, note_texts, warning_texts
 from ..pixel_range import to_unit_range_
 from ..tiling.device.memory import GIB
 from ..tiling.settings import Tiling
-from ..vae.decoding import Latents
-from ..vae.encoding import Pixels
-from ..vae.job import ONE_TILE
-from ..vae.source import MAX_FRAMES, Source
+from ..vae.jobs.job import ONE_TILE
+from ..vae.sources.latents import Latents
+from ..vae.sources.pixels import Pixels
+from ..vae.sources.source import MAX_FRAMES, Source
 from ..vae.video_vae import VideoVAE
 from . import data, options
 

@@ -11,8 +11,8 @@ from ..conversions import folders
 from ..conversions.encoding import encode_file
 from ..conversions.ranks import is_first_rank, joined_ranks
 from ..errors import FileError, TiledVAEError
-from ..media.footage import Selection
-from ..media.sequences import Clip, ListedSequence
+from ..media.reading.footage import Selection
+from ..media.sequences import ClipPath, ListedSequence
 from ..notices import Audience
 from ..vae.video_vae import VideoVAE
 from . import data, options
@@ -56,7 +56,7 @@ def _settings(args: Namespace) -> dict[str, Any]:
 
 
 def _encode(
-    args: Namespace, vae: VideoVAE, video: Clip, output: Path, has_default_name: bool, **keywords: Any
+    args: Namespace, vae: VideoVAE, video: ClipPath, output: Path, has_default_name: bool, **keywords: Any
 ) -> data.Data:
     """Encode one video or sequence into `output`. Further keywords go to `encode_file`.
 
@@ -96,27 +96,27 @@ def _encode_folder(args: Namespace, target: Path) -> data.Data | None:
     return _summarise(results, others, folders.obsolete_latents(target, latents.values()), target)
 
 
-def _tell_and_encode(args: Namespace, vae: VideoVAE, source: Clip, output: Path, settings: object) -> data.Data:
+def _tell_and_encode(args: Namespace, vae: VideoVAE, source: ClipPath, output: Path, settings: object) -> data.Data:
     """Say how one of a folder's sources was understood, and encode it unless that was done."""
     sequence = None
-    doubts = []
+    ambiguities = []
     understood = "a video"
     if isinstance(source, ListedSequence):
         sequence = data.of_sequence(source)
         understood = f"{sequence['count']} pictures, numbered {sequence['first']} to {sequence['last']}"
-        if source.doubt:
-            doubts.append(
-                f"These pictures are taken as one clip, but may not be. {source.doubt} If they are not, move them "
+        if source.ambiguity:
+            ambiguities.append(
+                f"These pictures are taken as one clip, but may not be. {source.ambiguity} If they are not, move them "
                 f"out of the folder or rename them, and delete {output}."
             )
     options.print_now(f"{Path(source)}: {understood}")
-    for doubt in doubts:
-        options.print_now(doubt)
+    for ambiguity in ambiguities:
+        options.print_now(ambiguity)
     result = _encode_unless_done(args, vae, source, output, settings)
-    return result | {"sequence": sequence, "warnings": doubts + result["warnings"]}
+    return result | {"sequence": sequence, "warnings": ambiguities + result["warnings"]}
 
 
-def _encode_unless_done(args: Namespace, vae: VideoVAE, source: Clip, output: Path, settings: object) -> data.Data:
+def _encode_unless_done(args: Namespace, vae: VideoVAE, source: ClipPath, output: Path, settings: object) -> data.Data:
     """Encode one of a folder's sources, unless its latent was already made from the same file with the same settings.
 
     The result's "status" is "encoded", "skipped" or "failed". A failure is not raised, so that the other files go on.

@@ -10,7 +10,7 @@ import torch
 
 from ..conversions.latents import SeveralLatentsError, read_latent
 from ..errors import FileError
-from ..media.latent_file import TENSOR, read_header
+from ..media.latent_files.latent_file import TENSOR, read_header
 from ..notices import Audience, warning_texts
 from ..vae.families.registry import formats_with
 from ..vae.loading import opened, read_weights, recognise

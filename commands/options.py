@@ -16,14 +16,14 @@ from ..conversions.output import check_not_an_input, is_same_file
 from ..conversions.ranks import local_rank
 from ..descriptions import INPUTS
 from ..errors import InputError
-from ..media.colour import MATRICES, RANGES, Colour
-from ..media.facts import LATENT_VALUES
+from ..media.latent_files.facts import LATENT_VALUES
+from ..media.reading.colour import MATRICES, RANGES, Colour
 from ..notices import Audience, flag_of
 from ..tiling.planning.plan import Plan
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
-from ..vae.encoding import EXTRA_FRAMES, EXTRA_PIXELS
 from ..vae.loading import DTYPES, load
+from ..vae.sources.pixels import EXTRA_FRAMES, EXTRA_PIXELS
 from ..vae.video_vae import KERNELS, LATENT_SCALINGS, VideoVAE
 
 # These are argparse's options for each flag that several commands have.

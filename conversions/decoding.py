@@ -11,18 +11,18 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from ..errors import InputError, warn_the_caller
-from ..media.facts import ClipFacts
 from ..media.formats import format_of
-from ..media.latent_file import TENSOR
+from ..media.latent_files.facts import ClipFacts
+from ..media.latent_files.latent_file import TENSOR
 from ..notices import Notice, warning
 from ..pixel_range import to_unit_range_
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
-from ..vae.decoding import Latents
 from ..vae.for_diffusers.adapter import as_video_vae
-from ..vae.job import Job, OnPlan
-from ..vae.part import Crop
-from ..vae.source import Sink, Source
+from ..vae.jobs.job import Job, OnPlan
+from ..vae.sources.latents import Latents
+from ..vae.sources.source import Sink, Source
+from ..vae.sources.wanted_box import Crop
 from ..vae.video_vae import VideoVAE
 from .frames import Callbacks, DecodedFrames
 from .latents import LatentFile, read_latent

@@ -8,18 +8,18 @@ from pathlib import Path
 from torch import nn
 
 from ..errors import InputError, warn_the_caller
-from ..media.colour import Colour
-from ..media.facts import ClipFacts
-from ..media.footage import Selection, footage_of
-from ..media.latent_file import write_slabs
-from ..media.origin import path_digest
+from ..media.latent_files.facts import ClipFacts
+from ..media.latent_files.latent_file import write_slabs
+from ..media.latent_files.origin import path_digest
+from ..media.reading.colour import Colour
+from ..media.reading.footage import Selection, footage_of
 from ..media.sequences import listed
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
-from ..vae.encoding import Pixels
 from ..vae.for_diffusers.adapter import as_video_vae
-from ..vae.job import OnPlan
-from ..vae.source import Sink, check_size
+from ..vae.jobs.job import OnPlan
+from ..vae.sources.pixels import Pixels
+from ..vae.sources.source import Sink, check_size
 from ..vae.video_vae import VideoVAE
 from .output import check_not_an_input, guarded
 from .result import FileResult

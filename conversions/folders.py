@@ -10,14 +10,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ..disk.atomic import explaining_write_errors
 from ..errors import FileError
-from ..media.atomic import explaining_write_errors
-from ..media.grouping import sequences_among
 from ..media.kinds import is_animated_png
-from ..media.latent_file import read_header
-from ..media.origin import path_digest
-from ..media.sequences import PICTURE_SUFFIXES, Clip, ListedSequence, listed
-from ..media.video_file import is_video
+from ..media.latent_files.latent_file import read_header
+from ..media.latent_files.origin import path_digest
+from ..media.reading.grouping import sequences_among
+from ..media.reading.video_file import is_video
+from ..media.sequences import PICTURE_SUFFIXES, ClipPath, ListedSequence, listed
 from ..vae.video_vae import VideoVAE
 from .output import free_name
 
@@ -28,13 +28,13 @@ _VIDEO_SUFFIXES = (
 )  # fmt: skip
 
 
-def latent_name(source: Clip) -> str:
+def latent_name(source: ClipPath) -> str:
     """Return the usual file name for the latent of a video or of numbered pictures."""
     source = listed(source)
     return f"{source.names.stem if isinstance(source, ListedSequence) else source.stem}.latent"
 
 
-def sources_in(folder: Path, target: Path) -> tuple[dict[Clip, Path], list[Path]]:
+def sources_in(folder: Path, target: Path) -> tuple[dict[ClipPath, Path], list[Path]]:
     """Find the videos and sequences under `folder`, skipping hidden files and folders. Each folder is listed once.
 
     Return the path under `target` for each one's latent, and the files that are neither sources nor latents.
@@ -84,7 +84,13 @@ def _visible_files(folder: Path) -> list[Path]:
     return files
 
 
-def _latent_paths(sources: list[Clip], folder: Path, target: Path) -> dict[Clip, Path]:
+def _clashing(latents: dict[ClipPath, Path]) -> set[ClipPath]:
+    """Return the sources that share their latent's path with another, on a disk that ignores case."""
+    counts = collections.Counter(str(path).casefold() for path in latents.values())
+    return {source for source, path in latents.items() if counts[str(path).casefold()] > 1}
+
+
+def _latent_paths(sources: list[ClipPath], folder: Path, target: Path) -> dict[ClipPath, Path]:
     """Return the path of each source's latent. Where usual names would clash, the source's whole name is used.
 
     A source keeps the name that its latent has already, so that adding or removing a namesake leaves no spare latent.
@@ -100,11 +106,13 @@ def _latent_paths(sources: list[Clip], folder: Path, target: Path) -> dict[Clip,
         latents[source] = existing[0] if existing else usual
         if len(existing) == 1:
             settled.add(source)
-    for staying in settled, settled, set(), set():  # a longer name may be another source's usual one
-        counts = collections.Counter(str(path).casefold() for path in latents.values())
-        for source, path in latents.items():
-            if counts[str(path).casefold()] > 1 and source not in staying:
-                latents[source] = whole_names[source]
+    # Sources whose latents exist give up their names last, and only if they clash with each other.
+    for keeping_their_names in settled, set():
+        while True:  # a whole name may in turn be another source's usual one
+            renamed = latents | {source: whole_names[source] for source in _clashing(latents) - keeping_their_names}
+            if renamed == latents:
+                break
+            latents = renamed
     return latents
 
 
@@ -131,7 +139,7 @@ def vae_digest(vae: VideoVAE) -> str:
     return hashlib.sha256(repr((vae.layout, starts)).encode()).hexdigest()
 
 
-def recipe_of(source: Clip, settings: object) -> str:
+def recipe_of(source: ClipPath, settings: object) -> str:
     """Return a digest of the settings and of the source's name, size and date, to tell whether a latent is up to date.
 
     It is stored in users' latent files as "recipe", so its value must not change.

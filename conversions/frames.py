@@ -11,16 +11,16 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..media.facts import ClipFacts
 from ..media.formats import Encoding
+from ..media.latent_files.facts import ClipFacts
 from ..notices import Notice
 from ..tiling.graph.graph import work_of
 from ..tiling.graph.span import Box, extent
 from ..tiling.running.executor import OnFrame, Progress
-from ..vae.decoding import Latents
 from ..vae.families.latent_format import USUAL_FRAME_RATE, LatentFormat
-from ..vae.job import Job, OnPlan
-from ..vae.source import Sink, Source
+from ..vae.jobs.job import Job, OnPlan
+from ..vae.sources.latents import Latents
+from ..vae.sources.source import Sink, Source
 from ..vae.weights import fingerprint
 
 _RESUMABLE_FROM_FRAMES = 129  # a shorter clip is one part: each part starts with a key frame, which costs bits
@@ -167,7 +167,7 @@ class DecodedFrames(Frames):
             return None
         source = self._source
         plan = self.job.plan
-        approximation = None if plan.overlap is None else (plan.overlap, plan.request.tile_frames)
+        approximation = None if plan.request.overlap is None else (plan.request.overlap, plan.request.tile_frames)
         values = fingerprint(
             [*source.latent.flatten(0, 1), *source.noises, *self.job.compute.weights.in_memory_order()]
         )

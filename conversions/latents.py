@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ..errors import FileError, InputError
 from ..media import kinds
-from ..media.facts import ClipFacts
-from ..media.latent_file import AUDIO, REMEDY, TENSOR, damaged, read_header, read_tensors, write_slabs
+from ..media.latent_files.facts import ClipFacts
+from ..media.latent_files.latent_file import AUDIO, REMEDY, TENSOR, damaged, read_header, read_tensors, write_slabs
 from ..media.rates import checked_rate, rates_that_fit
 from ..notices import Notice, Wording, naming, warning
-from ..vae.families.ltx import LTX_LATENTS
+from ..vae.families.ltx.graphs import LTX_LATENTS
 from ..vae.families.registry import formats_with
 from .output import guarded
 

@@ -8,12 +8,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..disk import locks
+from ..disk.atomic import delete_abandoned_files, ensuring_folder, explaining_write_errors, mode_of, refuse_protected
 from ..errors import FileError, InputError
-from ..media import kinds, locks, origin
-from ..media.atomic import delete_abandoned_files, ensuring_folder, explaining_write_errors, mode_of, refuse_protected
-from ..media.facts import ClipFacts
-from ..media.latent_file import TENSOR, read_header
-from ..media.sequences import Clip, ListedSequence, PictureSequence, listed
+from ..media import kinds
+from ..media.latent_files import origin
+from ..media.latent_files.facts import ClipFacts
+from ..media.latent_files.latent_file import TENSOR, read_header
+from ..media.sequences import ClipPath, ListedSequence, PictureSequence, listed
 from ..notices import Notice, warning
 
 if TYPE_CHECKING:  # that module needs PyAV, and writing a latent does not
@@ -43,7 +45,7 @@ def check_not_the_footage(path: Path, numbers: range, facts: ClipFacts) -> None:
         clip = listed(path)
     if isinstance(clip, ListedSequence):
         pictures = [clip.names.path(number) for number in clip.numbers if number in numbers]
-        replaced: list[Clip] = [clip, *pictures] if clip.numbers else []
+        replaced: list[ClipPath] = [clip, *pictures] if clip.numbers else []
     else:
         replaced = [clip] if os.path.isfile(clip) else []
     if facts.made_from and any(facts.made_from & origin.marks_of(each) for each in replaced):

@@ -14,8 +14,8 @@ import av
 
 from ..errors import FileError
 from ..media.formats import Encoding
-from ..media.video_file import stored_size
-from ..media.video_writer import write_pictures
+from ..media.reading.video_file import stored_size
+from ..media.writing.video_writer import write_pictures
 from ..notices import Notice, Wording, warning
 from .frames import Frames, Run, is_resumable
 from .parts_folders import MANIFEST, stopped_today

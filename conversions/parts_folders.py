@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..media import locks
-from ..media.atomic import ensuring_folder
+from ..disk import locks
+from ..disk.atomic import ensuring_folder
 from ..notices import Notice, warning
 from ..tiling.device.memory import GIB, gib_text
 from .ranks import Ranks

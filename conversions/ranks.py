@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import distributed
 
+from ..disk.atomic import replacing
 from ..errors import TiledVAEError
-from ..media.atomic import replacing
 
 _PIECE_BYTES = 2**25
 _LONGEST_WAIT = datetime.timedelta(days=7)  # a share may take hours

@@ -6,14 +6,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from ..disk.atomic import explaining_write_errors, replacing
 from ..errors import InputError
-from ..media.atomic import explaining_write_errors, replacing
-from ..media.earlier_video import EarlierVideo
 from ..media.formats import Encoding
-from ..media.joining import Piece, join, try_writing, unpack
+from ..media.reading.sound import Sound
 from ..media.sequences import PictureSequence
-from ..media.sound import Sound
-from ..media.sound_file import SoundFile
+from ..media.writing.earlier_video import EarlierVideo
+from ..media.writing.joining import Piece, join, try_writing, unpack
+from ..media.writing.sound_file import SoundFile
 from ..notices import Notice
 from . import parts_folders
 from .frames import Frames

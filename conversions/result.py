@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..media.facts import ClipFacts
+from ..media.latent_files.facts import ClipFacts
 from ..tiling.planning.plan import Plan
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-from ..media.clip import Clip
-from ..media.earlier_video import EarlierVideo
 from ..media.formats import Encoding
 from ..media.rates import is_same_rate, rates_that_fit
-from ..media.sound import Sound
-from ..media.sound_file import SoundFile, stated_seconds
+from ..media.reading.clip import Clip
+from ..media.reading.sound import Sound
+from ..media.writing.earlier_video import EarlierVideo
+from ..media.writing.sound_file import SoundFile, stated_seconds
 from ..notices import Notice, naming, note, warning
 from .frames import Frames
 from .output import check_not_the_footage, check_pictures

@@ -65,7 +65,7 @@ class ListedSequence:
 
     names: PictureSequence
     numbers: tuple[int, ...]  # in order
-    doubt: str = ""  # a sentence that says why the pictures may not be one clip
+    ambiguity: str = ""  # a sentence that says why the pictures may not be one clip
 
     def __fspath__(self) -> str:
         return str(self.names.pattern)
@@ -81,7 +81,7 @@ class ListedSequence:
         return list(map(names.path, self.numbers))
 
 
-Clip = Path | ListedSequence  # a path names a video file or numbered pictures
+ClipPath = Path | ListedSequence  # a path names a video file or numbered pictures
 
 
 def _readings(path: Path) -> list[PictureSequence]:
@@ -115,7 +115,7 @@ def sequence_at(path: Path) -> PictureSequence | None:
     return max(readings, key=lambda reading: bool(reading.present()))
 
 
-def listed(clip: str | os.PathLike[str]) -> Clip:
+def listed(clip: str | os.PathLike[str]) -> ClipPath:
     """Return a video file's path, or numbered pictures with their numbers. A folder is listed only if it has to be."""
     if isinstance(clip, ListedSequence):
         return clip

@@ -5,9 +5,10 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from . import inputs
-from .host import reports, running_job, versions
-from .host.comparison import compare
-from .host.decoding import decoding
+from .host.calls.comparison import compare
+from .host.calls.decoding import decoding
+from .host.jobs import running_job
+from .host.reporting import showing
 
 
 class CompareVideoVAEDecode(io.ComfyNode):
@@ -20,7 +21,7 @@ class CompareVideoVAEDecode(io.ComfyNode):
                 f"stock_{name}", default=default, min=least, max=4096, step=step, optional=True, tooltip=tooltip
             )
 
-        return versions.schema(
+        return io.Schema(
             node_id="CompareVideoVAEDecode",
             display_name="Compare Video VAE Decode",
             search_aliases=["vae decode compare", "tiled vae seams", "flicker", "wan", "ltx"],
@@ -69,4 +70,4 @@ class CompareVideoVAEDecode(io.ComfyNode):
         with decoding(vae, samples, **settings) as decode, running_job.own_code():
             picture, report, table, worst_frame = compare(decode, samples, sizes, include_plain)
         preview = ui.PreviewImage(picture[worst_frame][None]).as_dict()
-        return reports.shown(report, picture, "\n".join([str(report), "", *table]), **preview)
+        return showing.shown(report, picture, "\n".join([str(report), "", *table]), **preview)

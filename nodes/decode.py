@@ -6,8 +6,8 @@ from comfy_api.latest import io
 
 from ..vae.network import Conditioning
 from . import inputs
-from .host import reports, versions
-from .host.decoding import decoding
+from .host.calls.decoding import decoding
+from .host.reporting import showing
 
 _SHARED_INPUTS = (*inputs.TILING, "temporal_overlap", "host_gib", *inputs.PART, "latent_values")
 
@@ -16,13 +16,13 @@ def _to_images(samples: dict[str, Any], vae: Any, settings: dict[str, Any]) -> i
     """Decode a LATENT, and return a node's two outputs: the IMAGE and the report's text."""
     with decoding(vae, samples, **settings) as decode:
         images = decode.images()
-    return reports.with_text(decode.report(), images)
+    return showing.with_text(decode.report(), images)
 
 
 class TiledTemporalDecode(inputs.ChecksOverlap):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return versions.schema(
+        return io.Schema(
             node_id="TiledTemporalDecode",
             display_name="Tiled Temporal Decode",
             search_aliases=["vae decode", "tiled vae", "latent to image", "wan", "ltx"],
@@ -30,6 +30,7 @@ class TiledTemporalDecode(inputs.ChecksOverlap):
             description="Decodes a video latent in tiles of time, height and width, with the untiled result.",
             inputs=[*inputs.required("samples", "vae"), *inputs.optional(*_SHARED_INPUTS)],
             outputs=[io.Image.Output(tooltip="These are the decoded frames."), inputs.plan_output()],
+            has_intermediate_output=True,
         )
 
     @classmethod
@@ -40,7 +41,7 @@ class TiledTemporalDecode(inputs.ChecksOverlap):
 class TimestepConditionedDecode(inputs.ChecksOverlap):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return versions.schema(
+        return io.Schema(
             node_id="TimestepConditionedDecode",
             display_name="Timestep Conditioned Decode",
             search_aliases=["vae decode noise", "tiled vae seed", "ltx"],
@@ -52,6 +53,7 @@ class TimestepConditionedDecode(inputs.ChecksOverlap):
                 *inputs.optional("decode_timestep", "decode_noise_scale", "seed", *_SHARED_INPUTS),
             ],
             outputs=[io.Image.Output(tooltip="These are the decoded frames."), inputs.plan_output()],
+            has_intermediate_output=True,
         )
 
     @classmethod

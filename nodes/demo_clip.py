@@ -5,7 +5,7 @@ from comfy_api.latest import io
 from ..demo.shapes import moving_shapes
 from ..pixel_range import to_unit_range_
 from . import inputs
-from .host.progress import Bar
+from .host.reporting.progress import Bar
 
 
 class VideoVAEDemoClip(io.ComfyNode):

@@ -5,18 +5,18 @@ from typing import Any
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..media.colour import Colour
-from ..media.footage import Selection
+from ..media.reading.colour import Colour
+from ..media.reading.footage import Selection
 from . import inputs
-from .host import reports, versions
-from .host.encoding import encode
-from .host.videos import as_audio, clip_in
+from .host.calls.encoding import encode
+from .host.reporting import showing
+from .host.values.videos import as_audio, clip_in
 
 
 class TiledSpatialEncode(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return versions.schema(
+        return io.Schema(
             node_id="TiledSpatialEncode",
             display_name="Tiled Spatial Encode",
             search_aliases=["vae encode", "tiled vae", "image to latent", "wan", "ltx"],
@@ -27,19 +27,20 @@ class TiledSpatialEncode(io.ComfyNode):
                 *inputs.optional(*inputs.TILING, "extra_frames", "host_gib", "extra_pixels", "latent_values"),
             ],
             outputs=[io.Latent.Output(tooltip="This is the video latent."), inputs.plan_output()],
+            has_intermediate_output=True,
         )
 
     @classmethod
     def execute(cls, pixels: Tensor, vae: Any, **settings: Any) -> io.NodeOutput:
-        with reports.errors_for_the_editor():
+        with showing.errors_for_the_editor():
             encoded = encode(vae, pixels, **settings)
-        return reports.with_text(encoded.report, encoded.latent)
+        return showing.with_text(encoded.report, encoded.latent)
 
 
 class TiledEncodeVideo(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return versions.schema(
+        return io.Schema(
             node_id="TiledEncodeVideo",
             display_name="Tiled Encode Video",
             search_aliases=["vae encode", "tiled vae", "video to latent", "wan", "ltx"],
@@ -58,6 +59,7 @@ class TiledEncodeVideo(io.ComfyNode):
                 io.Float.Output("rate", display_name="frame_rate", tooltip="The encoded frames have this rate."),
                 inputs.plan_output(),
             ],
+            has_intermediate_output=True,
         )
 
     @classmethod
@@ -70,8 +72,8 @@ class TiledEncodeVideo(io.ComfyNode):
             None if colour_matrix == "auto" else colour_matrix,
             None if colour_range == "auto" else colour_range,
         )
-        with reports.errors_for_the_editor(), clip_in(video, selection, colour) as clip:
+        with showing.errors_for_the_editor(), clip_in(video, selection, colour) as clip:
             encoded = encode(vae, clip.footage, **settings)
             seconds = (encoded.facts.frames or clip.footage.shape[0]) / encoded.frame_rate
             audio = as_audio(clip.sound(seconds), seconds)
-        return reports.with_text(encoded.report, encoded.latent, audio, float(encoded.frame_rate))
+        return showing.with_text(encoded.report, encoded.latent, audio, float(encoded.frame_rate))

@@ -1,44 +1,26 @@
-"""The list of nodes."""
+"""What ComfyUI loads. It imports nothing else of the pack until it knows that ComfyUI is new enough."""
+
+import logging
+import re
 
 from comfy_api.latest import ComfyExtension, io
+from comfyui_version import __version__ as host_version
 
-from ..errors import TiledVAEError
-from .compare import CompareVideoVAEDecode
-from .decode import TiledTemporalDecode, TimestepConditionedDecode
-from .demo_clip import VideoVAEDemoClip
-from .encode import TiledEncodeVideo, TiledSpatialEncode
-from .host.posted_jobs import follow_posted_jobs
-from .latent_files import LoadVideoLatent, SaveVideoLatent
-from .loaders import TiledVideoVAELoader, VideoVAETiling
-from .switch import TileEveryVideoVAE
-from .to_video import TiledDecodeToVideo
-
-
-def _shorten_module_name(error_class: type[Exception]) -> None:
-    """Give an error class and all its subclasses the package's plain name as their module.
-
-    ComfyUI names a pack's modules by their path, which would otherwise open each error's message.
-    """
-    error_class.__module__ = "tiled_video_vae"
-    for subclass in error_class.__subclasses__():
-        _shorten_module_name(subclass)
+_OLDEST_HOST = 0, 18, 1
 
 
 class TiledVideoVAEExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        _shorten_module_name(TiledVAEError)
-        follow_posted_jobs()
-        return [
-            TiledVideoVAELoader,
-            VideoVAETiling,
-            TiledTemporalDecode,
-            TiledSpatialEncode,
-            TimestepConditionedDecode,
-            TiledDecodeToVideo,
-            CompareVideoVAEDecode,
-            VideoVAEDemoClip,
-            TiledEncodeVideo,
-            SaveVideoLatent,
-            LoadVideoLatent,
-            TileEveryVideoVAE,
-        ]
+        if tuple(map(int, re.findall(r"\d+", host_version))) < _OLDEST_HOST:
+            logging.error(
+                "Tiled Video VAE needs ComfyUI %d.%d.%d or newer, but this is %s. Update ComfyUI to get its nodes.",
+                *_OLDEST_HOST,
+                host_version,
+            )
+            return []
+        try:
+            from .node_list import installed_nodes
+        except Exception:
+            logging.exception("Tiled Video VAE could not load its nodes.")  # ComfyUI would log no traceback
+            raise
+        return installed_nodes()

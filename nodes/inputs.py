@@ -6,17 +6,17 @@ from comfy_api.latest import io
 
 from ..descriptions import INPUTS
 from ..errors import InputError
-from ..media.colour import MATRICES, RANGES
-from ..media.earlier_video import AUDIO_STARTS
-from ..media.facts import LATENT_VALUES
 from ..media.formats import FORMATS, QUALITIES
+from ..media.latent_files.facts import LATENT_VALUES
+from ..media.reading.colour import MATRICES, RANGES
+from ..media.writing.earlier_video import AUDIO_STARTS
 from ..notices import Audience
 from ..tiling.settings import Tiling
-from ..vae.encoding import EXTRA_FRAMES, EXTRA_PIXELS
 from ..vae.network import Conditioning
-from ..vae.source import MAX_FRAMES, MAX_SIDE_PIXELS
+from ..vae.sources.pixels import EXTRA_FRAMES, EXTRA_PIXELS
+from ..vae.sources.source import MAX_FRAMES, MAX_SIDE_PIXELS
 from ..vae.video_vae import KERNELS, LATENT_SCALINGS
-from .host import folders, versions
+from .host import folders
 
 CATEGORY = "latent/tiled video VAE"
 PRECISIONS = ("auto", "bfloat16", "float16", "float32")
@@ -72,7 +72,7 @@ _SPECS: dict[str, _Spec] = {
     "source_frame_rate": _float(1000, decimals=3),
     "decode_timestep": _float(1, default=Conditioning.timestep),
     "decode_noise_scale": _float(1, default=Conditioning.noise_scale),
-    "seed": _integer(0, 2**64 - 1, control_after_generate=versions.fixed_seed()),
+    "seed": _integer(0, 2**64 - 1, control_after_generate=io.ControlAfterGenerate.fixed),
     "temporal_overlap": _integer(-1, MAX_FRAMES, default=-1),
     "last_frames": _integer(1, MAX_FRAMES, default=1),
     "first_number": _integer(0, 10**9 - 1, default=1),
@@ -118,11 +118,9 @@ def one(key: str, optional: bool = True, **overrides: Any) -> Any:
     A key that starts with "source_" is an encoder's input, whose name is the rest of the key.
     """
     kind, options = _SPECS[key]
+    options = options | overrides
     name = key.removeprefix("source_")
-    result = kind.Input(name, tooltip=INPUTS[key], optional=optional, **(options | overrides))
-    if key in _ADVANCED:
-        result.extra_dict["advanced"] = True  # older versions take no such keyword
-    return result
+    return kind.Input(name, tooltip=INPUTS[key], optional=optional, advanced=key in _ADVANCED or None, **options)
 
 
 def required(*keys: str) -> list[Any]:

@@ -3,22 +3,25 @@
 from pathlib import Path
 from typing import Any
 
+from comfy.nested_tensor import NestedTensor
 from comfy_api.latest import io
 
 from ..conversions.latents import read_latent
 from ..errors import FileError
-from ..notices import warning
 from ..vae.families.latent_format import USUAL_FRAME_RATE
 from ..vae.families.registry import likely_format
 from . import inputs
-from .host import folders, latents, reports, saved_files, versions, wan_wrapper_latents
-from .host.report import Report
+from .host import folders
+from .host.jobs import saved_files
+from .host.reporting import showing
+from .host.reporting.report import Report
+from .host.values import latents, wan_wrapper_latents
 
 
 class SaveVideoLatent(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return versions.schema(
+        return io.Schema(
             node_id="SaveVideoLatent",
             display_name="Save Video Latent",
             search_aliases=["save latent", "export latent"],
@@ -44,13 +47,13 @@ class SaveVideoLatent(io.ComfyNode):
         path = Path(f"{folders.output_stem(filename_prefix)}.latent")
         latents.save(path, wan_wrapper_latents.to_be_saved(samples), folders.workflow_metadata(cls.hidden))
         saved_files.remember([path])
-        return reports.shown(Report([f"Saved as {folders.shown(path)}"]), latents=[folders.as_result(path)])
+        return showing.shown(Report([f"Saved as {folders.shown(path)}"]), latents=[folders.as_result(path)])
 
 
 class LoadVideoLatent(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return versions.schema(
+        return io.Schema(
             node_id="LoadVideoLatent",
             display_name="Load Video Latent",
             search_aliases=["load latent", "rescued latent"],
@@ -73,6 +76,7 @@ class LoadVideoLatent(io.ComfyNode):
                     tooltip="This is the saved rate, or that of the audio part. Failing both, it is a guess.",
                 ),
             ],
+            has_intermediate_output=True,
         )
 
     @classmethod
@@ -90,16 +94,12 @@ class LoadVideoLatent(io.ComfyNode):
     def execute(cls, latent: str, key: str = "") -> io.NodeOutput:
         if (path := folders.latent_files().get(latent)) is None:
             raise FileError(f"{latent} is not among the latents in input/ or output/. Press R, and choose again.")
-        with reports.errors_for_the_editor():
+        with showing.errors_for_the_editor():
             found = read_latent(path, key or None)
         video = found.samples.float()
         notices = found.assumptions()
-        samples = video if found.audio is None else versions.nested(video, found.audio.float())
-        has_audio = samples is not video
-        if found.audio is not None and not has_audio:
-            notices.append(
-                warning("The audio part is left out: this ComfyUI has no audio and video latents. Update it.")
-            )
+        has_audio = found.audio is not None
+        samples = video if found.audio is None else NestedTensor([video, found.audio.float()])
         latent_format = likely_format(video.shape[1], found.facts)
         rate = found.facts.frame_rate or (latent_format.frame_rate if latent_format else USUAL_FRAME_RATE)
         line = f"{list(video.shape)}{', with audio' if has_audio else ''}, {float(rate):.5g} frames per second"
@@ -110,4 +110,4 @@ class LoadVideoLatent(io.ComfyNode):
         result = latents.with_facts(samples, found.facts)
         if found.batch_axis_is_a_guess:
             result[latents.BATCH_AXIS_IS_A_GUESS] = True
-        return reports.shown(report, result, float(rate))
+        return showing.shown(report, result, float(rate))

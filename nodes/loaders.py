@@ -14,7 +14,8 @@ from ..errors import FileError, check_choice
 from ..tiling.settings import Tiling
 from ..vae.loading import DTYPES
 from . import inputs
-from .host import adoption, reports, versions
+from .host.reporting import showing
+from .host.vaes import adoption
 
 _DEVICES = {"auto": management.vae_device, "gpu": management.get_torch_device, "cpu": lambda: torch.device("cpu")}
 
@@ -40,7 +41,7 @@ def _vae_files() -> dict[str, Path]:
 class TiledVideoVAELoader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return versions.schema(
+        return io.Schema(
             node_id="TiledVideoVAELoader",
             display_name="Load Tiled Video VAE",
             search_aliases=["vae loader", "tiled vae", "gguf vae", "wan", "ltx"],
@@ -52,6 +53,7 @@ class TiledVideoVAELoader(io.ComfyNode):
                 *inputs.optional("precision", "device", "latent_scaling", "kernels"),
             ],
             outputs=[io.Vae.Output(tooltip="Connect this VAE to any node, stock ones included.")],
+            has_intermediate_output=True,
         )
 
     @classmethod
@@ -69,13 +71,13 @@ class TiledVideoVAELoader(io.ComfyNode):
         check_choice("precision", precision, inputs.PRECISIONS)  # ComfyUI does not check linked values
         check_choice("device", device, inputs.DEVICES)
         vae = adoption.from_file(path, _DEVICES[device](), DTYPES.get(precision), latent_scaling, kernels)
-        return reports.shown(adoption.described(vae), vae)
+        return showing.shown(adoption.described(vae), vae)
 
 
 class VideoVAETiling(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return versions.schema(
+        return io.Schema(
             node_id="VideoVAETiling",
             display_name="Video VAE Tiling",
             search_aliases=["tiled vae", "vae out of memory", "low vram", "wan", "ltx"],
@@ -87,9 +89,10 @@ class VideoVAETiling(io.ComfyNode):
                 *inputs.optional(*inputs.TILING, "latent_scaling", "kernels", "host_gib"),
             ],
             outputs=[io.Vae.Output(tooltip="This is the same VAE, with exact tiling. The original is left as it was.")],
+            has_intermediate_output=True,
         )
 
     @classmethod
     def execute(cls, vae: Any, latent_scaling: str = "auto", kernels: str = "auto", **tiling: Any) -> io.NodeOutput:
         result = adoption.with_settings(vae, Tiling.from_inputs(**tiling), latent_scaling, kernels)
-        return reports.shown(adoption.described(result), result)
+        return showing.shown(adoption.described(result), result)

@@ -8,18 +8,19 @@ from ..errors import check_choice
 from ..tiling.settings import Tiling
 from ..vae.video_vae import KERNELS
 from . import inputs
-from .host import job_graph, reports, running_job, versions
-from .host.report import Report
+from .host.jobs import job_graph, running_job
+from .host.reporting import showing
+from .host.reporting.report import Report
 
 _NOT_POSTED = "Nothing is tiled in this run, because the job was not posted to ComfyUI's /prompt."
 
 
 class TileEveryVideoVAE(io.ComfyNode):
-    """It runs first, and only hands its inputs to the job. host/execution_hooks.py gives it the summary at the end."""
+    """It runs first, and only hands its inputs to the job. execution_hooks.py gives it the summary at the end."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return versions.schema(
+        return io.Schema(
             node_id=job_graph.SWITCH,
             display_name="Tile Every Video VAE",
             search_aliases=["tiled vae", "vae out of memory", "low vram", "wan", "ltx"],
@@ -36,8 +37,8 @@ class TileEveryVideoVAE(io.ComfyNode):
         check_choice("when_not_tiled", when_not_tiled, inputs.WHEN_NOT_TILED)
         job = running_job.watched()
         if job is None or not job.switches:
-            return io.NodeOutput(ui=reports.ui_of(Report(warnings=[_NOT_POSTED])))
+            return io.NodeOutput(ui=showing.ui_of(Report(warnings=[_NOT_POSTED])))
         if running_job.node_id() == job.switches[0]:
-            with reports.errors_for_the_editor():
+            with showing.errors_for_the_editor():
                 job.switch = running_job.Switch(Tiling.from_inputs(**tiling), kernels, when_not_tiled == "stop")
         return io.NodeOutput()

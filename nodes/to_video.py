@@ -10,15 +10,16 @@ from ..errors import InputError
 from ..media.formats import Encoding
 from ..notices import Notice
 from . import inputs
-from .host import reports, saved_files, versions
-from .host.decoding import decoding
-from .host.video_output import Destination, video_is_unused
+from .host.calls.decoding import decoding
+from .host.jobs import saved_files
+from .host.reporting import showing
+from .host.values.video_output import Destination, video_is_unused
 
 
 class TiledDecodeToVideo(inputs.ChecksOverlap):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return versions.schema(
+        return io.Schema(
             node_id="TiledDecodeToVideo",
             display_name="Tiled Decode to Video",
             search_aliases=["vae decode", "tiled vae", "save prores", "long video", "wan", "ltx"],
@@ -85,7 +86,7 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
 
             def on_notice(notice: Notice) -> None:
                 discarded.append(notice)
-                reports.show_warnings_on_running_node([notice])  # at once, because the run may not end well
+                showing.show_warnings_on_running_node([notice])  # at once, because the run may not end well
 
             frames = decode.frames(last_frames)
             if frame_rate is None:  # an API job has left it out. A node that is added in the editor starts at 0
@@ -105,4 +106,4 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
             written = destination.finish(conversion.encoding)
             last_images = decode.last_images()
         report = decode.report().with_notices(discarded + notices + written.notices)
-        return reports.with_text(report, written.video, last_images, **written.files)
+        return showing.with_text(report, written.video, last_images, **written.files)

@@ -9,7 +9,7 @@ import torch
 from support.plans import with_hasty_timing
 from tiled_video_vae.cli import main
 from tiled_video_vae.demo import DEMO_VAE
-from tiled_video_vae.tiling.kernels import speeds
+from tiled_video_vae.tiling.kernels.probing import speeds
 from tiled_video_vae.tiling.planning import policy
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and so do the processes that they start

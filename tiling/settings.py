@@ -7,11 +7,6 @@ from ..errors import InputError
 from ..notices import Wording
 
 
-def overlap_tile_frames(overlap: int) -> int:
-    """Return the automatic tile_frames for an overlap: stable-diffusion.cpp's default, if the overlap fits in it."""
-    return 4 if overlap < 4 else 2 * overlap
-
-
 @dataclass(frozen=True)
 class Tiling:
     """The settings of one call. None lets the planner choose.

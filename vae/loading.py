@@ -12,6 +12,7 @@ from torch import Tensor
 from ..errors import FileError, InputError, check_choice
 from ..tiling.device.abilities import has_bfloat16
 from .families.layout import Layout
+from .families.tiny.graphs import TinyLayout
 from .files.checkpoint import Checkpoint, open_checkpoint
 from .files.folder import config_beside, weight_file
 from .files.identify import identify
@@ -68,7 +69,8 @@ def opened(path: Path) -> Iterator[tuple[Checkpoint, str]]:
 
 def recognise(checkpoint: Checkpoint, name: str) -> Layout:
     """Return the layout of the VAE in a checkpoint, with every tensor's shape checked. No tensor is read."""
-    return identify(in_original_names(checkpoint).shapes, checkpoint.shapes, checkpoint.config).named(name)
+    layout = identify(in_original_names(checkpoint).shapes, checkpoint.shapes, checkpoint.config)
+    return layout.named(name) if isinstance(layout, TinyLayout) else layout  # several tiny VAEs have the same shapes
 
 
 def read_weights(checkpoint: Checkpoint, layout: Layout, device: torch.device, dtype: torch.dtype) -> Weights:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .families.layout import Layout
-from .families.ltx import DEVIATION, MULTIPLIER
+from .families.ltx.graphs import DEVIATION, MULTIPLIER
 from .video_vae import VideoVAE
 from .weights import Weights, own_copy
 

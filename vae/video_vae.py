@@ -10,15 +10,16 @@ from ..errors import InputError, check_choice, warn_the_caller
 from ..tiling.planning.plan import Plan
 from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
-from .decoding import Latents, placeholder
-from .differentiable import DifferentiableJob, wants_gradient
-from .encoding import FrameReader, Pixels
 from .families.layout import Layout
-from .job import Compute, Job, OnPlan
-from .memory_provider import MemoryProvider
+from .families.tiny.graphs import with_scaling
+from .jobs.differentiable import DifferentiableJob, wants_gradient
+from .jobs.job import Compute, Job, OnPlan
+from .jobs.memory_provider import MemoryProvider
 from .network import Conditioning
-from .part import Crop
-from .source import Sink, Source
+from .sources.latents import Latents, placeholder
+from .sources.pixels import FrameReader, Pixels
+from .sources.source import Sink, Source
+from .sources.wanted_box import Crop
 from .weights import Weights
 
 LATENT_SCALINGS = ("auto", "raw", "normalised")
@@ -93,7 +94,7 @@ class VideoVAE:
         if tracked is None:
             return self.job(source, Sink(), tiling).run(progress, on_plan).movedim(4, 1)
         job = DifferentiableJob(self._compute, source, tiling or Tiling(), progress, on_plan)
-        return job.run(tracked).movedim(4, 1)
+        return job.run_recorded(tracked).movedim(4, 1)
 
     def encode(
         self,
@@ -230,7 +231,7 @@ class VideoVAE:
         Only a tiny VAE for Wan or HunyuanVideo leaves that choice open.
         """
         check_choice("latent_scaling", latent_scaling, LATENT_SCALINGS)
-        return self if latent_scaling == "auto" else replace(self, layout=self.layout.with_scaling(latent_scaling))
+        return self if latent_scaling == "auto" else replace(self, layout=with_scaling(self.layout, latent_scaling))
 
 
 def _channels_last_clips(x: Tensor) -> Tensor:

@@ -1,4 +1,8 @@
-"""The loaded tensors of one VAE."""
+"""The tensors of one VAE.
+
+They may be our own copies, or those of another program, such as diffusers. A job treats both alike: it looks where they
+lie and in what order, and its plan pays for any uploading, casting or transposing.
+"""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -53,15 +57,27 @@ class Weights(nn.Module):
         """Return the tensors with the channels of filters last, as they are stored, so that flattening copies none."""
         return [tensor.movedim(1, -1) if tensor.ndim >= 4 else tensor for tensor in self.parameters()]
 
-    def are_on(self, device: torch.device) -> bool:
-        """Say whether the weights are on this device, judging by the largest tensor."""
-        found = max(self.parameters(), key=Tensor.numel).device
-        return found.type == device.type and (found.type == "cpu" or device.index in (None, found.index))
+    def are_resident(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Say whether kernels can read the matrices where they lie. If not, each is uploaded or cast at every use."""
+        return all(_is_on(matrix, device) and matrix.dtype == dtype for matrix in self._real_tensors(least_axes=2))
+
+    @property
+    def have_channels_last(self) -> bool:
+        """Whether the filters lie as `own_copy` lays them out. Those that another program lends us seldom do."""
+        return all(filters.movedim(1, -1).is_contiguous() for filters in self._real_tensors(least_axes=4))
+
+    def _real_tensors(self, least_axes: int) -> list[Tensor]:
+        return [tensor for tensor in self.parameters() if tensor.ndim >= least_axes and not tensor.is_meta]
 
     def plain_tensors(self) -> dict[str, Tensor]:
         """Return the tensors by name, in host memory and in the memory order that files use."""
         tensors = {name: self.tensor(name) for name in self._owners}
         return {name: (tensor if tensor.is_meta else tensor.cpu()).contiguous() for name, tensor in tensors.items()}
+
+
+def _is_on(tensor: Tensor, device: torch.device) -> bool:
+    found = tensor.device
+    return found.type == device.type and (found.type == "cpu" or device.index in (None, found.index))
 
 
 def own_copy(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

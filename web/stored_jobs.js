@@ -1,5 +1,5 @@
 // Release 1.2.0 put hidden nodes into jobs, and so into the files that they saved. This takes them out of a job that is
-// opened, as nodes/host/posted_jobs.py does for one that is posted.
+// opened, as nodes/host/switch/posted_jobs.py does for one that is posted.
 import { app } from "../../scripts/app.js";
 
 const HIDDEN = ["TiledVideoVAEAdapter", "TiledVideoVAESummary"];

@@ -140,5 +140,9 @@ def _changed_setting(layer: nn.Module, fresh_layer: nn.Module | None) -> str | N
 
 def _constructor_variables(layer_class: type) -> set[str]:
     """Return the names of the parameters and local variables in the constructors of a class and of its bases."""
-    constructors = (vars(kind)["__init__"] for kind in layer_class.__mro__ if "__init__" in vars(kind))
-    return {name for each in constructors if hasattr(each, "__code__") for name in each.__code__.co_varnames}
+    names: set[str] = set()
+    for kind in layer_class.__mro__:
+        constructor = vars(kind).get("__init__")
+        if inspect.isfunction(constructor):  # that of `object` is not written in Python
+            names.update(constructor.__code__.co_varnames)
+    return names

@@ -10,9 +10,9 @@ from typing import Any
 import folder_paths
 from comfy.cli_args import args
 
+from ...disk.atomic import explaining_write_errors
+from ...disk.locks import is_in_use
 from ...errors import InputError
-from ...media.atomic import explaining_write_errors
-from ...media.locks import is_in_use
 
 _NO_NAME = "filename_prefix is {!r}, which is no name inside the output folder. Give one like video/clip."
 _MAX_NAME_BYTES = 230  # file systems take 255, and the counter and the suffix are added

@@ -10,13 +10,13 @@ from support.editor import CHROMIUM, editor
 from support.files import save, save_gguf
 from support.models import FAMILIES, METADATA, released_config, small_vae
 from support.server import link_folder, running
-from tiled_video_vae.vae.families.ltx import Block, LTXLayout
+from tiled_video_vae.vae.families.ltx.graphs import Block, LTXLayout
 from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.synthetic import random_vae
 
 
 def slim_ltx():
-    """LTX-Video 0.9.5's kinds of block at a constant width of 128, the least that ComfyUI 0.3.64 can build."""
+    """LTX-Video 0.9.5's kinds of block at a constant width of 128."""
     res, every = Block("res", 128), (2, 2, 2)
     downs = [Block("down", 128, factors=factors) for factors in ((1, 2, 2), (2, 1, 1), every, every)]
     layout = LTXLayout(
@@ -50,7 +50,7 @@ def models(tmp_path_factory):
         )
         vae = small_vae(family, torch.float32, divisor=1 if "tae" in family else 16, shallow=False)
         save(folder / "vae" / f"{family}.safetensors", vae.weights.plain_tensors(), config)
-    wide = folder / "vae" / "wan2.1-wide.safetensors"  # older stock loaders build no other width
+    wide = folder / "vae" / "wan2.1-wide.safetensors"
     save(wide, random_vae(RELEASED["wan2.1"], "cpu", torch.bfloat16).weights.plain_tensors())
     upscaling = replace(RELEASED["wan2.1"].narrowed(16), output_scale=2)
     save(folder / "vae" / "wan2.1-2x.safetensors", random_vae(upscaling, "cpu", torch.float32).weights.plain_tensors())

@@ -9,7 +9,6 @@ import torch
 
 import tiled_video_vae as tvv
 from support import ROOT
-from support.comfyui import NEWER
 from support.ffmpeg import make_hlg_prores, needs_ffmpeg, pictures_in, probe, seen, track_of
 from support.models import distance
 from support.server import Failed, Rejected, node, prompt_for
@@ -90,19 +89,18 @@ def test_a_latent_passes_between_the_command_line_and_comfyui(server, client, ru
 
 
 def test_a_trimmed_video_and_one_of_images(server, client):
-    if server.version >= NEWER:
-        for start in 0.3, -2.7:
-            trimmed = node("Video Slice", video=client, start_time=start, duration=0.4, strict_duration=False)
-            encoded, parts = (
-                node("TiledEncodeVideo", video=trimmed, vae=VAE, **PAD),
-                node("GetVideoComponents", video=trimmed),
-            )
-            frames, sound, expected = server.values(
-                node("TiledTemporalDecode", samples=encoded, vae=VAE), encoded[1], parts
-            )
-            assert len(frames) == len(expected) == 9 and psnr_db(2 * (frames - PICTURES[8:17])) > 24
-            beep = int((sound["waveform"].abs() > 0.01).nonzero()[0, 2]) / 48000
-            assert beep == pytest.approx(0.5 - 8 * 1001 / 24000, abs=0.001)
+    for start in 0.3, -2.7:
+        trimmed = node("Video Slice", video=client, start_time=start, duration=0.4, strict_duration=False)
+        encoded, parts = (
+            node("TiledEncodeVideo", video=trimmed, vae=VAE, **PAD),
+            node("GetVideoComponents", video=trimmed),
+        )
+        frames, sound, expected = server.values(
+            node("TiledTemporalDecode", samples=encoded, vae=VAE), encoded[1], parts
+        )
+        assert len(frames) == len(expected) == 9 and psnr_db(2 * (frames - PICTURES[8:17])) > 24
+        beep = int((sound["waveform"].abs() > 0.01).nonzero()[0, 2]) / 48000
+        assert beep == pytest.approx(0.5 - 8 * 1001 / 24000, abs=0.001)
     images = server.given(PICTURES)
     held = node("TiledEncodeVideo", video=node("CreateVideo", images=images, fps=12), vae=VAE, first_frame=1)
     expected = node("TiledSpatialEncode", pixels=server.given(PICTURES[1:]), vae=VAE)
@@ -124,8 +122,6 @@ def test_padding_is_cut_off_after_a_sampler_and_after_scaling(server):
 
 
 def test_an_audio_part_is_saved_and_rescued_with_its_video(server):
-    if server.version < NEWER:
-        pytest.skip("this ComfyUI has no nested latents")
     video, audio = torch.randn(1, 128, 2, 2, 2), torch.randn(1, 8, 9, 16)
     both = node(
         "LTXVConcatAVLatent",

@@ -10,7 +10,6 @@ import pytest
 from PIL import Image
 
 from support import ROOT, examples
-from support.comfyui import NEWER
 from support.editor import (
     badges_on,
     error_shown,
@@ -23,7 +22,7 @@ from support.editor import (
     text_on,
     wait_for_end,
 )
-from support.examples import EXAMPLES, api_twin, runs_on
+from support.examples import EXAMPLES, api_twin
 from support.server import PACK_NAME
 from tiled_video_vae.demo import DEMO_VAE
 
@@ -94,21 +93,13 @@ def assert_exports_to(server, prompt, twin):
 
 def test_each_example_opens_whole_and_exports_to_its_twin(server, page):
     for name in EXAMPLES:
-        if runs_on(server, name):
-            prompt, missing = open_and_export(page, examples.workflow(name))
-            assert not missing, name
-            assert_exports_to(server, prompt, api_twin(name))
-
-
-def newer(server):
-    if server.version < NEWER:
-        pytest.skip("this editor has no Nodes 2.0, aliases, advanced inputs or error overlay")
+        prompt, missing = open_and_export(page, examples.workflow(name))
+        assert not missing, name
+        assert_exports_to(server, prompt, api_twin(name))
 
 
 @pytest.mark.parametrize("path", sorted(RELEASED.glob("*/*.json")), ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_released_workflow_keeps_every_value_and_its_twin_is_valid(server, page, path):
-    if not runs_on(server, path.stem):
-        pytest.skip("this ComfyUI has no LTX-2")
     workflow, twin = (json.loads((path.parent / folder / path.name).read_text()) for folder in ("", "api"))
     prompt, missing = open_and_export(page, workflow)
     assert not missing
@@ -232,7 +223,6 @@ def test_a_stock_node_keeps_our_warning(server, page):
 
 
 def test_an_error_opens_with_its_cause_and_the_quoted_budget_can_be_typed(server, page):
-    newer(server)
     open_prompt(page, round_trip(frames=13, memory_gib=0.0001))
     run_in_editor(page)
     shown = error_shown(page, "smallest that works")
@@ -252,7 +242,6 @@ def test_what_is_typed_is_kept(server, page, modern):
         ("TimestepConditionedDecode", "decode_noise_scale", 0.0125),
     ]
     if modern:
-        newer(server)
         set_style(page, modern=True)
     for kind, name, value in typed:
         open_prompt(page, {"2": {"class_type": kind, "inputs": {}}})
@@ -277,7 +266,6 @@ def test_what_is_typed_is_kept(server, page, modern):
 )
 def test_search(server, page, words, names):
     """The search box lists 64 nodes."""
-    newer(server)
     found = page.evaluate(
         """words => document.querySelector("#vue-app").__vue_app__.config.globalProperties.$pinia._s.get("nodeDef")
             .nodeSearchService.searchNode(words, [], {limit: 64}).map(node => node.display_name)""",
@@ -287,7 +275,6 @@ def test_search(server, page, words, names):
 
 
 def test_no_template_overlaps_or_cuts_its_note_in_either_style(server, page):
-    newer(server)
     for modern, name in itertools.product([True, False], EXAMPLES):
         if name == EXAMPLES[0]:
             set_style(page, modern)
@@ -296,7 +283,6 @@ def test_no_template_overlaps_or_cuts_its_note_in_either_style(server, page):
 
 
 def test_a_missing_model_has_a_download_button(server, page):
-    newer(server)
     for name in EXAMPLES:
         wanted = {
             entry["inputs"][key]
@@ -342,7 +328,6 @@ def test_compare_moves_its_bar_through_the_stock_decode_too(server, page):
 
 
 def test_a_cached_node_shows_its_report_in_a_workflow_that_is_opened_again(server, page):
-    newer(server)
     texts = []
     for _ in range(2):
         open_prompt(page, round_trip(frames=14, encoder="VAEEncode"))
@@ -357,8 +342,6 @@ PLAYS = "width => [...document.querySelectorAll('.lg-node video, .dom-widget vid
 
 @pytest.mark.parametrize("modern", [True, False])
 def test_a_saved_video_plays_on_its_node_under_a_name_with_todays_date(server, page, modern):
-    if modern:
-        newer(server)
     name = "modern" if modern else "classic"
     prompt = round_trip(frames=9, width=72, format="prores", filename_prefix=f"video/%date:yyyy%/{name}")
     prompt["5"]["class_type"] = "TiledDecodeToVideo"
@@ -371,13 +354,12 @@ def test_a_saved_video_plays_on_its_node_under_a_name_with_todays_date(server, p
     with page.expect_download() as download:
         page.locator(".tiled_video_vae_plan a").last.dispatch_event("click")
     assert download.value.suggested_filename == f"{name}_00001_.mov"
-    if server.version >= NEWER:
-        assets = page.get_by_role("button", name=re.compile("^Assets")).first
-        assets.click()
-        page.locator(".side-bar-panel").get_by_text(f"{name}_00001_.mov").first.wait_for()
-        page.wait_for_function("document.querySelector('.side-bar-panel video')?.videoWidth == 72")
-        assets.click()
-        assert server.request("/api/jobs?limit=1")["jobs"][0]["outputs_count"] == 1
+    assets = page.get_by_role("button", name=re.compile("^Assets")).first
+    assets.click()
+    page.locator(".side-bar-panel").get_by_text(f"{name}_00001_.mov").first.wait_for()
+    page.wait_for_function("document.querySelector('.side-bar-panel video')?.videoWidth == 72")
+    assets.click()
+    assert server.request("/api/jobs?limit=1")["jobs"][0]["outputs_count"] == 1
 
     job = run_in_editor(page)[-1]["prompt_id"]
     assert "5" in dict(server.request(f"/history/{job}")[job]["status"]["messages"])["execution_cached"]["nodes"]

@@ -7,13 +7,11 @@ from contextlib import suppress
 import pytest
 
 from support import ROOT, examples
-from support.comfyui import NEWER
-from support.examples import EXAMPLES, SMALL_VAES, api_twin, number, runs_on, vae_part
+from support.examples import EXAMPLES, SMALL_VAES, api_twin, number, vae_part
 from support.ffmpeg import ffmpeg, needs_ffmpeg, probe
-from support.files import read_video, set_display_matrix, write_video
+from support.files import read_video, set_display_matrix
 from support.models import distance
 from support.server import Failed, node
-from tiled_video_vae.demo.shapes import moving_shapes
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -23,8 +21,6 @@ def placeholders(server):
 
 @pytest.mark.parametrize("name", [name for name in EXAMPLES if number(name) in SMALL_VAES])
 def test_a_twin_is_valid_and_its_vae_part_runs(server, name):
-    if not runs_on(server, name):
-        pytest.skip("this ComfyUI has no LTX-2")
     job = server.queue(api_twin(name))
     with suppress(Failed):  # on the empty model files
         server.wait(job)
@@ -39,11 +35,7 @@ def test_the_preview_shows_the_last_frames(server):
 
 
 def test_the_round_trip_of_a_video_file_is_within_one_step_of_the_stock_nodes(server):
-    name = "wan2.1.safetensors" if server.version >= NEWER else "wan2.1-wide.safetensors"
-    clip = "clip.mp4"
-    if "wide" in name:
-        clip = "small.mp4"
-        write_video(server.base / "input" / clip, [moving_shapes(14, 16, 80, seed=8).movedim(0, 3)], 16)
+    name, clip = "wan2.1.safetensors", "clip.mp4"
     pixels = node("GetVideoComponents", video=node("LoadVideo", file=clip))
     small_tiles = {"vae": node("TiledVideoVAELoader", vae_name=name), "tile_size": 64, "tile_frames": 2}
     ours = node("TiledTemporalDecode", samples=node("TiledSpatialEncode", pixels=pixels, **small_tiles), **small_tiles)

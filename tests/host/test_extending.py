@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from support.comfyui import NEWER
 from support.ffmpeg import ffmpeg, make, needs_ffmpeg, pictures_in, probe, seen
 from support.models import distance
 from support.server import node, prompt_for
@@ -26,8 +25,6 @@ def green_latent(server, frames=9):
 
 
 def trimmed(server, video, start, seconds):
-    if server.version < NEWER:
-        pytest.skip("this ComfyUI cannot trim a video")
     return node("Video Slice", video=video, start_time=start, duration=seconds, strict_duration=False)
 
 

@@ -2,7 +2,6 @@
 
 import pytest
 
-from support.comfyui import NEWER
 from support.models import FAMILIES
 
 
@@ -10,10 +9,8 @@ from support.models import FAMILIES
 def test_exact_against_the_hosts_model(server, family):
     if family.startswith("wan"):
         server.check("exact_wan", family)
-    elif family.startswith("qwen") and server.version >= NEWER:
+    elif family.startswith("qwen"):
         server.check("exact_qwen_image_21" if family == "qwen-image-2.1" else "exact_2d_conversion")
-    elif family != "ltx-slim" and server.version < NEWER:
-        pytest.skip("this ComfyUI cannot build that model")
     elif family == "hunyuan1.5":
         server.check("exact_hunyuan")
     elif "tae" in family:
@@ -61,6 +58,4 @@ def test_what_comfyui_0_32_brought(server, check):
 
 
 def test_a_nested_audio_and_video_latent(server):
-    if server.version < NEWER:
-        pytest.skip("this ComfyUI has no nested latents")
     server.check("nested_latent", "ltx2.safetensors")

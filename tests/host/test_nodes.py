@@ -10,13 +10,12 @@ import torch
 from safetensors.torch import load_file
 
 import tiled_video_vae as tvv
-from support.comfyui import NEWER
 from support.files import beeps, read_video
 from support.models import FAMILIES, clip, distance, latent, small_vae
 from support.server import Failed, Rejected, node, prompt_for
 from tiled_video_vae.demo import DEMO_VAE
 from tiled_video_vae.demo.shapes import moving_shapes, psnr_db
-from tiled_video_vae.media.video_reader import VideoReader
+from tiled_video_vae.media.reading.video_reader import VideoReader
 
 TEXT = [[torch.zeros(1, 4, 8), {}]]
 
@@ -42,8 +41,6 @@ def samples_for(server, family, *size, **options):
 def stock_knows(server, name):
     if name.startswith("qwen"):
         return False
-    if server.version < NEWER:
-        return name.endswith(("-wide", "-slim"))
     if name in ("taehv", "taehv1_5"):  # it takes the first for Wan's in float32, and the second for lighttaehy1_5
         return False
     return name not in ("wan2.2", "ltx2.3-pruned", "ltx2.5-diffusion", "hunyuan1.5")
@@ -126,8 +123,7 @@ def stock_graphs(server, family, vae):
         node("LTXVImgToVideo", **both, **size, image=image, strength=1.0)[2],
         node("LTXVAddGuide", **both, latent=empty, image=pixels, frame_idx=0, strength=1.0)[2],
     ]
-    if server.version >= NEWER:
-        outputs.append(node("LTXVImgToVideoInplace", vae=vae, image=image, latent=another, strength=1.0, bypass=False))
+    outputs.append(node("LTXVImgToVideoInplace", vae=vae, image=image, latent=another, strength=1.0, bypass=False))
     return outputs
 
 

@@ -68,10 +68,6 @@ def test_node_ids_inputs_and_outputs(server):
             assert name not in CHOICES or options["options"] == CHOICES[name].split()
 
 
-def test_older_hosts_would_load_every_node(server):
-    server.check("no_output_has_an_inputs_id")
-
-
 def test_every_tooltip_is_whole_sentences_in_the_editors_words(server):
     for key, info in our_nodes(server).items():
         inputs = info["input"]["required"] | info["input"].get("optional", {})
@@ -79,3 +75,7 @@ def test_every_tooltip_is_whole_sentences_in_the_editors_words(server):
             assert re.fullmatch(r"[A-Z].*\.", tooltip), (key, tooltip)
             assert not re.search(r"^(Of|For|The \w+\.$)|--[a-z]|Python|\b0: ", tooltip), (key, tooltip)
         assert "\n|" not in path_of(key).read_text(), "the editor cuts a table off"
+
+
+def test_an_older_host_gets_one_line_in_its_log_and_no_nodes(server):
+    server.check("older_host")

@@ -8,7 +8,6 @@ import pytest
 import torch
 from PIL import Image
 
-from support.comfyui import NEWER
 from support.files import read_video
 from support.server import Rejected, node, prompt_for
 from tiled_video_vae.demo import DEMO_VAE
@@ -41,11 +40,10 @@ def test_a_saved_video_can_be_played_and_found_and_holds_its_workflow(server, fo
         with av.open(str(saved)) as container:
             tags = {key.lower(): value for key, value in container.metadata.items()}
     assert json.loads(tags["workflow"]) == WORKFLOW and saver.key in json.loads(tags["prompt"])
-    if server.version >= NEWER:
-        preview = server.request(f"/api/jobs/{job}")["preview_output"]
-        assert preview["filename"] == played.name and played.name.startswith(
-            (saved.parent if format == "png" else saved).name
-        )
+    preview = server.request(f"/api/jobs/{job}")["preview_output"]
+    assert preview["filename"] == played.name and played.name.startswith(
+        (saved.parent if format == "png" else saved).name
+    )
 
 
 def test_a_run_that_promises_a_file_leaves_one(server):

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 from support import ROOT
-from support.comfyui import NEWER
 from support.models import distance
 from support.server import Failed, Link, Rejected, node, prompt_for
 
@@ -307,8 +306,6 @@ def test_the_other_vaes_of_comfyui(server, check):
     ],
 )
 def test_hunyuan_videos_tiny_vaes(server, check, arguments):
-    if server.version < NEWER:
-        pytest.skip("this ComfyUI has no tiny video VAEs")
     server.check(check, *arguments)
 
 
@@ -370,8 +367,6 @@ def test_behind_video_vae_tiling_the_history_tells_of_the_stock_nodes(server):
 
 
 def test_a_vae_that_passes_through_other_nodes_is_tiled(server):
-    if server.version < NEWER:
-        pytest.skip("this ComfyUI has no Switch node")
     wan, image = node("VAELoader", vae_name="wan2.1.safetensors"), node("ProbeOtherVAE", kind="image")
     job = Job(server, node("ComfySwitchNode", switch=True, on_true=wan, on_false=image), frames=5)
     job.run(switch())

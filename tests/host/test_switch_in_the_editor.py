@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from support import ROOT
-from support.comfyui import NEWER
 from support.editor import (
     badges_on,
     open_and_export,
@@ -59,12 +58,6 @@ def round_trip(frames):
         "5": {"class_type": "VAEDecode", "inputs": {"samples": ["4", 0], "vae": ["2", 0]}},
         "6": {"class_type": "ProbeSave", "inputs": {"value": ["5", 0], "name": "nested"}},
     }
-
-
-@pytest.fixture(autouse=True)
-def newer(server):
-    if server.version < NEWER:
-        pytest.skip("this editor's subgraphs and templates are too old")
 
 
 def test_nested_subgraphs_run_exactly_after_one_node_is_added_and_again_after_a_reload(server, page):

@@ -7,7 +7,6 @@ import pytest
 import safetensors.torch
 import torch
 
-from support.comfyui import NEWER
 from support.files import read_video
 from support.models import distance
 from support.server import Failed, node, prompt_for
@@ -38,8 +37,6 @@ def verdict(server, **inputs):
 @pytest.mark.parametrize("include_plain", [False, True])
 def test_compare_judges_against_the_rounding_of_this_run(server, include_plain):
     """The grid is within what bfloat16 may do to some VAEs, but far above what it does to this one."""
-    if server.version < NEWER:
-        pytest.skip("this ComfyUI cannot build the demo VAE")
     still = server.given({"samples": load(DEMO_VAE, "cpu").encode(moving_shapes(1, 128, 160, seed=0)[None])})
     vae = node("TiledVideoVAELoader", vae_name=DEMO_VAE.name, precision="bfloat16")
     text = verdict(server, samples=still, vae=vae, stock_tile_size=96, stock_overlap=32, include_plain=include_plain)
@@ -76,8 +73,6 @@ def test_a_wan_latent_in_an_image_vae_names_the_right_vae_and_is_saved(server, d
 
 
 def test_padding_is_cut_off_after_the_ltx_latent_upsampler_or_else_the_crop_is_named(server):
-    if server.version < NEWER:
-        pytest.skip("this ComfyUI has no LTX latent upsampler")
     vae = ours("ltx2.3")
     encoded = node("TiledSpatialEncode", pixels=server.given(torch.rand(1, 72, 128, 3)), vae=vae, extra_pixels="pad")
     doubled = node("LTXVLatentUpsampler", samples=encoded, upscale_model=node("ProbeUpsampler"), vae=vae)
@@ -112,8 +107,6 @@ def test_an_error_about_a_part_names_its_input(server, part):
 
 
 def test_another_packs_loader_with_a_2x_head_gets_a_remedy(server):
-    if server.version < NEWER:
-        pytest.skip("this ComfyUI cannot build that model")
     decode = node("TiledTemporalDecode", samples=noise(server, 1, 16, 1, 2, 2), vae=node("ProbeOtherVAE", kind="2x"))
     assert re.search("Warning: .* 12 channels.*Load Tiled Video VAE", server.values(decode[1])[0])
 

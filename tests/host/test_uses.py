@@ -4,8 +4,6 @@ import matplotlib.cbook
 import pytest
 from PIL import Image
 
-from support.comfyui import NEWER
-
 
 @pytest.mark.parametrize(
     ("check", "name"),
@@ -50,7 +48,5 @@ def test_changes_to_an_ltx_vae(server):
         ("a_2x_head_gives_stock_nodes_its_12_channels", "wan2.1-2x"),
     ],
 )
-def test_uses_that_older_versions_lack(server, check, name):
-    if server.version < NEWER:
-        pytest.skip("this ComfyUI cannot build that model")
+def test_uses_of_other_models(server, check, name):
     server.check(check, f"{name}.safetensors")

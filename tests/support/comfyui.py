@@ -7,7 +7,6 @@ from pathlib import Path
 
 from support import ROOT
 
-NEWER = (0, 18, 0)  # older hosts have no LTX-2, no narrow models and no tiny video VAEs
 MISSING = "no ComfyUI found: set COMFYUI_PATH, put the pack in its custom_nodes, or install it at ~/comfy/ComfyUI"
 
 

@@ -5,7 +5,6 @@ import json
 import torch
 
 from support import ROOT
-from support.comfyui import NEWER
 from support.files import write_video
 from support.server import Link, node, prompt_for
 from tiled_video_vae import write_latent
@@ -64,10 +63,6 @@ def add_placeholders(base):
     write_video(base / "input" / "clip.mp4", [clip], 16)
     write_latent(base / "input" / "example.latent", torch.zeros(1, 16, 3, 8, 8))
     Image.fromarray((clip[0] * 127.5 + 127.5).to(torch.uint8).contiguous().numpy()).save(base / "input" / "example.png")
-
-
-def runs_on(server, name):
-    return server.version >= NEWER or "ltx2" not in name
 
 
 def vae_part(server, name):

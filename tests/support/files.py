@@ -16,11 +16,11 @@ from safetensors.torch import save_file
 from tiled_video_vae.conversions.frames import HeldFrames
 from tiled_video_vae.conversions.recording import Listeners, Recording
 from tiled_video_vae.conversions.to_video import VideoConversion, VideoOutput
-from tiled_video_vae.media.clip import Clip
-from tiled_video_vae.media.footage import Selection, footage_of
 from tiled_video_vae.media.formats import Encoding, format_of
-from tiled_video_vae.media.sound import read_sound
-from tiled_video_vae.media.video_writer import write_pictures
+from tiled_video_vae.media.reading.clip import Clip
+from tiled_video_vae.media.reading.footage import Selection, footage_of
+from tiled_video_vae.media.reading.sound import read_sound
+from tiled_video_vae.media.writing.video_writer import write_pictures
 from tiled_video_vae.notices import warning_texts
 
 COLOURS = torch.tensor([[0, 0, 0], [1, 1, 1], [0.9, 0.1, 0.1], [0.1, 0.8, 0.2], [0.2, 0.3, 0.9], [0.5, 0.5, 0.5]])

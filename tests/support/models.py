@@ -11,15 +11,15 @@ import torch
 
 from support import CONFIGS
 from tiled_video_vae.tiling.device.seconds import Seconds
-from tiled_video_vae.tiling.kernels.conv import ConvKernel
+from tiled_video_vae.tiling.kernels.conv.filters import ConvKernel
 from tiled_video_vae.tiling.planning import policy
-from tiled_video_vae.vae.decoding import Latents
-from tiled_video_vae.vae.encoding import Pixels
-from tiled_video_vae.vae.families.hunyuan import HunyuanLayout
-from tiled_video_vae.vae.families.ltx import LTXLayout
+from tiled_video_vae.vae.families.hunyuan.graphs import HunyuanLayout
+from tiled_video_vae.vae.families.ltx.graphs import LTXLayout
 from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.noise import block_noise, latent_noise
-from tiled_video_vae.vae.source import Sink
+from tiled_video_vae.vae.sources.latents import Latents
+from tiled_video_vae.vae.sources.pixels import Pixels
+from tiled_video_vae.vae.sources.source import Sink
 from tiled_video_vae.vae.synthetic import random_vae
 
 FAMILIES = list(RELEASED)

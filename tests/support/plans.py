@@ -12,7 +12,8 @@ from tiled_video_vae import BudgetError, Tiling
 from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.tiling.device.copier import Copier
-from tiled_video_vae.tiling.kernels import offers, timing
+from tiled_video_vae.tiling.kernels import offers
+from tiled_video_vae.tiling.kernels.probing import timing
 from tiled_video_vae.tiling.planning.plan import Segment
 from tiled_video_vae.tiling.running.tiles import SegmentRun
 

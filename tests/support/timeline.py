@@ -20,7 +20,7 @@ from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.tiling.device import abilities
 from tiled_video_vae.tiling.device.copier import Copier, StreamCopier
 from tiled_video_vae.tiling.graph.span import size_of
-from tiled_video_vae.tiling.kernels import speeds
+from tiled_video_vae.tiling.kernels.probing import speeds
 
 aten = torch.ops.aten
 _ONLY_WRITE_THEIR_FIRST_ARGUMENT = {aten.copy_, aten.zero_, aten.fill_}
@@ -252,9 +252,9 @@ class Timeline(Counter):
             "torch.cuda.current_stream": lambda _: self.stream,
             "torch.cuda.stream": self._on_stream,
             f"{pack}.device.copier.ThreadPoolExecutor": lambda *_, **__: Worker(self),
-            f"{pack}.kernels.cuda_programs._launch": self.program,
-            f"{pack}.kernels.timing.time": self,
-            f"{pack}.kernels.timing.synchronize": self.synchronize,
+            f"{pack}.kernels.programs.cuda_programs._launch": self.program,
+            f"{pack}.kernels.probing.timing.time": self,
+            f"{pack}.kernels.probing.timing.synchronize": self.synchronize,
             f"{pack}.running.executor.copier_for": _copier_of_a_real_card,
         }
         with ExitStack() as stack:

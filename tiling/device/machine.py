@@ -3,13 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 MIB = 2**20
-
-Compiler = Literal["NVRTC", "Triton"]  # in order of preference
 
 
 class Rate(NamedTuple):
@@ -35,8 +33,8 @@ class Machine:
     onednn: bool = False  # oneDNN is there for work in float32, whatever the dtype
     fused_attention: bool = False
     fused_norm: bool = False
-    compiler: Compiler | None = None  # for our own GPU programs
-    why_no_compiler: str = ""
+    has_programs: bool = False  # our own GPU programs run on it
+    why_no_programs: str = ""
     threads: int = 1
     multiprocessors: int = 128  # of a GPU
 

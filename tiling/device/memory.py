@@ -103,17 +103,20 @@ def release_cache(device: torch.device) -> None:
         getattr(torch, device.type).empty_cache()
 
 
-def gib_text(size_bytes: float) -> str:
-    """Format a size in GiB with three significant digits, and at most the four decimals that the editor keeps.
+def rounded_up_gib(size_bytes: float) -> float:
+    """Return a size in GiB, rounded up so that a budget that is typed in from a message is enough."""
+    steps_per_gib = 10 ** _decimals(size_bytes)
+    steps = round(size_bytes / GIB * steps_per_gib, 6)  # a floating-point error alone must not round it up
+    return math.ceil(steps) / steps_per_gib
 
-    It is rounded up, so that a budget typed in from a message is enough.
-    """
-    if size_bytes <= 0:
-        return "0 GiB"
-    size_gib = size_bytes / GIB
-    decimals = min(4, max(0, 2 - math.floor(math.log10(size_gib))))
-    scaled = round(size_gib * 10**decimals, 6)  # a floating-point error alone must not round it up
-    return f"{math.ceil(scaled) / 10**decimals:.{decimals}f} GiB"
+
+def gib_text(size_bytes: float) -> str:
+    return f"{rounded_up_gib(size_bytes):.{_decimals(size_bytes)}f} GiB" if size_bytes > 0 else "0 GiB"
+
+
+def _decimals(size_bytes: float) -> int:
+    """Return the decimals for three significant digits of a size in GiB, up to the four that the editor keeps."""
+    return min(4, max(0, 2 - math.floor(math.log10(size_bytes / GIB))))
 
 
 def synchronize(device: torch.device) -> None:

@@ -3,12 +3,13 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
+
+from ...disk import locks
 
 _LOCK_SECONDS = 120  # the lock's holder may be timing the kernels, on a busy machine
 
@@ -36,11 +37,7 @@ class Record:
     def locked(self) -> Iterator[None]:
         """Keep other writers out. Raises OSError, before the block starts, if the record cannot be written."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(FileLock(self.path.with_name("lock"), timeout=_LOCK_SECONDS))
-            except NotImplementedError as error:  # some network file systems have no locks
-                raise OSError(str(error)) from error
+        with locks.locked_in_turn(self.path.with_name("lock"), _LOCK_SECONDS):
             self.path.open("ab").close()
             yield
 

@@ -101,7 +101,10 @@ class Graph:
 
 
 def demand(graph: Graph, box: Box) -> list[Box]:
-    """Return, for each value, the box of it that this box of the output depends on."""
+    """Return, for each value, the box of it that this box of the output depends on.
+
+    This is what makes a part of a clip cheap: Wan reaches 38 latent frames back, but only in its cheapest layers.
+    """
     boxes = {graph.last: box}
     for edge in reversed(graph.edges):
         size = graph.sizes[edge.source]

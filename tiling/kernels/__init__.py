@@ -4,18 +4,18 @@ from typing import Any
 
 from ..device.machine import Machine
 from ..graph.ops.base import Op
-from .attention import ChunkedAttention, FusedAttention
+from .attention.neighbourhood import BoxAttention, KitchenAttention
+from .attention.whole_frames import ChunkedAttention, FusedAttention
 from .base import Kernel
-from .compiled import CompiledAdd, CompiledNorm
+from .conv.library_conv import LibraryConv
+from .conv.onednn_winograd import GroupedWinograd
+from .conv.patch_conv import PatchConv, WidePatchConv
+from .conv.time_winograd import TimeWinograd
+from .conv.winograd import Winograd
 from .direct import Direct
-from .library_conv import LibraryConv
 from .linear import ChunkedLinear, ChunkedMLP
-from .neighbourhood import BoxAttention, KitchenAttention
 from .norm import FusedNorm, TorchNorm, WideNorm
-from .onednn_winograd import GroupedWinograd
-from .patch_conv import PatchConv, WidePatchConv
-from .time_winograd import TimeWinograd
-from .winograd import Winograd
+from .programs.compiled import CompiledAdd, CompiledNorm
 
 KERNELS: tuple[type[Kernel[Any]], ...] = (
     Direct,

@@ -11,7 +11,7 @@ from ..graph.ops.base import Op, SimpleOp
 from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
 from .base import Cost, Kernel, Work
-from .compiled import CompiledAdd
+from .programs.compiled import CompiledAdd
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from ..graph.ops.transformer import AddLinear, GatedMLP, Linear, Norm
 from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
 from .base import Cost, Kernel, Work, chunk_size, chunks
+from .conv.patch_conv import matmul_rate, matmul_scratch_bytes
 from .norm import norm_constants, normalise
-from .patch_conv import matmul_rate, matmul_scratch_bytes
 
 _FEWEST_CELLS = 2048  # a chunk has at least so many if there is room, as fewer would not repay reading the weights
 

@@ -38,7 +38,7 @@ class TorchNorm(_Norm):
 
     @classmethod
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["TorchNorm"]:
-        if isinstance(op, NormSiLU) and not machine.compiler and _mixes_dtypes_freely(machine):
+        if isinstance(op, NormSiLU) and not machine.has_programs and _mixes_dtypes_freely(machine):
             yield cls(op)
 
     def nominal_rate(self, machine: Machine) -> Rate:
@@ -100,7 +100,7 @@ class WideNorm(_Norm):
 
     @classmethod
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["WideNorm"]:
-        if isinstance(op, NormSiLU) and not machine.compiler and not _mixes_dtypes_freely(machine):
+        if isinstance(op, NormSiLU) and not machine.has_programs and not _mixes_dtypes_freely(machine):
             chunk_bytes = min(scratch_bytes, machine.threads * MIB)
             yield cls(op, cells=max(1, int(chunk_bytes / (4 * op.channels))))
 
@@ -136,7 +136,7 @@ class FusedNorm(_Norm):
 
     @classmethod
     def offers(cls, op: Op, machine: Machine, scratch_bytes: float) -> Iterator["FusedNorm"]:
-        if isinstance(op, NormSiLU) and not machine.compiler and machine.fused_norm:
+        if isinstance(op, NormSiLU) and not machine.has_programs and machine.fused_norm:
             yield cls(op)
 
     def nominal_rate(self, machine: Machine) -> Rate:

@@ -16,8 +16,11 @@ from ..graph.ops.conv import Conv
 from ..graph.ops.transformer import NeighbourhoodAttention
 from ..graph.span import Size
 from ..graph.wiring import Wiring
+from ..kernels.adjoints import Adjoint
 from ..kernels.base import Kernel
 from .request import Request
+
+_WASTEFUL_WORK_FACTOR = 2
 
 
 @dataclass(frozen=True)
@@ -37,16 +40,28 @@ def prepares_by_segment(machine: Machine, chained: bool) -> bool:
 
 
 @dataclass(frozen=True)
+class Backward:
+    """What a plan adds for a backward pass."""
+
+    adjoints: Mapping[int, Adjoint]  # by layer
+    parked: bool  # the values between the segments, and the sums that wait, are in host memory
+    kept_items: int  # the last so many batch items keep those values. The backward pass computes the others' again
+    work_factor: float  # the work of all its overlapping tiles, over that of one tile that covers everything
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """How a job will run, and what it is predicted to take."""
 
-    graph: Graph = field(repr=False)
-    device: torch.device
-    dtype: torch.dtype
+    request: Request = field(repr=False)
+    machine: Machine = field(repr=False)
+    wiring: Wiring = field(repr=False)
     segments: tuple[Segment, ...]
-    chained: bool  # each time step passes through all segments, so that frames come out as it goes
-    overlap: int | None
-    cell_pixels: int  # the side of a latent cell
+    kernels: Mapping[int, Kernel[Any]] = field(repr=False)  # by layer
+    chained: bool = False  # each time step passes through all segments, so that frames come out as it goes
+    keeps_buffers: bool = False  # a segment holds on to its buffers while the others run
+    stretch_frames: int | None = None  # it starts afresh after so many frames
+    backward: Backward | None = field(default=None, repr=False)
 
     # These are predictions. All but the memory figures are for one batch item.
     working_bytes: int  # all that the call allocates on its device apart from its result, and never less
@@ -56,29 +71,47 @@ class Plan:
     flops: float
     tiles: int  # of the segment that has most
     seconds: float  # good for comparing plans, not for telling the time
-    notes: tuple[str, ...] = ()  # all of `notices`, worded for Python
+    saved_share: float = 0.0  # of the work, by computing repeated frames once
+    overdrawn: bool = False  # it takes more host memory than was free
 
-    kernels: Mapping[int, Kernel[Any]] = field(kw_only=True, repr=False)  # by layer
-    keeps_buffers: bool = field(kw_only=True)  # a segment holds on to its buffers while the others run
-    stretch_frames: int | None = field(kw_only=True, default=None)  # it starts afresh after so many frames
-    saved_share: float = field(kw_only=True, default=0.0)  # of the work, by computing repeated frames once
-    overdrawn: bool = field(kw_only=True, default=False)  # it takes more host memory than was free
-    departure: str = field(kw_only=True, default="")  # why the result is not that of the VAE as it was given
-    warnings: tuple[str, ...] = field(kw_only=True, default=())  # the notes on what is lost, or may be a mistake
-    notices: tuple[Notice, ...] = field(kw_only=True, default=(), repr=False)
-    request: Request = field(kw_only=True, repr=False)
-    machine: Machine = field(kw_only=True, repr=False)
-    wiring: Wiring = field(kw_only=True, repr=False)
+    why_inexact: str = ""
+    notices: tuple[Notice, ...] = field(default=(), repr=False)
+
+    @property
+    def graph(self) -> Graph:
+        return self.wiring.graph
+
+    @property
+    def device(self) -> torch.device:
+        return self.machine.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.machine.dtype
 
     @property
     def exact(self) -> bool:
         """Whether the result is that of the given VAE run in one tile, apart from rounding."""
-        return self.overlap is None and not self.departure
+        return not self.why_inexact
+
+    @property
+    def is_wasteful(self) -> bool:
+        """Whether its tiles overlap so much that more memory is worth taking. Only those of a backward pass overlap."""
+        return self.backward is not None and self.backward.work_factor > _WASTEFUL_WORK_FACTOR
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """All the notices, worded for Python."""
+        return tuple(notice.text() for notice in self.notices)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The notes on what is lost, or may be a mistake."""
+        return tuple(warning_texts(self.notices))
 
     def with_notices(self, *notices: Notice) -> "Plan":
         """Return this plan with these notices in place of its own."""
-        notes = tuple(notice.text() for notice in notices)
-        return replace(self, notices=notices, notes=notes, warnings=tuple(warning_texts(notices)))
+        return replace(self, notices=notices)
 
     def __str__(self) -> str:
         return self.text(Audience.PYTHON)
@@ -89,7 +122,7 @@ class Plan:
 
     def description(self) -> list[str]:
         """Describe the result, the memory, the tiles and the kernels, in lines of text."""
-        result = "Exact" if self.exact else f"Approximate ({self.departure or f'temporal_overlap {self.overlap}'})"
+        result = "Exact" if self.exact else f"Approximate ({self.why_inexact})"
         precision = str(self.dtype).removeprefix("torch.")
         tiles = "1 tile" if self.tiles == 1 else f"{self.tiles} tiles"
         lines = [f"{result}: {tiles}, {_flops_text(self.flops)}, {precision} on {self.device}"]
@@ -109,7 +142,8 @@ class Plan:
         if first == last and self.graph.ops[first].whole_frames:
             return f"Layer {first}: attention, in whole frames"
         frames, height, width = segment.tile
-        size = f"{frames} latent frames x {height * self.cell_pixels} x {width * self.cell_pixels} px"
+        cell_pixels = self.request.cell_pixels
+        size = f"{frames} latent frames x {height * cell_pixels} x {width * cell_pixels} px"
         axes = [("time", "height", "width")[axis] for axis in segment.order]
         text = f"Layers {first}-{last}: tiles of {size}, along {', then '.join(reversed(axes))}"
         if segment.parked_axes:
@@ -124,9 +158,9 @@ class Plan:
             if counts:
                 parts.append(f"{label}: " + ", ".join(f"{count} {name}" for name, count in counts.most_common()))
         if any(kernel.name == "compiled" for kernel in self.kernels.values()):
-            parts.append(f"norms compiled by {self.machine.compiler}")
-        if self.machine.why_no_compiler:
-            parts.append(f"norms not compiled, since {self.machine.why_no_compiler}")
+            parts.append("norms compiled by NVRTC")
+        if self.machine.why_no_programs:
+            parts.append(f"norms not compiled, since {self.machine.why_no_programs}")
         if self.machine.is_dry:
             parts.append("a typical card's speeds")
         else:

@@ -5,7 +5,7 @@ Read it from the top. `choose` gives a job its plan, in three steps that each ca
 1. `choose` plans as if memory had no limit, so that `price` alone sets the plan's size. It looks at what is free only
    if that plan does not fit.
 2. `_within_host_memory` falls back on stretches of time, and then on swapping.
-3. `within` falls back on smaller tiles, ComfyUI's reserve of device memory, and the leanest plan.
+3. `within` falls back on smaller tiles, and on the reserve of device memory.
 
 `shrink` gives a smaller plan after memory has run out, and `for_the_rest` plans what is then left to do.
 """
@@ -17,11 +17,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ...notices import note, warning
-from ..device.machine import MIB, Machine
-from ..device.memory import Memory, gib_text
+from ..device.machine import Machine
+from ..device.memory import GIB, Memory, gib_text, rounded_up_gib
 from ..graph.span import Box, extent
-from ..kernels.patch_conv import matmul_scratch_bytes
 from . import optimiser, stretches
+from .backward import search as backward_search
 from .plan import Plan
 from .request import Request
 from .search import Search
@@ -29,8 +29,9 @@ from .search import Search
 # How many times slower than the best a plan may be, for what it spares.
 _SLOWDOWN_TO_AVOID_STRETCHES = 1.1
 _SLOWDOWN_TO_AVOID_SWAPPING = 1.5
+_SLOWDOWN_TO_SAVE_MEMORY = 3
 
-RETRY_SHARES = 0.6, 0.95  # of the memory that turned out not to fit, in the order in which they are tried
+_RETRY_SHARES = 0.6, 0.95  # of the memory that turned out not to fit, in the order in which they are tried
 
 # A search takes up to a second, and workflows are run again and again.
 _REMEMBERED_PLANS = 32
@@ -131,7 +132,8 @@ def host_budget_that_works(request: Request, machine: Machine, memory: Memory) -
     def is_enough(host_bytes: float) -> bool:
         limited = _with_host_memory(host_bytes, request, machine, memory)
         plan_part = functools.partial(within, machine=machine, memory=limited)
-        return bool(stretches.shortest_fit(request, machine, plan_part) or plan_part(request))
+        found = stretches.shortest_fit(request, machine, plan_part) or plan_part(request)
+        return found is not None and (ample.is_wasteful or not found.is_wasteful)
 
     fixed_bytes = request.result_host_bytes + request.output.sink_bytes
     spare_bytes = max(request.host_budget_bytes - fixed_bytes, (enough_bytes - fixed_bytes) / 64)
@@ -178,9 +180,7 @@ def _beyond_free_host_memory(request: Request, machine: Machine, memory: Memory,
     """
 
     def plan_in(host_bytes: float) -> Plan | None:
-        allowed = replace(memory, host_bytes=host_bytes)
-        if not machine.separate_memory:
-            allowed = replace(allowed, device_bytes=host_bytes)
+        allowed = replace(memory, host_bytes=host_bytes) if machine.separate_memory else Memory(host_bytes, host_bytes)
         return within(request, machine, allowed)
 
     if limit_bytes <= memory.host_bytes and machine.separate_memory:
@@ -193,7 +193,8 @@ def _beyond_free_host_memory(request: Request, machine: Machine, memory: Memory,
         taken_bytes += found.working_bytes
     trial_bytes = optimiser.SMALL_BYTES
     while trial_bytes < taken_bytes:
-        if leaner := plan_in(min(limit_bytes, request.result_host_bytes + trial_bytes)):
+        leaner = plan_in(min(limit_bytes, request.result_host_bytes + trial_bytes))
+        if leaner and not leaner.is_wasteful:
             return replace(leaner, overdrawn=True)
         trial_bytes *= 2
     return replace(found, overdrawn=True)
@@ -203,17 +204,29 @@ def _beyond_free_host_memory(request: Request, machine: Machine, memory: Memory,
 def within(request: Request, machine: Machine, memory: Memory) -> Plan | None:
     """Plan the whole request within this memory, or return None. The plan depends on nothing but the arguments.
 
-    It tries the request and its concessions, then the same with the device's reserve, and last the leanest plan.
+    It takes the device's reserve only if no plan fits without it, or only a wasteful one.
     """
+    found = None
     for reserve_bytes in dict.fromkeys([0, memory.reserve_bytes]):
         room_bytes = min(request.budget_bytes, memory.device_bytes + reserve_bytes - request.output.device_bytes)
-        for conceded in _concessions(request):
-            found = optimiser.best(_search_for(conceded, machine), room_bytes, memory.host_bytes)
-            if found and conceded.at_most != request.at_most:
-                return found.with_notices(note("The tiles asked for do not fit in memory, so smaller ones are used."))
-            if found:
-                return found
-    return _just_over_budget(request, machine, memory)
+        found = _with_concessions(request, machine, room_bytes, memory.host_bytes) or found
+        if found and not found.is_wasteful:
+            break
+    return found
+
+
+def _with_concessions(request: Request, machine: Machine, room_bytes: float, host_bytes: float) -> Plan | None:
+    """Return the best plan for the first of the request's concessions that has one."""
+    for conceded in _concessions(request):
+        if conceded.backward_items:
+            found = backward_search.best(conceded, machine, room_bytes, host_bytes)
+        else:
+            found = optimiser.best(_search_for(conceded, machine), room_bytes, host_bytes)
+        if found and conceded.at_most != request.at_most:
+            return found.with_notices(note("The tiles asked for do not fit in memory, so smaller ones are used."))
+        if found:
+            return found
+    return None
 
 
 def _concessions(request: Request) -> Iterator[Request]:
@@ -225,33 +238,31 @@ def _concessions(request: Request) -> Iterator[Request]:
         yield from _concessions(replace(request, at_most=True))
 
 
-def _just_over_budget(request: Request, machine: Machine, memory: Memory) -> Plan | None:
-    """Return the leanest plan, with a note, if the budget is only a few mebibytes short of it.
-
-    Release 1.0.0 left small tables and copies out of its count, and every budget that it took has to go on working.
-    """
-    if request.budget_bytes == math.inf or machine.is_dry:
-        return None
-    plan = leanest(request, machine, memory.host_bytes)
-    if plan is None or plan.working_bytes > memory.device_bytes + memory.reserve_bytes - request.output.device_bytes:
-        return None
-    excess_bytes = plan.working_bytes - request.budget_bytes
-    library_bytes = matmul_scratch_bytes(machine, machine.dtype, 0)  # which can be most of so small a plan
-    most_bytes = min(4 * MIB + library_bytes, (0.95 if library_bytes else 0.4) * plan.working_bytes)
-    if not 0 < excess_bytes <= most_bytes:
-        return None
-    excess_kib = math.ceil(excess_bytes / 1024)
-    return plan.with_notices(
-        note(f"No plan is leaner than this one, which takes {excess_kib} KiB more than memory_gib.")
-    )
-
-
 @functools.lru_cache(_REMEMBERED_PLANS)
-def leanest(request: Request, machine: Machine, host_bytes: float) -> Plan | None:
-    """Find the plan that takes the least working memory. Returns None if no plan fits in the host memory."""
-    requests = _concessions(replace(request, at_most=True))
-    plans = (optimiser.leanest(_search_for(each, machine), host_bytes) for each in requests)
-    return min(filter(None, plans), key=lambda plan: plan.working_bytes, default=None)
+def budget_that_works(request: Request, machine: Machine, host_bytes: float) -> float | None:
+    """Return the least working memory, in bytes, that is worth running in. None means that the host's is too short.
+
+    A forward pass does the same work in any tiles, so this is its leanest plan's. With a backward pass, the leanest
+    plan would take a hundred times as long, so the budget is halved only until it costs too much time.
+    """
+    if not request.backward_items:
+        requests = _concessions(replace(request, at_most=True))
+        plans = (optimiser.leanest(_search_for(each, machine), host_bytes) for each in requests)
+        return min((plan.working_bytes for plan in plans if plan), default=None)
+
+    memory = Memory(host_bytes=host_bytes)
+    ample = within(replace(request, budget_bytes=math.inf), machine, memory)
+    if ample is None:
+        return None
+    advised_bytes = None
+    for halvings in range(-1, 20):
+        typed_bytes = rounded_up_gib(ample.working_bytes / 2**halvings) * GIB  # as a user would type it in
+        found = within(replace(request, budget_bytes=typed_bytes), machine, memory)
+        if advised_bytes and (found is None or found.seconds > _SLOWDOWN_TO_SAVE_MEMORY * ample.seconds):
+            break
+        if found:
+            advised_bytes = typed_bytes
+    return advised_bytes
 
 
 @sharing_searches()
@@ -263,7 +274,7 @@ def shrink(plan: Plan, memory: Memory, in_host_memory: bool) -> tuple[Plan, Memo
     request = replace(plan.request, at_most=True)
     room_bytes = max(memory.device_bytes, plan.working_bytes + request.output.device_bytes)
     memory = replace(memory, device_bytes=room_bytes)
-    for share in RETRY_SHARES:
+    for share in _RETRY_SHARES:
         if in_host_memory:
             parked_bytes = plan.host_bytes - request.result_host_bytes
             less = replace(memory, host_bytes=request.result_host_bytes + share * parked_bytes)
@@ -273,7 +284,7 @@ def shrink(plan: Plan, memory: Memory, in_host_memory: bool) -> tuple[Plan, Memo
         else:
             less = replace(memory, host_bytes=max(memory.host_bytes, plan.host_bytes))
             smaller = within(replace(request, budget_bytes=share * plan.working_bytes), plan.machine, less)
-            is_smaller = smaller is not None and smaller.working_bytes <= share * plan.working_bytes
+            is_smaller = smaller is not None
             text = f"Memory ran out with a plan of {gib_text(plan.working_bytes)}, so the tiles were made smaller."
         if smaller and is_smaller:
             return replace(smaller, stretch_frames=plan.stretch_frames).with_notices(note(text)), less

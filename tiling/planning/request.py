@@ -65,6 +65,7 @@ class Request:
 
     stream: Stream | None = None  # None where the output is returned whole
     lockstep_items: int = 1  # how many batch items run together
+    backward_items: int = 0  # how many batch items wait for a backward pass, which the plan then covers too
     output: OutputMemory = OutputMemory()
     input: InputMemory = InputMemory()
 

@@ -87,7 +87,7 @@ class Search:
     def __init__(self, request: Request, machine: Machine) -> None:
         self.request = request
         self.machine = machine
-        self.wiring = Wiring(request.computed_graph, fused=machine.compiler is not None)
+        self.wiring = Wiring(request.computed_graph, fused=machine.has_programs)
         self.graph = self.wiring.graph
         self.candidates = [Candidates(request, axis, number) for number, axis in enumerate(request.axes(self.wiring))]
         input_copies = request.input.tile_copies
@@ -248,13 +248,8 @@ class Search:
         keeps_buffers, prepared_bytes, device_bytes = self._memory_of(route, kernels, query)
         parked_bytes = max(map(_parked_tail_bytes, route)) + query.baseline.parked_bytes[route[0].tile[0]]
         return Plan(
-            self.graph,
-            machine.device,
-            machine.dtype,
-            tuple(map(self._plan_segment, route)),
-            query.mode.chained,
-            self.request.overlap,
-            self.request.cell_pixels,
+            segments=tuple(map(self._plan_segment, route)),
+            chained=query.mode.chained,
             working_bytes=math.ceil(device_bytes / machine.usable_share - _ROUNDING_BYTES),
             host_bytes=math.ceil(max(segment.host_bytes for segment in route)),
             parked_bytes=math.ceil(parked_bytes),

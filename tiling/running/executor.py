@@ -14,6 +14,7 @@ from ..graph.ops.noise import NOISE
 from ..graph.span import Box, extent, size_of, within
 from ..kernels.prepared import MAX_PREPARED_BYTES, PreparedStore
 from ..planning.plan import Plan, prepares_by_segment
+from .slab import Slab
 from .tensors import Tensors
 from .tiles import Fill, SegmentRun, Tails, Write
 
@@ -98,17 +99,6 @@ def _slabs(
         call.close()
 
 
-class _Slab(NamedTuple):
-    """Whole frames of a value between two segments, or of the output, with the box that they cover."""
-
-    tensor: Tensor
-    box: Box
-
-    def part(self, box: Box) -> Tensor:
-        """Return a view of this box, which is in whole-clip coordinates."""
-        return self.tensor[within(box, self.box)]
-
-
 class _Call:
     """The state of one run of a plan: its weights, its segments' buffers and its slabs."""
 
@@ -123,7 +113,7 @@ class _Call:
         # Any NaN or infinity shows in a sum. Taken on the device, it saves the host a pass over the whole result.
         self.output_sum = torch.zeros((), device=plan.device, dtype=plan.machine.wide)
         self.finished_frame: Tensor | None = None  # the output's frame that the last tile completed
-        self._slabs: list[_Slab] = []  # the one that the running segment reads, if any, and the one that it writes
+        self._slabs: list[Slab] = []  # the one that the running segment reads, if any, and the one that it writes
         self._prepared: dict[int, Any] = {}
         self._lookup: Tensors | None = None
         self._prepares_by_segment = prepares_by_segment(plan.machine, plan.chained) and not plan.keeps_buffers
@@ -205,7 +195,7 @@ class _Call:
             if self._prepares_by_segment:
                 self._prepare_kernels(segment_run.segment.values)
             if is_last:
-                self._slabs.append(_Slab(self.output[item], output_box))
+                self._slabs.append(Slab(self.output[item], output_box))
                 write = self._write_output
             else:
                 self._slabs.append(self._new_slab(segment_run, steps))
@@ -222,7 +212,7 @@ class _Call:
                 del self._slabs[:-1]  # the next segment reads only the slab that was just written
             read = functools.partial(self._read_slab, parked)
 
-    def _new_slab(self, segment_run: SegmentRun, steps: range | None) -> _Slab:
+    def _new_slab(self, segment_run: SegmentRun, steps: range | None) -> Slab:
         """Allocate the slab for what a segment makes in this time step, or in all if `steps` is None."""
         plan = self.plan
         segment = segment_run.segment
@@ -232,7 +222,7 @@ class _Call:
             time = segment_run.axis_steps[0][steps.start].blocks[-1]
         box = time, height, width
         device = "cpu" if segment.parked_slab else plan.device
-        return _Slab(torch.empty(*size_of(box), plan.graph.channels[value], dtype=plan.dtype, device=device), box)
+        return Slab(torch.empty(*size_of(box), plan.graph.channels[value], dtype=plan.dtype, device=device), box)
 
     def _read_input(self, reader: Reader, into: Tensor, box: Box) -> None:
         """Fill `into` with a box of the call's input."""

@@ -9,15 +9,15 @@ from ..graph.schedule import Axis, Range, busy_range
 _STEPS_PER_PAGE = 64  # steps that are worked out together
 _CACHED_BATCHES = 8
 
-Part = tuple[int, int]  # a start and a length, within a buffer
+Interval = tuple[int, int]  # a start and a length, within a buffer
 
 
 class Reading(NamedTuple):
     """Where a layer's window lies in its source's buffer."""
 
     buffer_length: int
-    window: Part
-    inside: Part  # the window without its padding
+    window: Interval
+    inside: Interval  # the window without its padding
 
 
 class Placement(NamedTuple):
@@ -27,10 +27,10 @@ class Placement(NamedTuple):
     """
 
     length: int  # of the buffer, or of the block if the value is unbuffered
-    block: Part
-    tail: Part  # comes from the step before
-    next_tail: Part  # goes to the next step
-    read: Part  # is what the value's readers read
+    block: Interval
+    tail: Interval  # comes from the step before
+    next_tail: Interval  # goes to the next step
+    read: Interval  # is what the value's readers read
     inputs: tuple[Reading, ...]
     joined: "Placement | None" = None  # belongs to the norm that is written together with this value
 
@@ -133,7 +133,7 @@ class Steps:
         return index
 
 
-def _parts(ranges: Range, columns: slice, buffer_starts: np.ndarray) -> list[list[Part]]:
+def _parts(ranges: Range, columns: slice, buffer_starts: np.ndarray) -> list[list[Interval]]:
     """Return these columns of the ranges as parts of buffers, indexed [step][row]. Every empty part starts at 0."""
     lengths = ranges.length[:, columns]
     starts = np.where(lengths > 0, ranges.lo[:, columns] - buffer_starts, 0)

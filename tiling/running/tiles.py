@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from ..device.copier import Copier
+from ..graph.ops.norm import NormSiLU
 from ..graph.schedule import Axis
 from ..graph.span import Box, size_of
 from ..graph.weight import Lookup
+from ..kernels.programs.compiled import CompiledAdd
 from ..planning.plan import Plan, Segment
 from .steps import Step, Steps
 from .views import Buffers, TileViews, Unbuffered
@@ -131,12 +133,13 @@ class SegmentRun:
                 windows.append(unbuffered[window.value])
             else:
                 windows.append(unbuffered[window.value][window.part])
-        kernel: Any = plan.kernels[value]
+        kernel = plan.kernels[value]
         prepared = self.prepared[value]
         if views.joined:
             buffer, block, norm_into, norm_window = views.joined
             norm = plan.graph.ops[value + 1]
-            kernel.run_joined(self.lookup, prepared, buffer, block, norm, norm_into, norm_window, *windows)
+            assert isinstance(kernel, CompiledAdd) and isinstance(norm, NormSiLU)
+            kernel.run_joined(self.lookup, buffer, block, norm, norm_into, norm_window, *windows)
         elif into is not None:
             kernel.run(self.lookup, prepared, box, into, *windows)
         else:

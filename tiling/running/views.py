@@ -1,6 +1,5 @@
 """What one value does in a tile, worked out once as views of the buffers, and replayed in every tile that is alike."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..graph.span import Box, Size
+from ..graph.windows import padding_calls
 from ..graph.wiring import Wiring
-from .steps import Part, Placement
+from .steps import Interval, Placement
 
 
 class Unbuffered(NamedTuple):
@@ -64,7 +64,7 @@ class Buffers:
             slot: torch.empty(elements, device=device, dtype=dtype) for slot, elements in slot_elements.items()
         }
 
-    def _view(self, value: int, lengths: Sequence[int], parts: Sequence[Part]) -> Tensor:
+    def _view(self, value: int, lengths: Sequence[int], parts: Sequence[Interval]) -> Tensor:
         """Return a [T, H, W, C] view of these parts of a value's buffer, which has these lengths in this tile."""
         (t, frames), (y, height), (x, width) = parts
         channels = self.wiring.graph.channels[value]
@@ -121,7 +121,7 @@ class Buffers:
         for axis, ((start, length), (inside_start, inside_length)) in enumerate(zip(windows, insides, strict=True)):
             if inside_length < length:
                 lo = inside_start - start
-                padding += _padding_calls(window, axis, lo, lo + inside_length, edge.spans[axis].mode)
+                padding += padding_calls(window, axis, lo, lo + inside_length, edge.spans[axis].mode)
         return window
 
     def _joined(self, value: int, placements: Sequence[Placement], has_block: bool) -> Joined:
@@ -136,32 +136,12 @@ class Buffers:
         return Joined(buffer, block, into, _box([norm.inputs[0].window for norm in norms]))
 
 
-def _has_cells(part: Part) -> bool:
+def _has_cells(part: Interval) -> bool:
     _, length = part
     return length > 0
 
 
-def _box(parts: Sequence[Part]) -> Box:
+def _box(parts: Sequence[Interval]) -> Box:
     """Turn a start and a length for each axis into slices."""
     t, y, x = (slice(start, start + length) for start, length in parts)
     return t, y, x
-
-
-def _padding_calls(window: Tensor, axis: int, lo: int, hi: int, mode: str) -> list[Callable[[], object]]:
-    """Return the calls that fill all the window's rows outside [lo, hi) along an axis.
-
-    F.pad is avoided, because it corrupts large clips on MPS.
-    """
-    rows_after = window.shape[axis] - hi
-    if mode == "zeros" and lo == rows_after == 1:  # one strided view holds both rows, which saves a launch
-        first_and_last_row = (slice(None),) * axis + (slice(0, None, hi),)
-        return [window[first_and_last_row].zero_]
-    inward = 1 if mode == "reflect" else 0  # reflected padding is one cell wide in every network here
-    sides: list[tuple[Tensor, int]] = []  # the rows to fill, and the row that they copy
-    if lo:
-        sides.append((window.narrow(axis, 0, lo), lo + inward))
-    if rows_after:
-        sides.append((window.narrow(axis, hi, rows_after), hi - 1 - inward))
-    if mode == "zeros":
-        return [rows.zero_ for rows, _ in sides]
-    return [functools.partial(rows.copy_, window.narrow(axis, source_row, 1)) for rows, source_row in sides]

@@ -4,17 +4,29 @@ import math
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from ...errors import FileError
+from ...notices import Notice, warning
 from ..network import Conditioning, Network
 from .latent_format import LatentFormat
 
 Shapes = Mapping[str, tuple[int, ...]]  # by tensor name
 Config = Mapping[str, Any] | None  # None where a file has none
+
+
+class StockNetwork(NamedTuple):
+    """How ComfyUI's own network for a layout behaves, where the nodes have to do the same."""
+
+    class_name: str = "VideoVAE"  # other packs look at it
+    is_right: bool = True  # it gives the right picture, if ComfyUI can build it at all
+    takes_ragged_sides: bool = True  # it can encode sides that are no multiple of the space ratio
+    takes_unit_range: bool = False  # its pixels are in [0, 1], not in [-1, 1]
+    takes_frames_first: bool = False  # it also decodes a latent [B, t, C, h, w], with or without the batch axis
+    implied_tensors: Mapping[str, float] = {}  # scalars that a file may leave out, but that ComfyUI's loader needs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +50,9 @@ class Layout(ABC):
     assumptions: tuple[str, ...] = ()  # notes for the user on what was assumed because the file does not say
     guess: str = field(default="", repr=False, compare=False)  # a warning, if the picture may be wrong for a guess
 
+    has_time_axis: ClassVar[bool] = True  # frames affect one another. An image VAE takes each frame as a still
+    diffusers_clamps: ClassVar[bool] = False  # diffusers' class clamps the decoded pixels to [-1, 1]
+
     @abstractmethod
     def decoder(self, net: Network) -> None:
         """Append the layers from a LATENT's values (value 0) to pixels in [-1, 1]."""
@@ -50,32 +65,20 @@ class Layout(ABC):
     def narrowed(self, divisor: int) -> "Layout":
         """Return a layout with the same layers, whose inner widths are divided by `divisor`."""
 
-    def named(self, file_name: str) -> "Layout":
-        """Return this layout, completed with what only the file's name can tell."""
-        return self
+    def notices(self) -> list[Notice]:
+        """Return what every encode and decode tells the user about this VAE."""
+        details = [Notice((text,), is_warning=False, is_detail=True) for text in self.assumptions]
+        return [*details, warning(self.guess)] if self.guess else details
 
     @property
-    def whose_result(self) -> str:
-        """A sentence that says which program this VAE follows, where programs differ. It is empty where they agree."""
-        return ""
+    def stock(self) -> StockNetwork:
+        return StockNetwork(is_right=self.output_scale == 1)
 
     def as_stock_loads_it(self, scaled_as: str | None, file_name: str = "") -> "Layout":
         """Return this layout, completed with what ComfyUI's loader made of the file, unless its name says otherwise.
 
         `scaled_as` names the class in `comfy.latent_formats` by which that network scales its latents, if any.
         """
-        return self
-
-    def with_scaling(self, scaling: str) -> "Layout":
-        """Return a layout that takes "raw" or "normalised" latents, where the family leaves that open.
-
-        Every other family only adds a note that the setting is ignored.
-        """
-        note = "latent_scaling is ignored: it applies to tiny Wan and HunyuanVideo VAEs only."
-        return replace(self, assumptions=tuple(dict.fromkeys((*self.assumptions, note))))
-
-    def without_noise(self) -> "Layout":
-        """Return a layout that adds no noise between the decoder's layers."""
         return self
 
     def as_diffusers_builds_it(self, config: Mapping[str, Any], encoder_padding: str, decoder_padding: str) -> "Layout":
@@ -95,7 +98,7 @@ class Layout(ABC):
         """Say whether a latent that records this family is meant for this VAE."""
         return family == self.family
 
-    def doubt_about(self, family: str | None, latent_frames: int) -> str | None:
+    def mismatch_warning(self, family: str | None, latent_frames: int) -> str | None:
         """Return a warning if a latent of so many frames, which may record a family, seems meant for another VAE."""
         if not family or self.takes_latents_of(family):
             return None
@@ -103,11 +106,6 @@ class Layout(ABC):
             f"The latent was encoded with a VAE of {family}, but this one is of {self.family}. If the picture "
             "is wrong, use the other."
         )
-
-    @property
-    def has_time_axis(self) -> bool:
-        """Whether frames affect one another. An image VAE takes each frame of a clip as a still."""
-        return True
 
     def ignores(self, tensor_name: str) -> bool:
         """Say whether a file may hold this tensor although the network does not read it."""
@@ -119,43 +117,9 @@ class Layout(ABC):
         return "this VAE never looks at later frames" if self.causal else None
 
     @property
-    def diffusers_clamps(self) -> bool:
-        """Whether diffusers' class clamps the decoded pixels to [-1, 1]."""
-        return False
-
-    @property
-    def stock_takes_ragged_sides(self) -> bool:
-        """Whether ComfyUI's network can encode sides that are no multiple of the space ratio."""
-        return True
-
-    @property
-    def stock_takes_unit_range(self) -> bool:
-        """Whether the pixels of ComfyUI's network for this family are in [0, 1], not in [-1, 1]."""
-        return False
-
-    @property
-    def stock_takes_frames_first(self) -> bool:
-        """Whether ComfyUI's network also decodes a latent [B, t, C, h, w], with or without the batch axis."""
-        return False
-
-    @property
-    def stock_runs_it(self) -> bool:
-        """Whether ComfyUI's own `VAE`, if it can build this network at all, gives the right picture."""
-        return self.output_scale == 1
-
-    @property
-    def stock_class_name(self) -> str:
-        """The class name of ComfyUI's network for this family, which other packs look at."""
-        return "VideoVAE"
-
-    @property
     def statistics(self) -> tuple[str, str] | None:
         """The names of the latent's stored deviation and mean."""
         return None
-
-    def implied_tensors(self) -> dict[str, float]:
-        """Return the scalars, by tensor name, that a file may leave out but ComfyUI's loader needs."""
-        return {}
 
     def facts(self) -> dict[str, str]:
         """Return the labelled lines that `inspect` prints for this family, beyond those that every family has."""

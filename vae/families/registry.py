@@ -1,9 +1,14 @@
 """The list of families, with their released models and their latent formats."""
 
-from ...media.facts import ClipFacts
-from . import hunyuan_files, ltx_diffusion_files, ltx_files, tiny_files, wan_files, wan_image_files
+from ...media.latent_files.facts import ClipFacts
 from .family import Family
+from .hunyuan import files as hunyuan_files
 from .latent_format import LatentFormat
+from .ltx import diffusion_files as ltx_diffusion_files
+from .ltx import files as ltx_files
+from .tiny import files as tiny_files
+from .wan import files as wan_files
+from .wan import image_files as wan_image_files
 
 # A file belongs to the first family that matches it.
 FAMILIES: list[Family] = [

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ...errors import InputError, TiledVAEWarning, check_choice
 from ...tiling.settings import Tiling
+from ..families.ltx.graphs import without_noise
 from ..modules import uncompiled
-from ..source import needs_gradient
+from ..sources.source import needs_gradient
 from ..video_vae import KERNELS, VideoVAE
 from . import calls
 from .changes import change_in
@@ -137,7 +138,7 @@ class _TiledMethod:
         weights = trained_weights(self.vae, self.verb)
         if not weights:
             return self._result(on_the_engine(values), options)
-        draws_noise = engine.layout.takes_noise or engine.layout != engine.layout.without_noise()
+        draws_noise = engine.layout.takes_noise or engine.layout != without_noise(engine.layout)
         if self.vae.training or needs_gradient(values) or draws_noise:
             return self._hand_over(_TRAINED, arguments, keywords)
         self._warn_once(f"A backward pass will run diffusers' own code, because {_TRAINED}. {_FREEZE}", stacklevel=3)

@@ -11,11 +11,11 @@ from torch import Tensor
 from ...errors import InputError, warn_the_caller
 from ...notices import warning
 from ...tiling.graph.span import whole
-from ..decoding import Latents
-from ..encoding import Pixels
 from ..families.layout import Layout
 from ..network import Network
-from ..source import needs_gradient
+from ..sources.latents import Latents
+from ..sources.pixels import Pixels
+from ..sources.source import needs_gradient
 from .classes import can_encode
 from .snapshot import Snapshot
 

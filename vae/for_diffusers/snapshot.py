@@ -13,12 +13,12 @@ from torch import Tensor
 
 from ...errors import FileError, InputError, warn_the_caller
 from ...tiling.settings import Tiling
-from ..borrowed import BorrowingVAE
 from ..families.layout import Layout
 from ..files.checkpoint import Checkpoint
 from ..files.naming import in_original_names
 from ..loading import recognise
-from ..source import Source, needs_gradient
+from ..sources.source import Source, needs_gradient
+from ..video_vae import VideoVAE
 from ..weights import Weights
 from .changes import change_in, padding_modes
 from .classes import is_used, pristine
@@ -29,7 +29,7 @@ class UnknownBuildError(InputError):
     """The engine does not run a network like this one."""
 
 
-class Snapshot(BorrowingVAE):
+class Snapshot(VideoVAE):
     """A `VideoVAE` whose weights belong to a diffusers VAE."""
 
     def run(self, source: Source, given: Tensor, tiling: Tiling | None) -> Tensor:

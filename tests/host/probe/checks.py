@@ -1,6 +1,9 @@
 """Checks that need the host's own objects. They run inside ComfyUI, under inference mode, as nodes do."""
 
+import asyncio
 import copy
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -21,9 +24,12 @@ from comfy.model_patcher import ModelPatcher
 from support.models import clip, distance, latent, our_block_noise, small_vae, with_latent_noise
 from tiled_video_vae import BudgetError, FileError, InputError, Tiling, load
 from tiled_video_vae.nodes.decode import _to_images
-from tiled_video_vae.nodes.host import adoption, progress, running_job, saved_files, served_calls
-from tiled_video_vae.nodes.host.bounded_vae import BoundedVAE
-from tiled_video_vae.nodes.host.obstacle import Obstacle
+from tiled_video_vae.nodes.host.jobs import running_job, saved_files
+from tiled_video_vae.nodes.host.reporting import progress
+from tiled_video_vae.nodes.host.reporting.obstacle import Obstacle
+from tiled_video_vae.nodes.host.switch import served_calls
+from tiled_video_vae.nodes.host.vaes import adoption
+from tiled_video_vae.nodes.host.vaes.bounded_vae import BoundedVAE
 from tiled_video_vae.nodes.to_video import TiledDecodeToVideo
 from tiled_video_vae.vae.families.registry import RELEASED
 from tiled_video_vae.vae.synthetic import random_vae
@@ -281,9 +287,15 @@ def a_failed_decode_to_video_resumes(name):
     assert not any(Path(folder_paths.get_output_directory()).glob(".*"))
 
 
-def no_output_has_an_inputs_id():
-    """ComfyUI 0.3.64 would drop that node, and all after it."""
-    for kind in nodes.NODE_CLASS_MAPPINGS.values():
-        if "TiledVideoVAE" in getattr(kind, "RELATIVE_PYTHON_MODULE", ""):
-            schema = kind.define_schema()
-            assert not {each.id for each in schema.inputs or ()} & {each.id for each in schema.outputs or ()}, kind
+def older_host():
+    pack = nodes.NODE_CLASS_MAPPINGS["TiledTemporalDecode"].__module__.removesuffix("decode")
+    extension = sys.modules[f"{pack}extension"]
+    for version, count in ("0.3.64", 0), ("0.18.0", 0), ("0.18.1", 12), ("1.0.0rc1", 12):
+        with (
+            mock.patch.object(extension, "host_version", version),
+            mock.patch.object(sys.modules[f"{pack}node_list"], "follow_posted_jobs"),
+            mock.patch("logging.error") as log,
+            ThreadPoolExecutor(1) as thread,  # this one runs ComfyUI's own loop
+        ):
+            found = thread.submit(asyncio.run, extension.TiledVideoVAEExtension().get_node_list()).result()
+        assert (len(found), log.call_count) == (count, count == 0), version

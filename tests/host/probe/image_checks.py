@@ -13,7 +13,7 @@ from tiled_video_vae import InputError, Tiling
 from tiled_video_vae.nodes.compare import CompareVideoVAEDecode
 from tiled_video_vae.nodes.decode import TiledTemporalDecode
 from tiled_video_vae.nodes.encode import TiledSpatialEncode
-from tiled_video_vae.nodes.host import adoption
+from tiled_video_vae.nodes.host.vaes import adoption
 
 from .checks import CPU, ours, raises
 from .use_checks import watching

@@ -20,8 +20,8 @@ from tiled_video_vae import BudgetError, Tiling
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.nodes.decode import _to_images
-from tiled_video_vae.nodes.host import adoption, memory
-from tiled_video_vae.nodes.host.managed_model import ManagedModel
+from tiled_video_vae.nodes.host.vaes import adoption, memory
+from tiled_video_vae.nodes.host.vaes.managed_model import ManagedModel
 from tiled_video_vae.tiling.device.memory import GIB
 from tiled_video_vae.tiling.running.tiles import SegmentRun
 from tiled_video_vae.vae.families.registry import RELEASED

@@ -10,7 +10,7 @@ import torch
 
 from tiled_video_vae.nodes.decode import TiledTemporalDecode
 from tiled_video_vae.nodes.encode import TiledSpatialEncode
-from tiled_video_vae.nodes.host import vae_kinds
+from tiled_video_vae.nodes.host.vaes import vae_kinds
 
 from .checks import switched_on
 

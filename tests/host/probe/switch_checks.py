@@ -19,7 +19,9 @@ from comfy_execution.caching import CacheKeySetInputSignature
 from comfy_execution.graph import DynamicPrompt
 
 from tiled_video_vae import InputError
-from tiled_video_vae.nodes.host import folders, job_graph, posted_jobs
+from tiled_video_vae.nodes.host import folders
+from tiled_video_vae.nodes.host.jobs import job_graph
+from tiled_video_vae.nodes.host.switch import posted_jobs
 
 from .checks import raises
 

@@ -8,7 +8,7 @@ import torch
 from support.models import clip, distance, latent
 from tiled_video_vae import Tiling, load
 from tiled_video_vae.nodes.compare import CompareVideoVAEDecode
-from tiled_video_vae.nodes.host import adoption
+from tiled_video_vae.nodes.host.vaes import adoption
 
 from . import stock
 from .checks import CPU, path_of

@@ -14,37 +14,23 @@ import comfy.sd
 import nodes
 import torch
 from comfy.cli_args import args
-from comfy.ldm.wan import vae as wan21
-from comfy.model_patcher import ModelPatcher
 from torch import nn
 
-from support.models import distance, preparing_for_free, small_vae
+from support.models import distance, preparing_for_free
 from tiled_video_vae import Tiling
 from tiled_video_vae.measuring.counter import Counter
 from tiled_video_vae.nodes.compare import CompareVideoVAEDecode
 from tiled_video_vae.nodes.decode import TiledTemporalDecode, TimestepConditionedDecode
 from tiled_video_vae.nodes.encode import TiledSpatialEncode
-from tiled_video_vae.nodes.host import reports
-from tiled_video_vae.nodes.host.memory import FreeMemoryOnly
+from tiled_video_vae.nodes.host.reporting import showing
+from tiled_video_vae.nodes.host.vaes.memory import FreeMemoryOnly
 from tiled_video_vae.nodes.loaders import VideoVAETiling
 from tiled_video_vae.nodes.to_video import TiledDecodeToVideo
 from tiled_video_vae.tiling.device import abilities
-from tiled_video_vae.vae.job import Job
+from tiled_video_vae.vae.jobs.job import Job
 
 from . import stock
 from .checks import CPU, ours, switched_on
-
-
-def fresh(name):
-    """Older loaders build Wan at its full width only, so the narrow model is put into another file's VAE."""
-    if name != "wan2.1.safetensors" or hasattr(comfy.sd.VAE, "vae_output_dtype"):
-        return stock(name)
-    vae, model = stock("ltx-quiet.safetensors"), wan21.WanVAE(dim=6, z_dim=16, temperal_downsample=[False, True, True])
-    model.load_state_dict(small_vae("wan2.1", torch.float32, divisor=16).weights.plain_tensors())
-    vae.first_stage_model, vae.patcher, vae.latent_channels = model, ModelPatcher(model, CPU, CPU), 16
-    vae.upscale_ratio, vae.downscale_ratio = (lambda a: a * 4 - 3, 8, 8), (lambda a: (a + 3) // 4, 8, 8)
-    vae.upscale_index_formula = vae.downscale_index_formula = 4, 8, 8
-    return vae
 
 
 def tiling(vae, **settings):
@@ -69,7 +55,7 @@ def watching():
         plans.append(job.plan)
         return run(job, *arguments)
 
-    with mock.patch.object(Job, "_slabs", spy), mock.patch.object(reports, "tell", said.append):
+    with mock.patch.object(Job, "_slabs", spy), mock.patch.object(showing, "tell", said.append):
         yield plans, said
 
 
@@ -106,7 +92,7 @@ WHOLE = {"tile_x": 4096, "tile_y": 4096, "overlap": 0}
 # By the member that each uses. Those that run the network must run the engine.
 RUNNING = {
     "decode": lambda vae: nodes.VAEDecode().decode(vae, {"samples": z_for(vae)})[0],
-    "encode": lambda vae: [vae.encode(x_for(vae, *size)) for size in ((9, 3, 5), (1,), (9, 4))[: 2 + is_newer()]],
+    "encode": lambda vae: [vae.encode(x_for(vae, *size)) for size in ((9, 3, 5), (1,), (9, 4))],
     "decode_tiled": lambda vae: vae.decode_tiled(z_for(vae), **WHOLE),
     "encode_tiled": lambda vae: vae.encode_tiled(x_for(vae), **WHOLE),
     "process_output": by_hand,
@@ -140,10 +126,6 @@ READING = {
 }
 
 
-def is_newer():
-    return hasattr(comfy.sd.VAE, "vae_output_dtype")
-
-
 def the_table_covers_the_stock_nodes():
     root = Path(nodes.__file__).parent
     files = [root / "nodes.py", root / "comfy" / "controlnet.py", *(root / "comfy_extras").glob("*.py")]
@@ -153,7 +135,7 @@ def the_table_covers_the_stock_nodes():
 
 
 def every_use_gives_the_stock_result(name):
-    theirs = fresh(name)
+    theirs = stock(name)
     for member, use in (RUNNING | READING).items():
         with watching() as (plans, said):
             assert_same(use(tiling(theirs)), use(theirs), member)
@@ -163,7 +145,7 @@ def every_use_gives_the_stock_result(name):
 
 
 def every_use_is_served_under_the_switch(name):
-    theirs = fresh(name)
+    theirs = stock(name)
     for member, use in RUNNING.items():
         expected = use(theirs)
         with switched_on(), watching() as (plans, _):
@@ -172,7 +154,7 @@ def every_use_is_served_under_the_switch(name):
 
 
 def a_precision_that_is_set_on_the_patcher_is_used(name):
-    for loaded in fresh(name), tiling(fresh(name)), ours(name):
+    for loaded in stock(name), tiling(stock(name)), ours(name):
         z = z_for(loaded)
         expected = loaded.decode(z)
         vae = setting(patcher=loaded.patcher.clone())(loaded)
@@ -309,12 +291,10 @@ CHANGES = {
 def every_change_is_honoured(name, *labels):
     for label in labels or CHANGES:
         change, *reasons = CHANGES[label]
-        if label == "another activation" and name.startswith("wan") and not is_newer():
-            continue  # no loader of this version builds the narrow model, to compare it with
-        reference = change(fresh(name))
+        reference = change(stock(name))
         z, x = {"samples": z_for(reference)}, x_for(reference, 4 if label == "not_video" else 9)
         expected = nodes.VAEDecode().decode(reference, z)[0], reference.encode(x)
-        for order, vae in {"before": tiling(change(fresh(name))), "after": change(tiling(fresh(name)))}.items():
+        for order, vae in {"before": tiling(change(stock(name))), "after": change(tiling(stock(name)))}.items():
             with watching() as (_, said):
                 assert_same((nodes.VAEDecode().decode(vae, z)[0], vae.encode(x)), expected, f"{label} {order}")
             bypassed = label == "the VAE's decode" or type(vae) is comfy.sd.VAE
@@ -328,7 +308,7 @@ def every_change_is_honoured(name, *labels):
 
 
 def a_patch_on_another_branch_does_not_reach_ours(name):
-    theirs = fresh(name)
+    theirs = stock(name)
     z, expected = {"samples": z_for(theirs)}, theirs.decode(z_for(theirs))[0]
     for label in "an object patch", "a weight patch":
         patched = CHANGES[label][0](theirs)
@@ -342,7 +322,7 @@ def a_patched_class_and_a_subclass_run_their_own_code(name):
         def decode(self, samples):
             return super().decode(samples) + 1
 
-    theirs = fresh(name)
+    theirs = stock(name)
     z, expected, subclassed = {"samples": z_for(theirs)}, theirs.decode(z_for(theirs))[0], copy.copy(theirs)
     subclassed.__class__ = Brighter
     images, text = TiledTemporalDecode.execute(z, tiling(subclassed)).args
@@ -353,13 +333,13 @@ def a_patched_class_and_a_subclass_run_their_own_code(name):
 
 
 def uncropped_pixels_and_gradients_go_to_stock(name):
-    theirs = fresh(name)
+    theirs = stock(name)
     with watching() as (plans, said):
         uncropped, x = setting(crop_input=False)(theirs), x_for(theirs, extra=2)
         assert torch.equal(tiling(uncropped).encode(x), uncropped.encode(x))
     assert not plans and "how it crops" in said[0]
     with torch.inference_mode(False), torch.enable_grad(), watching() as (plans, said):
-        theirs = fresh(name)
+        theirs = stock(name)
         z = z_for(theirs).requires_grad_()
         tiling(theirs).first_stage_model.decode(z).square().mean().backward()
         assert z.grad.abs().max() > 0 and "requires a gradient" in said[0] and not plans
@@ -367,7 +347,7 @@ def uncropped_pixels_and_gradients_go_to_stock(name):
 
 
 def a_second_wrapper_has_its_own_dtype(name):
-    theirs = fresh(name)
+    theirs = stock(name)
     first, z = tiling(theirs), z_for(theirs)
     with watching() as (plans, _):
         first.decode(z)
@@ -378,7 +358,7 @@ def a_second_wrapper_has_its_own_dtype(name):
 
 
 def the_networks_decode_obeys_the_budget_and_cancel(name):
-    for loaded in fresh(name), ours(name):
+    for loaded in stock(name), ours(name):
         vae = tiling(loaded, memory_gib=0.004, tile_frames=0)
         z = torch.zeros(1, 16, 3, 12, 12)
         with watching() as (plans, _), mock.patch.object(management, "load_models_gpu", side_effect=AssertionError):
@@ -484,7 +464,7 @@ def other_families_run_their_own_code():
 def wan_conditioning_is_stocks_at_a_third_of_the_work(name):
     from comfy_extras import nodes_wan
 
-    theirs, text = fresh(name), [[torch.zeros(1, 1, 8), {}]]
+    theirs, text = stock(name), [[torch.zeros(1, 1, 8), {}]]
     picture = nodes.LoadImage().load_image("photograph.png")[0]
     ends = {"start_image": picture, "end_image": picture.flip(2)}
     uses = [

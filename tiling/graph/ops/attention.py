@@ -1,5 +1,6 @@
 """Attention over all positions of a frame, or of several frames: the only operation that is not local."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,8 +56,10 @@ class Attention(Op):
 
     @property
     def formula_copies(self) -> int:  # type: ignore[override]
-        """These are copies of the window. The tensors of the queries are only one frame of it."""
-        return 10 + -(-12 // self.time.taps)
+        """Autograd's temporaries, counted in copies of the window, of which the queries are only one frame."""
+        for_keys_and_values = 10
+        for_queries = 12
+        return for_keys_and_values + math.ceil(for_queries / self.time.taps)
 
     def projections(self, lookup: Lookup, dtype: torch.dtype) -> Projections:
         """Return views of the weights, or copies if they have another dtype."""

@@ -1,0 +1,1 @@
+"""The .latent format, and what a latent remembers of its clip."""

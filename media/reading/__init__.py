@@ -1,0 +1,1 @@
+"""Reading videos, numbered pictures and sound as a player would."""

@@ -1,0 +1,1 @@
+"""Writing videos and numbered pictures, with their sound, and joining them."""

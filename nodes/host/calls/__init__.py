@@ -1,0 +1,1 @@
+"""One encode, decode or comparison by one of our own nodes."""

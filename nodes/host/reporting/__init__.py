@@ -1,0 +1,1 @@
+"""What a node tells its user: results, warnings and progress."""

@@ -1,0 +1,1 @@
+"""Measuring how fast each kernel is on the real device."""

@@ -1,0 +1,1 @@
+"""Our own GPU programs for the norm and the sum, which NVRTC compiles."""

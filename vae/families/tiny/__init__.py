@@ -1,0 +1,1 @@
+"""The tiny video VAEs (TAEHV)."""

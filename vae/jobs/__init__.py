@@ -1,0 +1,1 @@
+"""One encode or decode: its plan, its memory, and its run."""

@@ -1,0 +1,1 @@
+"""A job's checked input, with the graph that it goes through."""
