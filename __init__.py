@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .conversions.decoding import decode_file
     from .conversions.encoding import encode_file
     from .public import (
+        DEMO_VAE,
         BudgetError,
         ClipFacts,
         FileError,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "DEMO_VAE",
     "BudgetError",
     "ClipFacts",
     "FileError",

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from .conversions.latents import LatentFile, read_latent, write_latent
 from .conversions.result import FileResult
+from .demo import DEMO_VAE
 from .errors import BudgetError, FileError, InputError, PrecisionError, TiledVAEError, TiledVAEWarning
 from .media.latent_files.facts import ClipFacts
 from .tiling.planning.plan import Plan

@@ -24,13 +24,13 @@ from ..tiling.running.executor import Progress
 from ..tiling.settings import Tiling
 from ..vae.loading import DTYPES, load
 from ..vae.sources.pixels import EXTRA_FRAMES, EXTRA_PIXELS
-from ..vae.video_vae import KERNELS, LATENT_SCALINGS, VideoVAE
+from ..vae.video_vae import KERNEL_SETTINGS, LATENT_SCALINGS, VideoVAE
 
 # These are argparse's options for each flag that several commands have.
 _SHARED_FLAGS: dict[str, dict[str, Any]] = {
     "device": {"metavar": "{cpu,cuda,cuda:1,mps,xpu}"},
     "precision": {"choices": DTYPES},
-    "kernels": {"choices": KERNELS, "default": "auto"},
+    "kernels": {"choices": KERNEL_SETTINGS, "default": "auto"},
     "latent_scaling": {"choices": LATENT_SCALINGS, "default": "auto"},
     "latent_values": {"choices": LATENT_VALUES, "default": "raw"},
     "memory_gib": {"type": float, "default": 0},

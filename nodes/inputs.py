@@ -15,7 +15,7 @@ from ..tiling.settings import Tiling
 from ..vae.network import Conditioning
 from ..vae.sources.pixels import EXTRA_FRAMES, EXTRA_PIXELS
 from ..vae.sources.source import MAX_FRAMES, MAX_SIDE_PIXELS
-from ..vae.video_vae import KERNELS, LATENT_SCALINGS
+from ..vae.video_vae import KERNEL_SETTINGS, LATENT_SCALINGS
 from .host import folders
 
 CATEGORY = "latent/tiled video VAE"
@@ -55,7 +55,7 @@ _SPECS: dict[str, _Spec] = {
     "earlier_video": (io.Video, {}),
     "precision": _choice(PRECISIONS),
     "device": _choice(DEVICES),
-    "kernels": _choice(KERNELS),
+    "kernels": _choice(KERNEL_SETTINGS),
     "when_not_tiled": _choice(WHEN_NOT_TILED),
     "latent_scaling": _choice(LATENT_SCALINGS),
     "latent_values": _choice(LATENT_VALUES),

@@ -6,7 +6,7 @@ from comfy_api.latest import io
 
 from ..errors import check_choice
 from ..tiling.settings import Tiling
-from ..vae.video_vae import KERNELS
+from ..vae.video_vae import KERNEL_SETTINGS
 from . import inputs
 from .host.jobs import job_graph, running_job
 from .host.reporting import showing
@@ -33,7 +33,7 @@ class TileEveryVideoVAE(io.ComfyNode):
 
     @classmethod
     def execute(cls, kernels: str = "auto", when_not_tiled: str = "warn", **tiling: Any) -> io.NodeOutput:
-        check_choice("kernels", kernels, KERNELS)  # ComfyUI does not check linked values
+        check_choice("kernels", kernels, KERNEL_SETTINGS)  # ComfyUI does not check linked values
         check_choice("when_not_tiled", when_not_tiled, inputs.WHEN_NOT_TILED)
         job = running_job.watched()
         if job is None or not job.switches:

@@ -17,7 +17,7 @@ from .files.checkpoint import Checkpoint, open_checkpoint
 from .files.folder import config_beside, weight_file
 from .files.identify import identify
 from .files.naming import in_original_names
-from .video_vae import KERNELS, LATENT_SCALINGS, VideoVAE
+from .video_vae import KERNEL_SETTINGS, LATENT_SCALINGS, VideoVAE
 from .weights import Weights, own_copy
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
@@ -41,7 +41,7 @@ def load(
     if dtype not in DTYPES.values():
         raise InputError(f"The VAE cannot run in {dtype!r}. Use one of torch's {', '.join(DTYPES)}.")
     check_choice("latent_scaling", latent_scaling, LATENT_SCALINGS)
-    check_choice("kernels", kernels, KERNELS)
+    check_choice("kernels", kernels, KERNEL_SETTINGS)
     with opened(Path(path)) as (checkpoint, name):
         layout = recognise(checkpoint, name)
         weights = read_weights(checkpoint, layout, device, dtype)

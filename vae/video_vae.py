@@ -15,6 +15,7 @@ from .families.tiny.graphs import with_scaling
 from .jobs.differentiable import DifferentiableJob, wants_gradient
 from .jobs.job import Compute, Job, OnPlan
 from .jobs.memory_provider import MemoryProvider
+from .live import LiveDecoder, LiveEncoder
 from .network import Conditioning
 from .sources.latents import Latents, placeholder
 from .sources.pixels import FrameReader, Pixels
@@ -23,7 +24,7 @@ from .sources.wanted_box import Crop
 from .weights import Weights
 
 LATENT_SCALINGS = ("auto", "raw", "normalised")
-KERNELS = ("auto", "plain")
+KERNEL_SETTINGS = ("auto", "plain")
 _HOST = torch.device("cpu")
 
 
@@ -188,6 +189,37 @@ class VideoVAE:
         source = Latents(self.layout, z, conditioning, frames, noise, crop, latent_values=latent_values)
         warn_the_caller(source.notices)
         return _channels_first(self.job(source, Sink(stream=True), tiling).stream(progress, on_plan))
+
+    def live_decoder(
+        self,
+        tiling: Tiling | None = None,
+        *,
+        timestep: float | None = None,
+        noise_scale: float | None = None,
+        seed: int = 0,
+        on_plan: OnPlan | None = None,
+        crop: Crop | None = None,
+        latent_values: str = "raw",
+    ) -> LiveDecoder:
+        """Open a decode of latents that arrive a few frames at a time. Use it in a `with` block.
+
+        `push(block)` returns the frames that are now final, and `finish()` the rest. Joined, they equal `decode`.
+        """
+        conditioning = self.conditioning(timestep, noise_scale, seed)
+        return LiveDecoder(self._compute, self.layout, tiling or Tiling(), on_plan, conditioning, crop, latent_values)
+
+    def live_encoder(
+        self,
+        tiling: Tiling | None = None,
+        *,
+        extra_frames: str = "trim",
+        on_plan: OnPlan | None = None,
+        extra_pixels: str = "crop",
+        latent_values: str = "raw",
+    ) -> LiveEncoder:
+        """Open an encode of frames that arrive a few at a time. It is used as `live_decoder` is."""
+        tiling = tiling or Tiling()
+        return LiveEncoder(self._compute, self.layout, tiling, on_plan, extra_frames, extra_pixels, latent_values)
 
     def plan_decode(
         self,

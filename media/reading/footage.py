@@ -243,13 +243,15 @@ def footage_of(
     if counts_from_the_start and selection.frame_count:
         max_frames = selection.first_frame + selection.frame_count
     reader = VideoReader(path, max_frames, colour, end_seconds, on_frame)
-    if reader.seconds and reader.frame_rate and reader.shape[0] == max_frames:
+    if reader.uneven_frame_seconds and reader.frame_rate and reader.shape[0] == max_frames:
         # At an uneven rate, so many pictures may not last as long as the frames that are wanted.
         max_seconds = min(end_seconds, float(max_frames / reader.frame_rate))
         reader = VideoReader(path, colour=colour, max_seconds=max_seconds, on_frame=on_frame)
     with reader:
         marks = frozenset(origin.marks_of(path))
         facts = replace(reader.facts, frame_rate=reader.frame_rate or rate_of_pictures, made_from=marks)
-        footage = Footage(reader.picture, reader.shape, facts, selection, reader.seconds, trim, reader.repeated_frames)
+        footage = Footage(
+            reader.picture, reader.shape, facts, selection, reader.uneven_frame_seconds, trim, reader.repeated_frames
+        )
         footage.notices = reader.notices + footage.notices
         yield footage

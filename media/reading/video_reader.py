@@ -43,7 +43,7 @@ class VideoReader:
             raise error.about(self.path) from None
         self.frame_rate = found.frame_rate
         self.notices = found.notices + self._converter.notices
-        self.seconds = found.seconds
+        self.uneven_frame_seconds = found.seconds  # the time of each frame and of the end, or [] at an even rate
         self.repeated_frames = found.repeated_frames
         self._on_frame = on_frame
         self._stored_size = found.first.width, found.first.height

@@ -149,7 +149,7 @@ PICTURE = "-f lavfi -i testsrc2=s=32x16:r=30:d=1"
 def test_rates_that_a_container_hides(run, made, rate):
     ffmpeg(f"{PICTURE} {made}")
     with VideoReader(Path(made.split()[-1])) as reader:
-        assert (reader.frame_rate, len([*reader.pictures()]), reader.seconds) == (rate, round(rate), [])
+        assert (reader.frame_rate, len([*reader.pictures()]), reader.uneven_frame_seconds) == (rate, round(rate), [])
 
 
 def test_interlacing_is_told(run):

@@ -21,6 +21,10 @@ SIGNATURES = {
     tvv.VideoVAE.encode_stream: f"self, reader, tiling=None, *, {ENCODE}",
     tvv.VideoVAE.decode: f"self, {DECODE}, differentiable=False",
     tvv.VideoVAE.decode_stream: f"self, {DECODE}",
+    tvv.VideoVAE.live_decoder: "self, tiling=None, *, timestep=None, noise_scale=None, seed=0, on_plan=None, "
+    "crop=None, latent_values='raw'",
+    tvv.VideoVAE.live_encoder: "self, tiling=None, *, extra_frames='trim', on_plan=None, extra_pixels='crop', "
+    "latent_values='raw'",
     tvv.VideoVAE.plan_decode: "self, shape, tiling=None, *, stream=False, frames=None, crop=None",
     tvv.VideoVAE.plan_encode: "self, shape, tiling=None, *, extra_frames='trim', extra_pixels='crop'",
     tvv.encode_file: "vae, video, output, tiling=None, *, first_frame=0, frame_count=0, width=0, height=0, "

@@ -336,8 +336,8 @@ def test_what_has_no_gradient_is_refused():
         diffusion.decode(z.detach(), noise=torch.zeros(1, 3, 9, 64, 64, requires_grad=True), differentiable=True)
 
 
-def test_the_manuals_example_fits_a_latent(monkeypatch, capsys):
-    monkeypatch.chdir(ROOT)
+def test_the_manuals_example_fits_a_latent(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text("utf-8"), re.DOTALL)
     (example,) = (block for block in blocks if "differentiable=True" in block)
     exec(example, {})

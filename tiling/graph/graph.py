@@ -45,6 +45,11 @@ class Graph:
         """The number of the last value, which is the output."""
         return len(self.sizes) - 1
 
+    @property
+    def attends_across_frames(self) -> bool:
+        """Whether some layer reads all frames of the clip, or all so far."""
+        return any(op.whole_frames and op.spans[0][0].slides for op in self.ops.values())
+
     def add(self, op: Op, *sources: int) -> int:
         """Append a layer and return its value. Of several sources, the one that lags most goes first."""
         value = len(self.sizes)

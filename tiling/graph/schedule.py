@@ -48,8 +48,10 @@ class Schedule(NamedTuple):
 class Axis:
     """The exact schedule of one axis, for the cells in `boxes`, with tiles of any length.
 
-    Tile lengths are in units of `cell` input cells. The input's box is `units` long, counted from the cell `origin`.
+    Tile lengths are in units of `cells_per_unit` input cells. The input's box is `units` long, from the cell `origin`.
     """
+
+    steps_per_page = 64  # the executor works out so many steps together
 
     def __init__(self, wiring: Wiring, boxes: list[Box], axis: int) -> None:
         graph = wiring.graph
@@ -111,26 +113,42 @@ class Axis:
         return {0: np.where(tiles < self.units, self.origin + steps * tiles * self.cells_per_unit, ENDLESS)}
 
     def _blocks(self, tiles: np.ndarray, steps: np.ndarray) -> tuple[Range, np.ndarray]:
-        """Return each value's block at each step, and each value's border, past which lies padding."""
-        # A block runs from the cells that are done before its step to those that are done before the next.
-        tiles = np.tile(tiles, 2)
-        steps = np.concatenate([steps, steps + 1])
-        done = np.full((len(self.box_starts), len(steps)), np.iinfo(np.int64).max)
-        for value, cells in self._available_cells(tiles, steps).items():
+        """Return each value's block at each step, and each value's border, past which lies padding.
+
+        A block runs from the cells that are done before its step to those that are done before the next. The borders
+        are the clip's own, except in the subclass for `temporal_overlap`, where each step has others.
+        """
+        both_steps = np.concatenate([steps, steps + 1])  # both ends of all blocks are worked out in one pass
+        done = self._done_cells(self._available_cells(np.tile(tiles, 2), both_steps))
+        starts, ends = np.hsplit(np.where(both_steps == 0, self.box_starts, done), 2)
+        return Range(starts, ends), self.borders
+
+    def _done_cells(self, available: dict[int, np.ndarray]) -> np.ndarray:
+        """Return how far each value gets, as [value, column], if some values are limited to so many cells."""
+        done = np.full((len(self.box_starts), len(available[0])), np.iinfo(np.int64).max)
+        for value, cells in available.items():
             done[value] = cells
         for source, target, span in self.edges:
             np.minimum(done[target], span.ready(done[source]), out=done[target])
-        done = np.where(steps == 0, self.box_starts, np.clip(done, self.box_starts, self.box_ends))
-        return Range(*np.hsplit(done, 2)), self.borders
+        return np.clip(done, self.box_starts, self.box_ends)
+
+    def page(self, tile: int, first_step: int) -> Schedule:
+        """Return the schedule of a page of steps and of the one after it, whose tails the page's last step keeps."""
+        end_step = min(first_step + self.steps_per_page, self.count(tile))
+        return self.schedule(tile, np.arange(first_step, end_step + 1))
 
     def schedule(self, tiles: int | np.ndarray, steps: np.ndarray) -> Schedule:
         """Return the schedule of these steps, which may include the step after the last.
 
         `tiles` is one length in units, or one for each step.
         """
-        (lo, hi), borders = self._blocks(np.broadcast_to(tiles, steps.shape), steps)
+        return self._schedule_of(*self._blocks(np.broadcast_to(tiles, steps.shape), steps))
+
+    def _schedule_of(self, blocks: Range, borders: np.ndarray) -> Schedule:
+        """Work out the windows, tails and buffers that go with these blocks."""
+        lo, hi = blocks
         finished = lo >= self.box_ends
-        window = Range(*np.empty((2, len(self.edges), len(steps)), dtype=np.int64))
+        window = Range(*np.empty((2, len(self.edges), lo.shape[1]), dtype=np.int64))
         tail_lo = lo.copy()
         # These two bound all the windows on each value, padding included.
         read_lo = np.full_like(lo, ENDLESS)

@@ -83,6 +83,8 @@ def _asked_tiles(request: Request, axis_cells: int, axis_number: int) -> list[in
         return [given]
     if given and not request.at_most:
         return [min(given, axis_cells)]
+    if is_time and request.is_live and request.stream:
+        axis_cells = given or request.stream.slab_frames
     longest = min(given or axis_cells, axis_cells)
     lengths = {*_TILES, longest, math.ceil(axis_cells / 2), math.ceil(axis_cells / 3)}
     return sorted(length for length in lengths if length == longest or axis_cells / _MAX_STEPS <= length < longest)

@@ -75,14 +75,14 @@ def fits(plan: Plan, memory: Memory) -> bool:
 def rounded_down(request: Request, memory: Memory) -> Memory:
     """Round what is free beside the result down by up to 29%, so that a small change in it seldom changes a plan.
 
-    The steps are 0.59 and 0.84 times a power of two, away from the round figures of cards and containers.
+    The steps are 2^(k/2 + 1/4) for whole k, which lie between the round figures of cards and containers.
     """
 
     def rounded(free_bytes: float, result_bytes: int) -> float:
         if not 1 <= free_bytes - result_bytes < math.inf:
             return free_bytes
-        step = math.floor(2 * math.log2(free_bytes - result_bytes) - 0.5) + 0.5
-        return result_bytes + math.floor(2 ** (step / 2))
+        k = math.floor(2 * (math.log2(free_bytes - result_bytes) - 1 / 4))
+        return result_bytes + math.floor(2 ** (k / 2 + 1 / 4))
 
     host_bytes = memory.host_bytes if request.has_host_budget else rounded(memory.host_bytes, request.result_host_bytes)
     return Memory(rounded(memory.device_bytes, request.output.device_bytes), host_bytes, memory.reserve_bytes)

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 
 from ..graph.graph import Graph, demand, work_of
+from ..graph.live import LiveAxis
 from ..graph.overlap import OverlapAxis
 from ..graph.paced import PacedAxis
 from ..graph.repeats import without_repeats
@@ -66,8 +67,13 @@ class Request:
     stream: Stream | None = None  # None where the output is returned whole
     lockstep_items: int = 1  # how many batch items run together
     backward_items: int = 0  # how many batch items wait for a backward pass, which the plan then covers too
+    first_live_cells: int = 0  # where the input arrives piece by piece, the cells of its first unit in time
     output: OutputMemory = OutputMemory()
     input: InputMemory = InputMemory()
+
+    @property
+    def is_live(self) -> bool:
+        return self.first_live_cells > 0
 
     @property
     def has_host_budget(self) -> bool:
@@ -106,6 +112,8 @@ class Request:
         time: Axis
         if self.overlap is not None:
             time = OverlapAxis(wiring, self.overlap)
+        elif self.is_live:
+            time = LiveAxis(wiring, boxes, self.first_live_cells)
         elif wiring.graph.frame_times:
             time = PacedAxis(wiring, boxes)
         else:

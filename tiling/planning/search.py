@@ -102,7 +102,7 @@ class Search:
     def modes(self) -> list[Mode]:
         """Return the modes that this request can run in on this machine."""
         modes = []
-        if self.request.overlap is None:
+        if self.request.overlap is None and not self.request.is_live:
             modes.append(Mode(chained=False))
         modes.append(Mode(chained=True))
         if self.machine.separate_memory:

@@ -42,7 +42,8 @@ class Slabs:
         self.machine = layers.machine
         self.graph = layers.graph
         self.boxes = request.boxes()
-        self.overhead = overhead_of(self.graph, extent(self.boxes[-1][0]), self.machine)
+        output_frames = self._block_frames(self.graph.last).max() if request.is_live else extent(self.boxes[-1][0])
+        self.overhead = overhead_of(self.graph, int(output_frames), self.machine)
         self._priced: dict[tuple[End, Mode], Slab] = {}
 
     def ends_at(self, boundary: int) -> list[End]:

@@ -29,7 +29,7 @@ def stretches(box: Box, frames: int) -> Iterator[Box]:
 
 def shortest_fit(request: Request, machine: Machine, plan_stretch: PlanStretch) -> Plan | None:
     """Plan in stretches of one frame. If those do not fit, no longer ones do."""
-    if request.overlap is not None or request.backward_items or extent(request.box[0]) < 2:
+    if request.overlap is not None or request.backward_items or request.is_live or extent(request.box[0]) < 2:
         return None
     return _plan_with_length(1, request, machine, plan_stretch)
 

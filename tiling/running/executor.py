@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..device.abilities import own_settings
 from ..device.copier import Copier, copier_for
+from ..graph.live import LiveAxis
 from ..graph.ops.noise import NOISE
 from ..graph.span import Box, extent, size_of, within
 from ..kernels.prepared import MAX_PREPARED_BYTES, PreparedStore
@@ -48,11 +49,15 @@ def run(
     allocate: Allocate,
     progress: Progress | None = None,
     on_frame: OnFrame | None = None,
+    time_axis: LiveAxis | None = None,
 ) -> Generator[Finished, None, None]:
-    """Yield the slabs of the request's box, in order. Each reader is a batch item, run in lockstep."""
+    """Yield the slabs of the request's box, in order. Each reader is a batch item, run in lockstep.
+
+    With a `time_axis`, it yields after every step, even with no frames, so that the caller can set the next one.
+    """
     # Buffers made under inference mode can be written only there, and a stream's caller may leave it.
     inference = torch.is_inference_mode_enabled()
-    with closing(_slabs(plan, bindings, readers, allocate, progress, on_frame)) as slabs:
+    with closing(_slabs(plan, bindings, readers, allocate, progress, on_frame, time_axis)) as slabs:
         while True:
             with own_settings(plan.device), torch.inference_mode(inference), torch.no_grad():
                 ready = [next(slabs, None)]
@@ -69,9 +74,10 @@ def _slabs(
     allocate: Allocate,
     progress: Progress | None,
     on_frame: OnFrame | None,
+    time_axis: LiveAxis | None,
 ) -> Generator[Finished, None, None]:
     """Yield what `run` yields. `run` resumes this generator only under our own torch settings."""
-    call = _Call(plan, bindings)
+    call = _Call(plan, bindings, time_axis)
     try:
         call.start()
         tails: list[list[Tails]] = [[{} for _ in call.runs] for _ in readers]
@@ -91,8 +97,8 @@ def _slabs(
                         on_frame(call.fetch_finished_frame)
                     call.finished_frame = None
             call.copier.flush()
-            if extent(box[0]):
-                yield Finished(box[0].start, call.output, plan.machine.is_dry or bool(call.output_sum.isfinite()))
+            if extent(box[0]) or plan.request.is_live:
+                yield call.finished(box[0].start)
     finally:
         # A traceback keeps this frame alive for as long as anyone holds the exception.
         tails = []
@@ -102,10 +108,11 @@ def _slabs(
 class _Call:
     """The state of one run of a plan: its weights, its segments' buffers and its slabs."""
 
-    def __init__(self, plan: Plan, bindings: Bindings) -> None:
+    def __init__(self, plan: Plan, bindings: Bindings, time_axis: LiveAxis | None) -> None:
         self.plan = plan
         self.bindings = bindings
         self.axes = plan.request.axes(plan.wiring)
+        self.axes[0] = time_axis or self.axes[0]
         self.boxes = plan.request.boxes()
         self.copier = Copier(plan.device)
         self.runs: list[SegmentRun] = []
@@ -258,6 +265,12 @@ class _Call:
             t, y, x = wanted
             if (y.stop, x.stop) == (output.box[1].stop, output.box[2].stop):  # in any loop order, this corner is last
                 self.finished_frame = output.tensor[t.stop - 1 - output.box[0].start]
+
+    def finished(self, first_frame: int) -> Finished:
+        """Hand over the output's slab. The call lets go of it, so that the caller can free it."""
+        slab = self.output
+        self.output = torch.empty(0)
+        return Finished(first_frame, slab, self.plan.machine.is_dry or bool(self.output_sum.isfinite()))
 
     def fetch_finished_frame(self) -> Tensor:
         """Wait for the copies to the host, and return the [H, W, C] frame that the last tile completed."""

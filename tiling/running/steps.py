@@ -6,8 +6,7 @@ import numpy as np
 
 from ..graph.schedule import Axis, Range, busy_range
 
-_STEPS_PER_PAGE = 64  # steps that are worked out together
-_CACHED_BATCHES = 8
+_CACHED_PAGES = 8
 
 Interval = tuple[int, int]  # a start and a length, within a buffer
 
@@ -59,12 +58,12 @@ class Steps:
         self._pages: dict[int, list[Step]] = {}
 
     def __getitem__(self, step: int) -> Step:
-        page, offset = divmod(step, _STEPS_PER_PAGE)
+        page, offset = divmod(step, self.axis.steps_per_page)
         if page not in self._pages:
-            if len(self._pages) >= _CACHED_BATCHES:
+            if len(self._pages) >= _CACHED_PAGES:
                 oldest = next(iter(self._pages))
                 del self._pages[oldest]
-            self._pages[page] = self._make_page(page * _STEPS_PER_PAGE)
+            self._pages[page] = self._make_page(page * self.axis.steps_per_page)
         return self._pages[page][offset]
 
     def _make_page(self, first_step: int) -> list[Step]:
@@ -74,9 +73,7 @@ class Steps:
         values = range(self.layers.start - 1, self.layers.stop)
         sources = [edge.source for edge in graph.edges]
 
-        # The schedule has one step more than the page, because a step keeps the tails that the next one needs.
-        end_step = min(first_step + _STEPS_PER_PAGE, self.axis.count(self.tile))
-        schedule = self.axis.schedule(self.tile, np.arange(first_step, end_step + 1))
+        schedule = self.axis.page(self.tile, first_step)
         this_step = slice(None, -1)
         next_step = slice(1, None)
 

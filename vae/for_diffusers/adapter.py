@@ -15,7 +15,7 @@ from ...tiling.settings import Tiling
 from ..families.ltx.graphs import without_noise
 from ..modules import uncompiled
 from ..sources.source import needs_gradient
-from ..video_vae import KERNELS, VideoVAE
+from ..video_vae import KERNEL_SETTINGS, VideoVAE
 from . import calls
 from .changes import change_in
 from .classes import pristine, stock_class
@@ -36,7 +36,7 @@ def for_diffusers(vae: Any, tiling: Tiling | None = None, kernels: str = "auto")
 
     It shares its weights' memory with `vae`, which keeps its behaviour and may be dropped.
     """
-    check_choice("kernels", kernels, KERNELS)
+    check_choice("kernels", kernels, KERNEL_SETTINGS)
     vae = uncompiled(vae)
     stock = stock_class(vae)
     execution_device(vae)  # this refuses a VAE that has no weights

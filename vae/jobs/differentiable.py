@@ -22,7 +22,7 @@ from ...tiling.running.tensors import Tensors
 from ...tiling.settings import Tiling
 from ..sources.source import Sink, Source, has_a_tangent, needs_gradient
 from ..weights import Weights, checksum
-from .job import Allocate, Compute, Job, OnPlan
+from .job import AllocateForItem, Compute, Job, OnPlan
 from .memory_provider import MemoryProvider
 from .progress import JobProgress
 
@@ -99,7 +99,7 @@ class DifferentiableJob(Job):
         return output.detach()  # autograd would refuse to let a view be changed in place
 
     def _attempt(
-        self, plan: Plan, items: range, allocate: Allocate, progress: Progress, on_frame: OnFrame | None
+        self, plan: Plan, items: range, allocate: AllocateForItem, progress: Progress, on_frame: OnFrame | None
     ) -> Generator[Finished, None, None]:
         """Run the forward pass of one batch item, and keep its segments' results if the plan has room for them."""
         (item,) = items

@@ -36,7 +36,7 @@ ONE_TILE = Tiling(tile_frames=MAX_FRAMES, tile_size=MAX_SIDE_PIXELS)  # the unti
 
 OnPlan = Callable[[Plan], None]
 _Piece = TypeVar("_Piece")
-Allocate = Callable[[int, int, int], Tensor]  # from a batch item and output frames [lo, hi) to where those go
+AllocateForItem = Callable[[int, int, int], Tensor]  # from a batch item and output frames [lo, hi) to where those go
 
 
 class Compute(NamedTuple):
@@ -195,7 +195,7 @@ class Job:
         raise DeviceFullError(f"{cause} memory on {self.sink.device}.", self.source.too_long_remedy)
 
     def _slabs(
-        self, allocate: Allocate, progress: Progress | None, on_plan: OnPlan | None, on_frame: OnFrame | None
+        self, allocate: AllocateForItem, progress: Progress | None, on_plan: OnPlan | None, on_frame: OnFrame | None
     ) -> Generator[Tensor, None, None]:
         """Yield each finished slab. If memory runs out, go on from the last finished frame with a smaller plan."""
         if on_plan:
@@ -212,12 +212,11 @@ class Job:
                 report = job_progress.up_to(frames_done_after, len(groups) * frames)
                 attempt = self._attempt(plan, items, allocate, report, on_frame)
                 with closing(self._until_memory_runs_out(attempt, on_plan)) as slabs:
-                    for lo, slab, is_finite in slabs:
-                        if not is_finite or slab.dtype == torch.float16:  # which may have overflowed on its way
-                            _check_finite(slab, lo, plan.machine)
-                        next_frame = lo + slab.shape[1]
-                        yield slab
-                        del slab
+                    for finished in slabs:
+                        check_finite(finished, plan.machine)
+                        next_frame = finished.first_frame + finished.slab.shape[1]
+                        yield finished.slab
+                        del finished
 
     def _until_memory_runs_out(
         self, attempt: Generator[_Piece, None, None], on_plan: OnPlan | None
@@ -246,19 +245,23 @@ class Job:
         return policy.for_the_rest(self._plan_without_the_sink(), rest, repeated_frames)
 
     def _attempt(
-        self, plan: Plan, items: range, allocate: Allocate, progress: Progress, on_frame: OnFrame | None
+        self, plan: Plan, items: range, allocate: AllocateForItem, progress: Progress, on_frame: OnFrame | None
     ) -> Generator[Finished, None, None]:
         """Run a plan on these batch items, and yield each slab."""
         source = self.source
-        weights = self.compute.weights
         readers = [source.reader(item, plan.dtype, plan.graph.frame_times.get(0)) for item in items]
-        noises = source.noises[items.start : items.stop]
-        bindings = Bindings(weights.tensor, asdict(source.conditioning), weights.prepared, noises)
+        bindings = self._bindings(plan, items)
+        place = items.start - source.items.start
+        yield from executor.run(plan, bindings, readers, lambda lo, hi: allocate(place, lo, hi), progress, on_frame)
+
+    def _bindings(self, plan: Plan, items: range) -> Bindings:
+        """Return the weights and the settings for these batch items. Stale prepared weights are dropped first."""
+        weights = self.compute.weights
         if plan.machine.is_cpu and plan.prepared_bytes and not self._has_checked_the_weights:
             weights.drop_stale_preparations()
             self._has_checked_the_weights = True
-        place = items.start - source.items.start
-        yield from executor.run(plan, bindings, readers, lambda lo, hi: allocate(place, lo, hi), progress, on_frame)
+        noises = self.source.noises[items.start : items.stop]
+        return Bindings(weights.tensor, asdict(self.source.conditioning), weights.prepared, noises)
 
     def _free_memory(self, shortage: Shortage) -> None:
         """Drop the prepared weights and the allocator's cache, and ask for host memory if that is what ran out."""
@@ -283,9 +286,12 @@ class Job:
         self.plan = self._for_the_user(smaller)
 
 
-def _check_finite(slab: Tensor, first_frame: int, machine: Machine) -> None:
+def check_finite(finished: Finished, machine: Machine) -> None:
     """Raise a `PrecisionError` if a slab of the result holds NaN or infinity."""
-    if machine.is_dry or (bad := first_bad_frame(slab, 1)) is None:
+    first_frame, slab, is_finite = finished
+    if is_finite and slab.dtype != torch.float16:  # which may have overflowed on its way
+        return
+    if machine.is_dry or not slab.numel() or (bad := first_bad_frame(slab, 1)) is None:
         return
     if machine.itemsize >= 4:
         remedy = "The weights may be damaged, or the input far out of range."

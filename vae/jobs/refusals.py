@@ -25,12 +25,12 @@ def why_nothing_fits(
     if least_bytes and request.budget_bytes < least_bytes < host_limit_bytes + room_bytes:
         which = "A value" if request.backward_items else "The smallest"
         remedy = [f"{which} that works is {gib_text(least_bytes)}: raise it, or leave it automatic."]
-        if request.stream and not machine.separate_memory:
+        if request.stream and not (machine.separate_memory or request.is_live):
             remedy.append("To take less at the cost of repeated work, set host_gib.")
         return BudgetError(f"No plan for this {verb} fits in memory_gib = {request.budget_bytes / GIB:g}.", *remedy)
 
     least_bytes = policy.budget_that_works(request, machine, math.inf)
-    if least_bytes is None and any(op.whole_frames and op.spans[0][0].slides for op in request.graph.ops.values()):
+    if least_bytes is None and request.graph.attends_across_frames:
         return BudgetError(
             f"The clip of this {verb} is too large for this VAE, whose attention holds all its frames at once.",
             "Split the clip into shorter ones, or scale it down.",

@@ -23,7 +23,10 @@ def request_for(source: Source, sink: Sink, tiling: Tiling, machine: Machine, at
     if sink.stream:
         slab_frames = max(2, _SLAB_FRAMES // layout.time_ratio)
         short_slab_frames = max(2, _SHORT_SLAB_FRAMES // layout.time_ratio)
-        stream = Stream(slab_frames, short_slab_frames, sink.progressive)
+        stream = Stream(min(slab_frames, source.live_tile_frames or slab_frames), short_slab_frames, sink.progressive)
+    first_live_cells = 0
+    if source.live_tile_frames:
+        first_live_cells = layout.encoder_frames(1) if source.verb == "encode" else 1
     return Request(
         source.graph,
         source.box,
@@ -38,6 +41,7 @@ def request_for(source: Source, sink: Sink, tiling: Tiling, machine: Machine, at
         stream=stream,
         lockstep_items=lockstep_items,
         backward_items=source.batch if source.is_differentiable else 0,
+        first_live_cells=first_live_cells,
         output=_output_memory(source, sink, machine),
         input=_input_memory(source, lockstep_items, machine),
     )

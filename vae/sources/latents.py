@@ -12,6 +12,7 @@ from torch import Tensor
 from ...errors import InputError, check_choice
 from ...media.latent_files.facts import LATENT_VALUES, ClipFacts
 from ...notices import Notice, Wording, note, warning
+from ...tiling.graph.graph import Graph
 from ...tiling.graph.span import Box, extent, whole
 from ...tiling.running.executor import Reader
 from ..families.layout import Layout
@@ -58,9 +59,9 @@ class Latents(Source):
         self._is_rescaled = latent_values == "normalised" and layout.latent_format.normalises
         self.latent = layout.latent_format.rescaled(checked, "raw") if self._is_rescaled else checked
         batch, channels, length, height, width = checked.shape
-        net = Network((layout.decoder_frames(length), height, width), channels)
-        layout.decoder(net)
-        super().__init__(layout, net.graph, batch, checked.device, checked.dtype)
+        self.layout = layout
+        super().__init__(layout, self.graph_for(layout.decoder_frames(length)), batch, checked.device, checked.dtype)
+        self.first_latent_frame = 0  # of the whole clip, by which each frame's noise is drawn
         self.conditioning = conditioning
         self.notices += _possible_mistakes(layout, latent, self.facts, latent_values)
 
@@ -72,7 +73,7 @@ class Latents(Source):
                 note(f"Seed {conditioning.seed}. The noise is this pack's own, so fine grain differs from stock's.")
             )
 
-        padded_size = net.graph.sizes[-1]
+        padded_size = self.graph.sizes[-1]
         self.size = unpadded(padded_size, self.facts, layout.time_ratio, layout.space_ratio, layout.output_scale)
         self.box = box_of(self.size, frames, crop)
         self.is_part = isinstance(frames, slice) or crop is not None
@@ -88,6 +89,12 @@ class Latents(Source):
             self.copy_bytes = (length + 2) * channels * height * width * max(4, checked.element_size())
         if layout.timestep_conditioned:
             self.notices.append(note(str(conditioning)))
+
+    def graph_for(self, frames: int) -> Graph:
+        _, channels, _, height, width = self.latent.shape
+        net = Network((frames, height, width), channels)
+        self.layout.decoder(net)
+        return net.graph
 
     def note_unused(self, timestep_given: bool, seed_given: bool) -> None:
         """Add a note if the user gave a timestep, a noise scale or a seed that this VAE ignores."""
@@ -117,7 +124,7 @@ class Latents(Source):
             scale = self.conditioning.noise_scale
             seed = self.conditioning.seed
             clip = clip.to("cpu", copy=True, dtype=torch.promote_types(clip.dtype, torch.float32))
-            for number, frame in enumerate(clip):
+            for number, frame in enumerate(clip, self.first_latent_frame):
                 frame.mul_(1 - scale).add_(latent_noise(seed, item, number, *frame.shape), alpha=scale)
 
         def read(box: Box) -> Tensor:
@@ -126,10 +133,6 @@ class Latents(Source):
             return pad_by_repeating(clip[first_frame : time.stop, rows, columns], box)
 
         return read
-
-    @property
-    def gradient_shape(self) -> tuple[int, ...]:
-        return self.batch, *self.graph.sizes[0], self.graph.channels[0]
 
     def input_gradient(self, gradient: Tensor) -> Tensor:
         if self._mixes_in_noise:

@@ -13,6 +13,7 @@ from ...errors import InputError, check_choice, warn_the_caller
 from ...media.latent_files.facts import LATENT_VALUES, ClipFacts
 from ...notices import Notice, Wording, note, warning
 from ...pixel_range import to_signed_range_
+from ...tiling.graph.graph import Graph
 from ...tiling.graph.ops.pointwise import Pointwise, inverse_affine
 from ...tiling.graph.span import Box
 from ...tiling.kernels.base import rounded_up
@@ -78,22 +79,19 @@ class Pixels(Source):
 
         # Work out what is kept of the clip, and the size that this is padded to.
         ratio = layout.space_ratio
-        extra = (self.length - 1) % layout.time_ratio
-        kept_frames = self.length - extra if extra_frames == "trim" else self.length
-        latent_frames = math.ceil((kept_frames - 1) / layout.time_ratio) + 1
+        latent_frames = latent_frames_for(layout, self.length, extra_frames)
+        kept_frames = min(self.length, layout.pixel_frames(latent_frames))
         self.height = height - height % ratio if extra_pixels == "crop" else height
         self.width = width - width % ratio if extra_pixels == "crop" else width
         self.top = (height - self.height) // 2
         self.left = (width - self.width) // 2
-        size = layout.encoder_frames(latent_frames), rounded_up(self.height, ratio), rounded_up(self.width, ratio)
 
-        net = Network(size, layout.input_channels, (layout.time_ratio, ratio, ratio))
-        layout.encoder(net)
-        if latent_values == "normalised" and layout.latent_format.normalises:
-            statistics = layout.latent_format.gain_and_shift()
-            net.add(Pointwise(layout.latent_channels, inverse_affine, statistics), net.graph.last)
+        self.layout = layout
+        self._latent_values = latent_values
+        graph = self.graph_for(layout.encoder_frames(latent_frames))
+        size = graph.sizes[0]
         like = self.clips if isinstance(self.clips, Tensor) else torch.empty(0, dtype=torch.float32)
-        super().__init__(layout, net.graph, batch, like.device, like.dtype)
+        super().__init__(layout, graph, batch, like.device, like.dtype)
         self.facts = ClipFacts(
             frames=kept_frames, height=self.height, width=self.width, family=layout.family, latent_values=latent_values
         )
@@ -116,6 +114,17 @@ class Pixels(Source):
             self.tile_copies += 2
         self._repeated_frames = [self._find_repeated_frames(item) for item in self.items]
 
+    def graph_for(self, frames: int) -> Graph:
+        layout = self.layout
+        ratio = layout.space_ratio
+        size = frames, rounded_up(self.height, ratio), rounded_up(self.width, ratio)
+        net = Network(size, layout.input_channels, (layout.time_ratio, ratio, ratio))
+        layout.encoder(net)
+        if self._latent_values == "normalised" and layout.latent_format.normalises:
+            statistics = layout.latent_format.gain_and_shift()
+            net.add(Pointwise(layout.latent_channels, inverse_affine, statistics), net.graph.last)
+        return net.graph
+
     def _changes_to_the_clip(
         self, height: int, width: int, channels: int, kept_frames: int, latent_frames: int
     ) -> Iterator[Notice]:
@@ -125,11 +134,7 @@ class Pixels(Source):
         if channels > layout.input_channels:
             yield warning(f"The alpha channel is left out: {layout.name} takes RGB. An RGBA VAE would keep it.")
         if kept_frames < self.length:
-            yield warning(
-                f"Dropped the last {self.length - kept_frames} of {self.length} frames: this VAE takes "
-                f"{layout.time_ratio}n + 1.",
-                _pad_remedy("extra_frames"),
-            )
+            yield dropped_frames(layout, self.length, kept_frames)
         if (self.height, self.width) != (height, width):
             yield warning(
                 f"Cropped from {width} x {height} to {self.width} x {self.height} pixels, around the centre: "
@@ -224,12 +229,29 @@ def _check_clip(layout: Layout, shape: Sequence[int], extra_frames: str, extra_p
             f"The clip has {frames} frames of {width} x {height} pixels, but {layout.name} needs at least "
             f"one of {layout.space_ratio} x {layout.space_ratio}. Use a larger one."
         )
+    check_frame_count(layout, frames, extra_frames)
+
+
+def check_frame_count(layout: Layout, frames: int, extra_frames: str) -> None:
     ratio = layout.time_ratio
     if (extra := (frames - 1) % ratio) and extra_frames == "error":
         raise InputError(
             f"The clip has {frames} frames, but {layout.name} takes {ratio}n + 1. Give it {frames - extra} or "
             f"{frames - extra + ratio}, or set extra_frames to trim or pad."
         )
+
+
+def latent_frames_for(layout: Layout, frames: int, extra_frames: str) -> int:
+    """Return the length of the latent of so many frames, whose last group is filled up or dropped."""
+    groups = (frames - 1) / layout.time_ratio
+    return 1 + (math.floor(groups) if extra_frames == "trim" else math.ceil(groups))
+
+
+def dropped_frames(layout: Layout, frames: int, kept_frames: int) -> Notice:
+    return warning(
+        f"Dropped the last {frames - kept_frames} of {frames} frames: this VAE takes {layout.time_ratio}n + 1.",
+        _pad_remedy("extra_frames"),
+    )
 
 
 def _pad_remedy(setting: str) -> Wording:

@@ -55,6 +55,7 @@ class Source(ABC):
         self.conditioning = layout.conditioning
         self.noises: Sequence[Tensor] = ()  # one for each batch item, as in `Bindings`
         self.notices = layout.notices()
+        self.live_tile_frames = 0  # where the input arrives piece by piece, the most latent frames worth a step
         self.is_differentiable = False  # a backward pass will follow
         self.why_inexact = ""  # set where the result is not that of the VAE as it was given
 
@@ -86,6 +87,10 @@ class Source(ABC):
         return self.batch, *size_of(self.box), self.graph.channels[-1]
 
     @abstractmethod
+    def graph_for(self, frames: int) -> Graph:
+        """Build the graph for an input of this source's height and width, of which it reads so many frames."""
+
+    @abstractmethod
     def reader(self, item: int, dtype: torch.dtype, frames: np.ndarray | None = None) -> Reader:
         """Return a function that reads boxes of one batch item, for a network that runs in `dtype`.
 
@@ -94,20 +99,20 @@ class Source(ABC):
         """
 
     @property
-    @abstractmethod
     def gradient_shape(self) -> tuple[int, ...]:
         """The shape [B, T, H, W, C] that holds both the input as it was given and the graph's input."""
+        return self.batch, *self.graph.sizes[0], self.graph.channels[0]
 
     def graph_input_in(self, gradient: Tensor) -> Tensor:
         """Return the view of a tensor of `gradient_shape` that stands for the graph's input."""
         return gradient
 
-    @abstractmethod
     def input_gradient(self, gradient: Tensor) -> Tensor:
         """Take the gradient of the graph's input back through what a reader does, in place.
 
         `gradient` has `gradient_shape`. The result is a view of it with the shape of the input as it was given.
         """
+        return gradient
 
     def repeated_frames(self, item: int) -> frozenset[int]:
         """Return the frames of the graph's input that are known to equal the one before."""

@@ -18,7 +18,7 @@ class WantedPart(NamedTuple):
     crop_y: int = 0
     crop_width: int = 0
     crop_height: int = 0
-    repeated_frames: int = 0  # so many at its start repeat an earlier video's, and are dropped
+    repeated_frames: int = 0  # the node's input: a count of frames at its start that an earlier video has, to drop
 
     def frames_of(self, size: Size) -> slice | None:
         """Return the wanted frames of a clip of this size, or None for all."""

@@ -15,7 +15,7 @@ from ....media.latent_files.facts import LATENT_VALUES
 from ....tiling.settings import Tiling
 from ....vae.families.layout import Layout
 from ....vae.loading import opened, recognise
-from ....vae.video_vae import KERNELS, LATENT_SCALINGS
+from ....vae.video_vae import KERNEL_SETTINGS, LATENT_SCALINGS
 from .. import changes, versions
 from ..reporting.obstacle import NOT_A_VIDEO_VAE, Obstacle
 from ..reporting.report import Report
@@ -32,7 +32,7 @@ def from_file(
 ) -> BoundedVAE:
     """Load a VAE file. A `dtype` of None lets ComfyUI choose among those that the VAE is known to work in."""
     check_choice("latent_scaling", latent_scaling, LATENT_SCALINGS)
-    check_choice("kernels", kernels, KERNELS)
+    check_choice("kernels", kernels, KERNEL_SETTINGS)
     if not versions.may_load(path):
         raise FileError(f"{path.name} is not on this ComfyUI's list of allowed models. Ask its administrator.")
     with opened(path) as (checkpoint, name):
@@ -134,7 +134,7 @@ def routed(vae: Any, verb: str, values: Any) -> tuple[Any, Obstacle | None]:
 def with_settings(vae: Any, tiling: Tiling, latent_scaling: str, kernels: str) -> Any:
     """Return a `BoundedVAE` with these settings over any that it had, or `vae` itself if it cannot be wrapped."""
     check_choice("latent_scaling", latent_scaling, LATENT_SCALINGS)
-    check_choice("kernels", kernels, KERNELS)
+    check_choice("kernels", kernels, KERNEL_SETTINGS)
     result = _wrapped_if_possible(vae)
     if result is None:
         return vae

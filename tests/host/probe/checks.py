@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -58,7 +59,14 @@ def switched_on(**tiling):
         yield
 
 
+def live_result(stream, values, rng):
+    ends = sorted(rng.randint(0, values.shape[2]) for _ in range(rng.randint(1, 4)))
+    with stream:
+        return torch.cat([*map(stream.push, values.tensor_split(ends, 2)), stream.finish()], 2)
+
+
 def assert_exact(vae, decode, encode):
+    rng = random.Random(vae.name)
     for frames in 1, 3:
         z, x = latent(vae, frames, 2, 3), clip(vae, frames, 3, 2)
         pixels, encoded = decode(z), encode(x)
@@ -66,6 +74,9 @@ def assert_exact(vae, decode, encode):
         for tiling in None, Tiling(tile_frames=1), Tiling(tile_frames=2, tile_size=2 * vae.space_ratio):
             assert distance(vae.decode(z, tiling), pixels) < 5e-4
             assert distance(vae.encode(x, tiling), encoded) < 5e-4
+            if vae.layout.name != RELEASED["hunyuan1.5"].name:
+                assert distance(live_result(vae.live_decoder(tiling), z, rng), pixels) < 5e-4
+                assert distance(live_result(vae.live_encoder(tiling), x, rng), encoded) < 5e-4
 
 
 def exact_wan(family):

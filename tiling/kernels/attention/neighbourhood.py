@@ -201,8 +201,11 @@ class BoxAttention(_Neighbourhood):
         if isinstance(op, NeighbourhoodAttention):
             matmuls = Matmuls(machine)
             footprint = cls._footprint(op, machine, matmuls.dtype.itemsize)
-            cells = matmuls.cells(cls._cell_bytes(op, machine), scratch_bytes)
-            yield cls(op, matmuls.dtype, cells, footprint, min(scratch_bytes, machine.chunk_bytes))
+            # The chunks of the projections, and the calls of torch's attention, are each sized to the scratch. That is
+            # only an aim: `cost` gives what they take together, and the planner goes by that.
+            chunk_cells = matmuls.cells(cls._cell_bytes(op, machine), scratch_bytes)
+            room_bytes = min(scratch_bytes, machine.chunk_bytes)
+            yield cls(op, matmuls.dtype, chunk_cells, footprint=footprint, room_bytes=room_bytes)
 
     @staticmethod
     def _footprint(op: NeighbourhoodAttention, machine: Machine, itemsize: int) -> box_attention.Footprint:
