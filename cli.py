@@ -17,6 +17,7 @@ from .notices import Audience
 
 _COMMANDS = {"demo": demo, "encode": encode, "decode": decode, "plan": plan, "inspect": inspect, "check": check}
 _JSON_HELP = "Print the result, the plan's figures and the warnings as one JSON object. All else goes to stderr."
+_VERSION = "2.0.0"  # as in pyproject.toml, which an installed package lacks
 _FATAL_SIGNALS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK")  # by name, because no system has all four
 
 
@@ -25,6 +26,7 @@ def parser() -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(
         prog="tiled-video-vae", description="Exact tiled encode and decode for the Wan and LTX video VAEs."
     )
+    result.add_argument("--version", action="version", version=f"%(prog)s {_VERSION}")
     commands = result.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         # Abbreviations are off, because a flag added later would make them ambiguous, and break scripts.

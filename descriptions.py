@@ -45,6 +45,8 @@ INPUTS = {
     "extra_pixels": "Sides must be multiples of 8 (Wan 2.1), 16 (Wan 2.2) or 32 (LTX). With crop, the picture is cut "
     "around its centre, with a warning. With pad, the edge is repeated, and this pack's decodes give the original size "
     "back.",
+    "images_are": "With clip, the images are the frames of one video. With stills, each is encoded alone, and comes "
+    "back as itself.",
     "colour_matrix": "Set the source's colour matrix here if its tag is wrong or missing. Otherwise the tag is used, "
     "or you are told what was guessed.",
     "colour_range": "Set the source's colour range here if its tag is wrong or missing. Otherwise the tag is used, and "

@@ -4,6 +4,7 @@ python benchmarks/length.py      It uses the demo VAE, on the command line and i
 """
 
 import contextlib
+import functools
 import io
 import multiprocessing
 import os
@@ -19,7 +20,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # an isolated or portable Python leaves this folder out
 
 import common
-from support.comfyui import installations
+from support.comfyui import installations, version_of
 from support.server import node, prompt_for, running
 from tiled_video_vae import cli
 from tiled_video_vae.conversions.frames import HeldFrames
@@ -30,6 +31,7 @@ from tiled_video_vae.media.formats import Encoding
 from tiled_video_vae.media.reading.sound import Sound
 
 FRAMES, HEIGHT, WIDTH = (162, 1620), 190, 254
+H3_FRAMES, H3_SIDE = (124, 1246), 384
 MOST_GROWTH = 1.15
 
 
@@ -74,21 +76,41 @@ def in_comfyui(video):
         return peak_bytes(server.pid)
 
 
+def minimax_h3_in_comfyui(frames):
+    """Its own class, made narrow, from a latent and sound to a file."""
+    with tempfile.TemporaryDirectory() as folder, running(installations()[0], Path(folder)) as server:
+        vae = node("ProbeNarrowVAE", name="MiniMax H3's VAE")
+        latent = node("EmptyMiniMaxH3LatentAV", width=H3_SIDE, height=H3_SIDE, length=frames)
+        audio = server.given({"waveform": torch.randn(1, 2, frames * 32000 // 24) / 10, "sample_rate": 32000})
+        server.run(prompt_for(node("TiledDecodeToVideo", samples=latent, audio=audio, vae=vae, frame_rate=0)))
+        return peak_bytes(server.pid)
+
+
+def through_files(way, frames):
+    with tempfile.TemporaryDirectory() as folder:
+        write_clip(video := Path(folder, "input", "clip.mp4"), frames)
+        return way(video)
+
+
 def main():
     print(common.machine(torch.device("cpu")))
     common.print_header("Where", "Clip", "Peak process memory", "The frames as float32")
     misses = 0
-    for way in [on_the_command_line, *[in_comfyui] * bool(installations())]:
+    size = HEIGHT, WIDTH
+    cases = [("on the command line", functools.partial(through_files, on_the_command_line), FRAMES, size)]
+    if installations():
+        cases.append(("in ComfyUI", functools.partial(through_files, in_comfyui), FRAMES, size))
+    if installations() and version_of(installations()[0]) >= (0, 32):
+        cases.append(("MiniMax H3 in ComfyUI", minimax_h3_in_comfyui, H3_FRAMES, (H3_SIDE, H3_SIDE)))
+    for label, peak_at, lengths, (height, width) in cases:
         peaks = []
-        for frames in FRAMES:
-            with tempfile.TemporaryDirectory() as folder:
-                write_clip(video := Path(folder, "input", "clip.mp4"), frames)
-                peaks.append(way(video))
+        for frames in lengths:
+            peaks.append(peak_at(frames))
             common.print_row(
-                way.__name__.replace("_", " "),
-                f"{frames} x {HEIGHT} x {WIDTH}",
+                label,
+                f"{frames} x {height} x {width}",
                 f"{peaks[-1] / common.MIB:.0f} MiB ({peaks[-1] / peaks[0]:.2f}x)",
-                f"{frames * HEIGHT * WIDTH * 12 / common.MIB:.0f} MiB",
+                f"{frames * height * width * 12 / common.MIB:.0f} MiB",
             )
         misses += peaks[-1] > MOST_GROWTH * peaks[0]
     return misses

@@ -73,10 +73,14 @@ def _inspect_latent(path: Path, key: str | None) -> data.Data:
     for name, value in (shapes | found.facts.known()).items():
         decimal = f" ({float(value):.5g})" if isinstance(value, Fraction) and value.denominator > 1 else ""
         print(f"{name.replace('_', ' ').capitalize()}: {value}{decimal}")
+    families = [each.family for each in formats_with(found.samples.shape[1])]
+    if families and not found.facts.family:
+        print(f"Family, by its channels: {' or '.join(families)}")
     warnings = warning_texts(found.assumed_axes(), Audience.COMMAND_LINE)
     for warning in warnings:
         print(warning)
-    return {"kind": "latent", "key": found.key, **shapes, "clip": data.of_facts(found.facts), "warnings": warnings}
+    result = {"kind": "latent", "key": found.key, **shapes, "clip": data.of_facts(found.facts)}
+    return result | {"possible_families": families, "warnings": warnings}
 
 
 def _inspect_vae(path: Path, latent_scaling: str) -> data.Data:

@@ -110,6 +110,41 @@ class HeldFrames(Frames):
         return self._clips[-1, -self._last_count :].clone()
 
 
+class StreamedFrames(Frames):
+    """Frames that are decoded while they are written. It holds only the last `last_count` of them."""
+
+    def __init__(self, shape: tuple[int, ...], last_count: int) -> None:
+        self.shape = shape
+        self._last_count = min(last_count, shape[1])
+        self._last = collections.deque[Tensor](maxlen=self._last_count)
+
+    @abstractmethod
+    def _pieces(self, run: Run, done_frames: int, total_frames: int) -> Generator[Tensor, None, None]:
+        """Yield a run in pieces [F, H, W, C]. Its progress counts as a part of `total_frames`, after `done_frames`."""
+
+    def read(self, runs: list[Run]) -> Generator[Tensor, None, None]:
+        items, frames = self.shape[:2]
+        total_frames = sum(extent(run.frames) for run in runs)
+        done_frames = 0
+        for run in runs:
+            ends_the_video = run.item == items - 1 and run.frames.stop == frames
+            with closing(self._pieces(run, done_frames, total_frames)) as pieces:
+                for images in pieces:
+                    if ends_the_video and self._last_count:
+                        self._last.extend(image.clone() for image in images[-self._last_count :])
+                    yield from images
+            done_frames += extent(run.frames)
+
+    def last(self) -> Tensor:
+        """Return the last frames. If a stopped call had already written any of them, they are decoded again."""
+        if len(self._last) < self._last_count:
+            items, frames = self.shape[:2]
+            self._last.clear()
+            for _ in self.read([Run(items - 1, slice(frames - self._last_count, frames))]):
+                pass
+        return torch.stack([*self._last])
+
+
 class Decoder(Protocol):
     """A VAE together with its tiling settings."""
 
@@ -129,13 +164,13 @@ class Callbacks(NamedTuple):
     on_frame: OnFrame | None = None
 
 
-class DecodedFrames(Frames):
-    """Frames that the engine decodes while they are written. It holds only the last `last_count` of them."""
+class DecodedFrames(StreamedFrames):
+    """Frames that the engine decodes."""
 
     job: Job  # the one that is to run next, or that ran last
 
     def __init__(self, source: Latents, decoder: Decoder, callbacks: Callbacks, last_count: int = 0) -> None:
-        self.shape = source.output_shape
+        super().__init__(source.output_shape, last_count)
         self.first_frame = source.box[0].start
         self.facts = source.facts
         self.clip_frames = source.size[0]
@@ -143,8 +178,6 @@ class DecodedFrames(Frames):
         self._source = source
         self._decoder = decoder
         self._callbacks = callbacks
-        self._last_count = min(last_count, source.frames)
-        self._last = collections.deque[Tensor](maxlen=self._last_count)
 
     def prepare(self, encoding: Encoding, notices: list[Notice]) -> None:
         _, frames, height, width, channels = self.shape
@@ -177,15 +210,7 @@ class DecodedFrames(Frames):
     def work(self, run: Run) -> float:
         return work_of(self._source.graph, self._source.part(run.item, run.frames).box)
 
-    def read(self, runs: list[Run]) -> Generator[Tensor, None, None]:
-        total_frames = sum(extent(run.frames) for run in runs)
-        done_frames = 0
-        for run in runs:
-            yield from self._decode(run, done_frames, total_frames)
-            done_frames += extent(run.frames)
-
-    def _decode(self, run: Run, done_frames: int, total_frames: int) -> Generator[Tensor, None, None]:
-        """Yield the frames of one run. Its progress is reported as a part of `total_frames`, after `done_frames`."""
+    def _pieces(self, run: Run, done_frames: int, total_frames: int) -> Generator[Tensor, None, None]:
         progress, on_plan, on_frame = self._callbacks
         part = self._source.part(run.item, run.frames)
         if (part.items, part.box) != (self.job.source.items, self.job.source.box):
@@ -195,21 +220,12 @@ class DecodedFrames(Frames):
             if progress:
                 progress(done_frames + extent(run.frames) * done_tiles // tiles, total_frames)
 
-        ends_the_video = run.item == self._source.batch - 1 and run.frames.stop == self._source.frames
         with closing(self.job.stream(report, None if done_frames else on_plan, on_frame)) as slabs:
             for slab in slabs:
-                images = self._decoder.to_images(slab, self._clamped)
-                if ends_the_video and self._last_count:
-                    self._last.extend(image.clone() for image in images[-self._last_count :])
-                yield from images
+                yield self._decoder.to_images(slab, self._clamped)
 
     def last(self) -> Tensor:
-        """Return the last frames. If a stopped call had already written any of them, they are decoded again."""
-        if len(self._last) < self._last_count:
-            main_job = self.job
-            frames = self._source.frames
-            self._last.clear()
-            for _ in self.read([Run(self._source.batch - 1, slice(frames - self._last_count, frames))]):
-                pass
-            self.job = main_job
-        return torch.stack([*self._last])
+        main_job = self.job  # it stays the one that is reported on
+        images = super().last()
+        self.job = main_job
+        return images

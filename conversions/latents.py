@@ -25,9 +25,11 @@ from .output import guarded
 UNMARKED_SCALE = 0.18215  # ComfyUI divides files without the marker by this
 _MAX_LISTED_TENSORS = 12  # in an error message
 _LTX_AUDIO_LATENTS_PER_SECOND = 25
-# With no VAE at hand, an axis of these lengths is taken for the channels before any other. Never add to them, or files
-# would be read in another way than before.
+# With no VAE at hand, an axis of these lengths is taken for the channels, and one of the first kind before any other.
+# Never add to them, or files would be read in another way than before.
 _FIRST_CHANNELS = 16, 48, 128
+_OTHER_CHANNELS_OF_CLIPS = (32,)
+_OTHER_CHANNELS_OF_STILLS = 32, 64
 _MAX_NESTING = 4  # of the dicts and lists that are searched in a PyTorch file
 
 
@@ -140,7 +142,7 @@ def _lacks_batch_axis(samples: Tensor, key: str) -> bool:
     if first in _FIRST_CHANNELS or second in _FIRST_CHANNELS:
         is_a_clip, are_stills = first in _FIRST_CHANNELS, second in _FIRST_CHANNELS
     else:
-        is_a_clip, are_stills = any(each.has_frames for each in formats_with(first)), bool(formats_with(second))
+        is_a_clip, are_stills = first in _OTHER_CHANNELS_OF_CLIPS, second in _OTHER_CHANNELS_OF_STILLS
     return is_a_clip and not (are_stills and key == TENSOR)
 
 

@@ -25,6 +25,7 @@ class TiledSpatialEncode(io.ComfyNode):
             inputs=[
                 *inputs.required("pixels", "vae"),
                 *inputs.optional(*inputs.TILING, "extra_frames", "host_gib", "extra_pixels", "latent_values"),
+                *inputs.optional("images_are"),
             ],
             outputs=[io.Latent.Output(tooltip="This is the video latent."), inputs.plan_output()],
             has_intermediate_output=True,

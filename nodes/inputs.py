@@ -17,6 +17,7 @@ from ..vae.sources.pixels import EXTRA_FRAMES, EXTRA_PIXELS
 from ..vae.sources.source import MAX_FRAMES, MAX_SIDE_PIXELS
 from ..vae.video_vae import KERNEL_SETTINGS, LATENT_SCALINGS
 from .host import folders
+from .host.calls.encoding import IMAGES_ARE
 
 CATEGORY = "latent/tiled video VAE"
 PRECISIONS = ("auto", "bfloat16", "float16", "float32")
@@ -59,6 +60,7 @@ _SPECS: dict[str, _Spec] = {
     "when_not_tiled": _choice(WHEN_NOT_TILED),
     "latent_scaling": _choice(LATENT_SCALINGS),
     "latent_values": _choice(LATENT_VALUES),
+    "images_are": _choice(IMAGES_ARE),
     "extra_frames": _choice(EXTRA_FRAMES),
     "extra_pixels": _choice(EXTRA_PIXELS),
     "colour_matrix": _choice(["auto", *MATRICES]),

@@ -193,5 +193,5 @@ class LiveEncoder(_LiveCall):
         check_frame_count(layout, frames, self._extra_frames)
         latent_frames = latent_frames_for(layout, frames, self._extra_frames)
         if (kept_frames := layout.pixel_frames(latent_frames)) < frames:
-            warn_the_caller([dropped_frames(layout, frames, kept_frames)])
+            warn_the_caller([dropped_frames(f"{layout.time_ratio}n + 1", frames, kept_frames)])
         return layout.encoder_frames(latent_frames)

@@ -100,3 +100,12 @@ def test_a_tiny_vae_whose_name_says_nothing_is_called_a_guess(tmp_path, name, is
 def test_one_frame_is_named_in_plain_words(run, frames, words):
     tvv.write_latent(Path("z.latent"), torch.zeros(1, 16, 17, 2, 2), tvv.ClipFacts(frames=62))
     assert words in run(f"decode z.latent --vae DEMO --frames {frames}")
+
+
+def test_a_latent_of_minimax_h3_is_named_and_no_file_is_read_otherwise_for_it(run):
+    tvv.write_latent("z.latent", torch.zeros(1, 24, 7, 2, 2))
+    assert "by its channels: MiniMax H3" in run("inspect z.latent")
+    assert "It comes from MiniMax H3" in run("decode z.latent --vae DEMO", status=1)
+    for shape, axes in ((24, 32, 1, 1), 4), ((24, 7, 1, 1), 4), ((32, 24, 1, 1), 5):
+        torch.save({"latents": torch.zeros(shape)}, "z.pt")
+        assert tvv.read_latent("z.pt").samples.ndim == axes

@@ -13,7 +13,7 @@ RELEASED = {
     "VideoVAETiling": (f"vae {TILING} latent_scaling=auto kernels=auto host_gib=0", "VAE"),
     "TiledTemporalDecode": (f"samples vae {TILING} temporal_overlap=-1 {PART} {RAW}", "IMAGE STRING"),
     "TiledSpatialEncode": (
-        f"pixels vae {TILING} extra_frames=trim host_gib=0 extra_pixels=crop {RAW}",
+        f"pixels vae {TILING} extra_frames=trim host_gib=0 extra_pixels=crop {RAW} images_are=clip",
         "LATENT STRING",
     ),
     "TimestepConditionedDecode": (
@@ -51,6 +51,7 @@ CHOICES = {
     "audio_starts_with": "auto new_frames earlier_video",
     "quality": "best high medium low",
     "extra_pixels": "crop pad",
+    "images_are": "clip stills",
     "latent_values": "raw normalised",
     "format": "h264 h265 prores ffv1 png exr",
 }

@@ -263,11 +263,10 @@ def test_a_video_vae_that_cannot_be_tiled_warns_or_stops_the_run(server, kind):
         ("SeedVR2's VAE", 5, 32),
         ("Stable Video Diffusion's VAE", 2, 32),
         ("HunyuanVideo 1.0's VAE", 5, 32),
-        ("MiniMax H3's VAE", 5, 32),
     ],
 )
 def test_a_video_vae_that_stays_out_gives_stocks_result_and_is_named(server, name, frames, side):
-    if server.version < (0, 32) and name.startswith(("CogVideoX", "SeedVR2", "MiniMax")):
+    if server.version < (0, 32) and name.startswith(("CogVideoX", "SeedVR2")):
         pytest.skip("this ComfyUI may lack that model")
     pixels = server.given(torch.rand(frames, side, side, 3))
     vae, saved = node("ProbeNarrowVAE", name=name), uuid.uuid4().hex
@@ -280,10 +279,9 @@ def test_a_video_vae_that_stays_out_gives_stocks_result_and_is_named(server, nam
         if more:
             summary = outputs["switch"]["text"][0].splitlines()
     assert results[0].std() > 0.01 and torch.equal(*results)
-    reason = "which cuts its own tiles" if "MiniMax" in name else "whose group norms"
     *_, encoded, decoded = summary
-    assert f"encode, handed over because it is {name}, {reason}" in encoded
-    assert f"decode, handed over because it is {name}, {reason}" in decoded
+    assert f"encode, handed over because it is {name}, whose group norms" in encoded
+    assert f"decode, handed over because it is {name}, whose group norms" in decoded
 
 
 @pytest.mark.parametrize(

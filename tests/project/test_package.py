@@ -111,3 +111,10 @@ def test_each_example_has_a_note_a_thumbnail_and_a_twin():
     for name in examples.EXAMPLES:
         assert (examples.FOLDER / f"{name}.jpg").read_bytes().startswith(b"\xff\xd8") and examples.api_twin(name)
         assert any(node["type"] == "MarkdownNote" for node in examples.workflow(name)["nodes"])
+
+
+def test_the_version_flag_gives_the_packages_version(capsys):
+    with pytest.raises(SystemExit):
+        parser().parse_args(["--version"])
+    version = capsys.readouterr().out.split()[1]
+    assert f'\nversion = "{version}"\n' in (ROOT / "pyproject.toml").read_text("utf-8")

@@ -14,10 +14,21 @@ import torch
 from torch import Tensor
 
 from ...errors import BudgetError
-from .memory import gib_text
+from ...notices import Notice, note
+from .memory import GIB, gib_text
 
+_SPARE_RAM_BYTES = 2 * GIB  # what a video encoder takes at 4K
 _SPARE_SHARE = 0.05  # of the file's size stays free beside it, for the video that is made of it
 _REMEDY = "Free some disk space, or decode straight to a video with Tiled Decode to Video."
+
+
+def crowds_the_ram(size_bytes: int, room_bytes: float) -> bool:
+    """Say whether a result of this size leaves too little of the free RAM for whatever takes it next."""
+    return size_bytes > max(room_bytes - _SPARE_RAM_BYTES, room_bytes / 2)
+
+
+def note_on(folder: Path) -> Notice:
+    return note(f"RAM is too short for the frames, so they lie in a temporary file in {folder}.")
 
 
 def folder_for(size_bytes: int, folders: Sequence[Path]) -> Path:

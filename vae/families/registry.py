@@ -6,6 +6,7 @@ from .hunyuan import files as hunyuan_files
 from .latent_format import LatentFormat
 from .ltx import diffusion_files as ltx_diffusion_files
 from .ltx import files as ltx_files
+from .minimax import MINIMAX_H3
 from .tiny import files as tiny_files
 from .wan import files as wan_files
 from .wan import image_files as wan_image_files
@@ -26,7 +27,8 @@ RELEASED = {name: layout for family in FAMILIES for name, layout in family.relea
 
 def formats_with(channels: int) -> list[LatentFormat]:
     """Return the known latent formats that have so many channels."""
-    return [each for family in FAMILIES for each in family.latent_formats if each.channels == channels]
+    known = [*(each for family in FAMILIES for each in family.latent_formats), MINIMAX_H3]
+    return [each for each in known if each.channels == channels]
 
 
 def likely_format(channels: int, facts: ClipFacts) -> LatentFormat | None:

@@ -19,6 +19,7 @@ from ..video_vae import KERNEL_SETTINGS, VideoVAE
 from . import calls
 from .changes import change_in
 from .classes import pristine, stock_class
+from .lora import without_peft_model
 from .offloading import bring_to_device, execution_device, stored_tensors
 from .sharing import sharing_copy, stop_sharing
 from .snapshot import Snapshot, UnknownBuildError, layout_of, snapshot
@@ -37,7 +38,7 @@ def for_diffusers(vae: Any, tiling: Tiling | None = None, kernels: str = "auto")
     It shares its weights' memory with `vae`, which keeps its behaviour and may be dropped.
     """
     check_choice("kernels", kernels, KERNEL_SETTINGS)
-    vae = uncompiled(vae)
+    vae = without_peft_model(uncompiled(vae))
     stock = stock_class(vae)
     execution_device(vae)  # this refuses a VAE that has no weights
     is_changed = change_in(vae, "encode") or change_in(vae, "decode")
@@ -115,7 +116,7 @@ class _TiledMethod:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.__call__)(*arguments, **keywords)
+            return _call_outside_the_graph(self, *arguments, **keywords)
         if _in_original_code.get():  # diffusers' `decode` is calling `_decode`
             return self._original(*arguments, **keywords)
 
@@ -201,6 +202,12 @@ class _TiledMethod:
         if text not in self.vae._tiled_state.warnings:
             warnings.warn(text, TiledVAEWarning, stacklevel=stacklevel)
             self.vae._tiled_state.warnings.add(text)
+
+
+def _call_outside_the_graph(method: _TiledMethod, *arguments: Any, **keywords: Any) -> Any:
+    """With fullgraph=True, torch's error shows the line that it cannot compile, so that line names the remedy."""
+    uncompiled_call = torch.compiler.disable(method.__call__)  # a tiled VAE needs torch.compile's fullgraph=False
+    return uncompiled_call(*arguments, **keywords)
 
 
 def _tensor_in(result: Any) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ..modules import defining_module, layers, uncompiled
 from .classes import is_used, pristine, stock_class
+from .lora import layers_in_use
 from .offloading import has_other_hooks, own_tensors, without_hooks
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
@@ -28,10 +29,10 @@ def change_in(vae: Any, verb: str) -> str | None:
     for method in verb, f"_{verb}":
         if getattr(type(vae), method, None) is not getattr(stock, method, None):
             return f"{type(vae).__name__} has its own {method}"
-    found = {name: layer for name, layer in layers(vae) if name and is_used(name, verb)}
+    found = {name: layer for name, layer in layers_in_use(vae) if name and is_used(name, verb)}
     built = {name: layer for name, layer in layers(pristine(vae)) if name and is_used(name, verb)}
     if adapted := [name for name, layer in found.items() if hasattr(layer, "lora_A")]:
-        return f"{adapted[0]} has a LoRA"
+        return f"{adapted[0]} has a LoRA that is not merged (merge_adapter would merge it)"
     for name, layer in found.items():
         if change := _change_in_layer(layer, built.get(name)):
             return f"{name} {change}"
@@ -47,7 +48,7 @@ def padding_modes(half: nn.Module | None) -> set[str]:
     """Return the padding modes of the 3-D convolutions in an encoder or a decoder."""
     if half is None:
         return set()
-    return {layer.padding_mode for layer in half.modules() if isinstance(layer, nn.Conv3d)}
+    return {layer.padding_mode for _, layer in layers_in_use(half) if isinstance(layer, nn.Conv3d)}
 
 
 def _change_in_layer(maybe_compiled: nn.Module, built: nn.Module | None) -> str | None:

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ...errors import InputError
-from ..modules import defining_module, layers, uncompiled
+from ..modules import defining_module, uncompiled
+from .lora import layers_in_use
 
 _ACCELERATE_HOOKS = {"CpuOffload", "AlignDevicesHook", "CustomOffloadHook"}  # the last is of modular pipelines
 _DIFFUSERS_HOOKS = {
@@ -80,7 +81,7 @@ def stored_tensors(vae: nn.Module) -> dict[str, Tensor]:
     """Return the values of all of a VAE's tensors by name, from wherever they are kept now. None is copied."""
     on_disk = _tensors_on_disk(vae)
     found = {}
-    for path, layer in layers(vae):
+    for path, layer in layers_in_use(vae):
         layer = uncompiled(layer)
         maps = [hook.weights_map for hook in _accelerate_hooks(layer) if getattr(hook, "offload", False)]
         for name, tensor in own_tensors(layer).items():

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..modules import layers, uncompiled
+from ..modules import uncompiled
+from .lora import layers_in_use
 from .offloading import has_other_hooks, own_tensors, stored_tensors, without_hooks
 
 
@@ -75,7 +76,7 @@ def _take_out_diffusers_hooks(twin: Any, vae: Any) -> None:
     stored = stored_tensors(vae)
     device = vae.device
     dtype = vae.dtype
-    for path, layer in layers(twin):
+    for path, layer in layers_in_use(twin):
         if "_diffusers_hook" in vars(layer) and not has_other_hooks(layer):
             del layer._diffusers_hook
             layer.forward = without_hooks(layer.forward)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..modules import layers, uncompiled
+from ..modules import uncompiled
 from .classes import is_used
+from .lora import layers_in_use
 
 _Network = Callable[[Tensor], Tensor]
 
@@ -16,7 +17,7 @@ def trained_weights(vae: nn.Module, verb: str) -> list[Tensor]:
     """Return the weights of an "encode" or a "decode" to which autograd would now send a gradient."""
     if not torch.is_grad_enabled():
         return []
-    used = [uncompiled(layer) for name, layer in layers(vae) if is_used(name, verb)]
+    used = [uncompiled(layer) for name, layer in layers_in_use(vae) if is_used(name, verb)]
     return [weight for layer in used for weight in layer.parameters(recurse=False) if weight.requires_grad]
 
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ...errors import BudgetError, PrecisionError
-from ...notices import Notice, note
 from ...tiling.device import abilities, mapped
 from ...tiling.device.machine import Machine
 from ...tiling.device.memory import gib_text, release_cache
@@ -89,16 +88,13 @@ class Job:
         and the work that is saved over the whole batch."""
         notices = [*self._notices, *plan.notices]
         if self.result_folder:
-            notices.append(self._note_on_the_file())
+            notices.append(mapped.note_on(self.result_folder))
         return replace(
             plan.with_notices(*notices),
             host_bytes=plan.host_bytes + self.sink.held_bytes,
             why_inexact=self._why_inexact,
             saved_share=self._saved_share(plan),
         )
-
-    def _note_on_the_file(self) -> Notice:
-        return note(f"RAM is too short for the frames, so they lie in a temporary file in {self.result_folder}.")
 
     def _plan_without_the_sink(self) -> Plan:
         """Return the plan with its host memory as the planner counts it, which leaves out the sink's."""
@@ -187,7 +183,7 @@ class Job:
                     raise
         if shortage is Shortage.HOST and self.sink.folders:  # a limit on the process, or on Windows' page file
             self.result_folder = mapped.folder_for(self.output_bytes, self.sink.folders)
-            self.plan = self.plan.with_notices(*self.plan.notices, self._note_on_the_file())
+            self.plan = self.plan.with_notices(*self.plan.notices, mapped.note_on(self.result_folder))
             return self._empty(self.source.batch, self.source.frames)
         cause = f"The result takes {gib_text(self.output_bytes)}, and there is not that much"
         if shortage is Shortage.HOST:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ...errors import BudgetError
 from ...tiling.device import mapped
 from ...tiling.device.machine import Machine
-from ...tiling.device.memory import GIB, Memory, host_limit_bytes
+from ...tiling.device.memory import Memory, host_limit_bytes
 from ...tiling.kernels.probing import speeds
 from ...tiling.planning import policy
 from ...tiling.planning.plan import Plan
@@ -17,7 +17,6 @@ from ..weights import Weights
 from .memory_provider import MemoryProvider
 from .refusals import why_nothing_fits
 
-_SPARE_BYTES = 2 * GIB  # what a video encoder takes at 4K
 _NEGLIGIBLE_SHARE = 0.1  # of the RAM. If the result takes less, something else is what does not fit
 
 
@@ -69,7 +68,7 @@ class Reservation:
             return False
         if plan is None or plan.overdrawn or plan.stretch_frames:
             return True
-        return not self.request.has_host_budget and result_bytes > max(room_bytes - _SPARE_BYTES, room_bytes / 2)
+        return not self.request.has_host_budget and mapped.crowds_the_ram(result_bytes, room_bytes)
 
     def _with_the_result_in_a_file(self, in_ram: Plan | None, folders: Sequence[Path]) -> Plan | None:
         """Plan without the result. If no disk has room for it, keep the plan in RAM, unless that needs swapping."""

@@ -54,11 +54,14 @@ class Latents(Source):
         check_choice("latent_values", latent_values, LATENT_VALUES)
         _check_conditioning(conditioning)
         self.facts = facts or ClipFacts()
-        checked = _checked_latent(layout, latent, self.facts)
+        checked = checked_latent(layout.name, layout.latent_channels, latent, self.facts)
+        batch, channels, length, height, width = checked.shape
+        ratio = layout.space_ratio
+        check_size(layout.pixel_frames(length), height * ratio, width * ratio, layout.time_ratio - 1, batch)
+        check_finite_latent(checked)
         self._given_shape = latent.shape
         self._is_rescaled = latent_values == "normalised" and layout.latent_format.normalises
         self.latent = layout.latent_format.rescaled(checked, "raw") if self._is_rescaled else checked
-        batch, channels, length, height, width = checked.shape
         self.layout = layout
         super().__init__(layout, self.graph_for(layout.decoder_frames(length)), batch, checked.device, checked.dtype)
         self.first_latent_frame = 0  # of the whole clip, by which each frame's noise is drawn
@@ -178,26 +181,26 @@ def placeholder(shape: Sequence[int]) -> Tensor:
     return torch.empty((), device="meta").expand(*shape)
 
 
-def _checked_latent(layout: Layout, latent: Tensor, facts: ClipFacts) -> Tensor:
-    """Return the latent as [B, C, t, h, w], or raise if this VAE cannot decode it. Four axes are still images."""
+def checked_latent(vae_name: str, channels: int, latent: Tensor, facts: ClipFacts) -> Tensor:
+    """Return the latent as [B, C, t, h, w], or raise if its type or shape is wrong. Four axes are still images."""
     if not isinstance(latent, Tensor) or latent.ndim not in (4, 5) or not latent.is_floating_point():
         found = f"{latent.dtype} {list(latent.shape)}" if isinstance(latent, Tensor) else type(latent).__name__
         raise InputError(f"The latent must be a float tensor [batch, channels, frames, height, width], not {found}.")
     given_shape = list(latent.shape)
     latent = plain_floats(latent[:, :, None] if latent.ndim == 4 else latent)
-    batch, channels, length, height, width = latent.shape
-    if channels != layout.latent_channels:
-        raise wrong_channels(layout.name, layout.latent_channels, given_shape, facts)
+    if latent.shape[1] != channels:
+        raise wrong_channels(vae_name, channels, given_shape, facts)
     if 0 in latent.shape:
         raise InputError(f"The latent is empty: its shape is {list(latent.shape)}. Check the node that made it.")
-    ratio = layout.space_ratio
-    check_size(layout.pixel_frames(length), height * ratio, width * ratio, layout.time_ratio - 1, batch)
+    return latent
+
+
+def check_finite_latent(latent: Tensor) -> None:
     if (bad := first_bad_frame(latent, 2)) is not None:
         raise InputError(
             f"The input latent holds NaN or infinity, first in latent frame {bad} (counting from 0). The VAE is not "
             "the cause: check the sampler, and the precision and attention mode of the diffusion model."
         )
-    return latent
 
 
 def _checked_noise(layout: Layout, noise: Tensor, shape: tuple[int, ...]) -> Tensor:

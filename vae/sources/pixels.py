@@ -99,7 +99,7 @@ class Pixels(Source):
         if isinstance(clips, Tensor) and needs_gradient(clips):
             self.notices.append(NO_GRADIENT)
         if isinstance(self.clips, Tensor):
-            self.notices += _range_warnings(_check_pixels(self.clips, 1, 0), unit_range)
+            self.notices += range_warnings(check_pixels(self.clips, 1, 0), unit_range)
         else:
             self.frame_bytes = height * width * channels * 4
             self.too_long_remedy = Wording("Encode fewer frames at a time, or free memory.")
@@ -130,19 +130,11 @@ class Pixels(Source):
     ) -> Iterator[Notice]:
         """Yield a warning for all that is left out of a clip of this size, and a note for all that is added."""
         layout = self.layout
-        _, padded_height, padded_width = self.graph.sizes[0]
         if channels > layout.input_channels:
-            yield warning(f"The alpha channel is left out: {layout.name} takes RGB. An RGBA VAE would keep it.")
+            yield alpha_left_out(layout.name)
         if kept_frames < self.length:
-            yield dropped_frames(layout, self.length, kept_frames)
-        if (self.height, self.width) != (height, width):
-            yield warning(
-                f"Cropped from {width} x {height} to {self.width} x {self.height} pixels, around the centre: "
-                f"sides must be multiples of {layout.space_ratio}.",
-                _pad_remedy("extra_pixels"),
-            )
-        if (padded_height, padded_width) != (self.height, self.width):
-            yield note(f"Padded to {padded_width} x {padded_height} pixels; decoding gives {width} x {height} back.")
+            yield dropped_frames(f"{layout.time_ratio}n + 1", self.length, kept_frames)
+        yield from changes_of_size(layout.space_ratio, (height, width), (self.height, self.width))
         if (added := layout.pixel_frames(latent_frames) - self.length) > 0:
             yield note(f"The last frame was repeated {added} times; decoding gives {self.length} frames back.")
 
@@ -224,12 +216,18 @@ def _check_clip(layout: Layout, shape: Sequence[int], extra_frames: str, extra_p
     check_size(frames, height, width, batch=batch)
     if channels < min(3, layout.input_channels) or channels > 4:
         raise InputError(f"The clip has {channels} channels, but {layout.name} takes RGB or RGBA. Convert it.")
-    if min(batch, frames) < 1 or min(height, width) < (layout.space_ratio if extra_pixels == "crop" else 1):
-        raise InputError(
-            f"The clip has {frames} frames of {width} x {height} pixels, but {layout.name} needs at least "
-            f"one of {layout.space_ratio} x {layout.space_ratio}. Use a larger one."
-        )
+    check_not_too_small(layout.name, layout.space_ratio, (batch, frames, height, width), extra_pixels)
     check_frame_count(layout, frames, extra_frames)
+
+
+def check_not_too_small(vae_name: str, ratio: int, shape: Sequence[int], extra_pixels: str) -> None:
+    """Refuse clips [B, F, H, W] that hold no whole latent cell."""
+    batch, frames, height, width = shape
+    if min(batch, frames) < 1 or min(height, width) < (ratio if extra_pixels == "crop" else 1):
+        raise InputError(
+            f"The clip has {frames} frames of {width} x {height} pixels, but {vae_name} needs at least "
+            f"one of {ratio} x {ratio}. Use a larger one."
+        )
 
 
 def check_frame_count(layout: Layout, frames: int, extra_frames: str) -> None:
@@ -247,9 +245,28 @@ def latent_frames_for(layout: Layout, frames: int, extra_frames: str) -> int:
     return 1 + (math.floor(groups) if extra_frames == "trim" else math.ceil(groups))
 
 
-def dropped_frames(layout: Layout, frames: int, kept_frames: int) -> Notice:
+def alpha_left_out(vae_name: str) -> Notice:
+    return warning(f"The alpha channel is left out: {vae_name} takes RGB. An RGBA VAE would keep it.")
+
+
+def changes_of_size(ratio: int, size: tuple[int, int], kept_size: tuple[int, int]) -> Iterator[Notice]:
+    """Tell of the cropping from a height and a width to those that are kept, and of the padding to whole cells."""
+    height, width = size
+    kept_height, kept_width = kept_size
+    if kept_size != size:
+        yield warning(
+            f"Cropped from {width} x {height} to {kept_width} x {kept_height} pixels, around the centre: "
+            f"sides must be multiples of {ratio}.",
+            _pad_remedy("extra_pixels"),
+        )
+    if kept_height % ratio or kept_width % ratio:
+        padded = f"{rounded_up(width, ratio)} x {rounded_up(height, ratio)}"
+        yield note(f"Padded to {padded} pixels; decoding gives {width} x {height} back.")
+
+
+def dropped_frames(rule: str, frames: int, kept_frames: int) -> Notice:
     return warning(
-        f"Dropped the last {frames - kept_frames} of {frames} frames: this VAE takes {layout.time_ratio}n + 1.",
+        f"Dropped the last {frames - kept_frames} of {frames} frames: this VAE takes {rule}.",
         _pad_remedy("extra_frames"),
     )
 
@@ -281,9 +298,9 @@ def _fetch_from_reader(reader: FrameReader) -> _Fetch:
     warned: list[Notice] = []
 
     def read(frames: range) -> Tensor:
-        pixels = _check_pixels(reader.frames(frames.start, frames.stop), 0, frames.start)
+        pixels = check_pixels(reader.frames(frames.start, frames.stop), 0, frames.start)
         if not warned:
-            warned.extend(_range_warnings(pixels, unit_range=False))
+            warned.extend(range_warnings(pixels, unit_range=False))
             warn_the_caller(warned)
         return pixels
 
@@ -296,7 +313,7 @@ def _fetch_from_reader(reader: FrameReader) -> _Fetch:
     return fetch
 
 
-def _range_warnings(pixels: Tensor, unit_range: bool) -> list[Notice]:
+def range_warnings(pixels: Tensor, unit_range: bool) -> list[Notice]:
     """Return a warning if the pixels lie far outside their range, as values from 0 to 255 would."""
     if pixels.is_meta or not pixels.is_floating_point():
         return []
@@ -308,7 +325,7 @@ def _range_warnings(pixels: Tensor, unit_range: bool) -> list[Notice]:
     return [warning(text)] if max(most, -least) > _MAX_PLAUSIBLE_PIXEL else []
 
 
-def _check_pixels(pixels: Tensor, time_axis: int, first_frame: int) -> Tensor:
+def check_pixels(pixels: Tensor, time_axis: int, first_frame: int) -> Tensor:
     """Return the pixels, or raise if they hold NaN or infinity. `first_frame` is their place in the clip."""
     if (bad := first_bad_frame(pixels, time_axis)) is not None:
         raise InputError(

@@ -1,4 +1,4 @@
-"""One decode by one of our nodes. It runs on the engine where that gives the stock result, and else is handed over."""
+"""One decode by one of our nodes. It runs on the engine, in the VAE's own chunks, or in one call of its own code."""
 
 import copy
 import functools
@@ -22,19 +22,22 @@ from ....tiling.running.executor import OnFrame, Progress
 from ....vae.jobs.job import Job
 from ....vae.sources.latents import IGNORED_CONDITIONING, Latents
 from ....vae.sources.source import Sink, Source
-from ....vae.sources.wanted_box import box_of
+from ....vae.sources.wanted_box import box_of, unpadded
 from .. import changes
 from ..attributes import overridden
+from ..jobs import running_job
 from ..reporting.obstacle import Obstacle
 from ..reporting.progress import Bar, check_cancel
 from ..reporting.report import Call, Report, report_on
-from ..vaes import adoption, handover, memory, vae_kinds
+from ..vaes import adoption, chunked_decoding, handover, memory, vae_kinds
+from ..vaes.chunked_vae import ChunkedVAE
 from ..vaes.engine_vae import EngineVAE, as_images_
 from ..vaes.model_view import model_behind
 from ..values import wan_wrapper_latents
 from ..values.latents import facts_of, for_a_vae, in_stock_shape, padding_warnings, video_part, without_padding
 from ..values.rescue import Rescue
 from . import stock_decoders
+from .chunked_frames import ChunkedFrames
 from .decode_settings import DecodeSettings, WantedPart
 
 _AROUND_OURS = (
@@ -106,7 +109,9 @@ def decoding(vae: Any, samples: dict[str, Any], **inputs: Any) -> Iterator[Decod
 def _decode_of(vae: Any, samples: dict[str, Any], settings: DecodeSettings, rescue: Rescue) -> Decode:
     vae, obstacle = adoption.routed(vae, "decode", video_part(samples["samples"]))
     if obstacle:
-        return _HandedOverDecode(vae, samples, settings, obstacle)
+        handed_over = functools.partial(_HandedOverDecode, vae, samples, settings, obstacle)
+        chunked = ChunkedVAE.of(vae, obstacle)
+        return _ChunkedDecode(chunked, samples, settings, handed_over) if chunked else handed_over()
     return _TiledDecode(vae, samples, settings, rescue)
 
 
@@ -199,6 +204,47 @@ def _source_of(vae: EngineVAE, samples: dict[str, Any], settings: DecodeSettings
     if settings.conditioning:
         source.note_unused(timestep_given=True, seed_given=True)
     return source
+
+
+class _ChunkedDecode(Decode):
+    """A decode by ComfyUI's own model, a chunk at a time."""
+
+    def __init__(
+        self, vae: ChunkedVAE, samples: dict[str, Any], settings: DecodeSettings, whole: Callable[[], Decode]
+    ) -> None:
+        """`whole` makes the same decode in one call of the VAE's own code, which is what a comparison shows."""
+        self._vae = vae
+        self._whole = whole
+        self._facts = facts_of(samples)
+        self._latent = chunked_decoding.checked(vae, video_part(samples["samples"]), self._facts)
+        own_tiling = vae.vae.settings if isinstance(vae.vae, EngineVAE) else running_job.switch().tiling
+        self._host_gib = settings.tiling.host_gib or own_tiling.host_gib
+        size = unpadded(vae.decoded_size(self._latent.shape), self._facts, vae.chunk_frames, vae.space_ratio, 1)
+        self._clip_frames = size[0]
+        self._box = box_of(size, settings.part.frames_of(size), settings.part.crop_of(size))
+        self._notices = padding_warnings(samples, vae.space_ratio)
+        if settings.conditioning:
+            self._notices.append(IGNORED_CONDITIONING)
+        self._frames: ChunkedFrames | None = None
+
+    def images(self) -> Tensor:
+        clips, self._report = chunked_decoding.decode(self._vae, self._latent, self._host_gib, self._box)
+        return clips.flatten(0, 1)
+
+    def frames(self, last_count: int) -> Frames:
+        self._frames = ChunkedFrames(self._vae, self._latent, self._box, self._clip_frames, self._facts, last_count)
+        return self._frames
+
+    def last_images(self) -> Tensor:
+        assert self._frames is not None
+        return self._frames.last()
+
+    def report(self) -> Report:
+        report = self._vae.report("decode").with_notices(self._frames.notices) if self._frames else self._report
+        return report.with_notices(self._notices)
+
+    def reference(self, progress: Progress, on_frame: OnFrame) -> AbstractContextManager[Reference]:
+        return self._whole().reference(progress, on_frame)
 
 
 class _HeldDecode(Decode):

@@ -12,13 +12,14 @@ EXACT = "Exact"
 NOT_EXACT = "Not exact"
 HANDED_OVER = "Handed over"
 IN_PIECES = "In pieces"
+OWN_CHUNKS = "Its own result"  # of a `ChunkedVAE`
 
 
 class Call(NamedTuple):
     """One encode or decode, or several that went alike."""
 
     verb: str
-    outcome: str  # one of the four above
+    outcome: str  # one of those above
     reason: str  # why it was not exact, phrased to follow "because"
     memory_bytes: int | None  # what the plan allowed for; or, where it was handed over, what ComfyUI expected
     in_ram: bool  # that memory was RAM, not a GPU's
@@ -32,7 +33,7 @@ class Call(NamedTuple):
         memory = "no memory limit"
         if self.memory_bytes is not None:
             memory = f"{gib_text(self.memory_bytes)} of {'RAM' if self.in_ram else 'GPU memory'}"
-            if self.outcome == HANDED_OVER:
+            if self.outcome in (HANDED_OVER, OWN_CHUNKS):
                 memory += " by ComfyUI's estimate"
         calls = f" for {self.times} calls" if self.times > 1 else ""
         file = f", with its {gib_text(self.file_bytes)} of frames in a temporary file" if self.file_bytes else ""
@@ -67,7 +68,9 @@ class Report(NamedTuple):
         """Take back that the calls were exact: each was, but the node has put its result together from them."""
         reason, remedy = own_tiles(verb)
         calls = [
-            call._replace(outcome=IN_PIECES, reason=reason) if (call.verb, call.outcome) == (verb, EXACT) else call
+            call._replace(outcome=IN_PIECES, reason=reason)
+            if call.verb == verb and call.outcome in (EXACT, OWN_CHUNKS)
+            else call
             for call in self.calls
         ]
         warning = f"The {verb} may have seams, because {reason}. {remedy}"

@@ -21,6 +21,7 @@ from ..reporting.obstacle import NOT_A_VIDEO_VAE, Obstacle
 from ..reporting.report import Report
 from . import stock_network, vae_kinds
 from .bounded_vae import BoundedVAE, to_clamped_image
+from .chunked_vae import ChunkedVAE
 from .managed_model import ManagedModel, managed
 from .model_view import model_behind
 
@@ -126,7 +127,7 @@ def _has_code_of_its_own(vae: Any) -> bool:
 def routed(vae: Any, verb: str, values: Any) -> tuple[Any, Obstacle | None]:
     """Return the VAE that one of our nodes should use, and any reason to call its own `decode` or `encode`."""
     vae, obstacle = bounded(vae)
-    if not obstacle and changes.is_replaced(vae, verb):
+    if (not obstacle or ChunkedVAE.of(vae, obstacle)) and changes.is_replaced(vae, verb):
         obstacle = Obstacle.from_another_node(f"replaced its {verb}")
     return vae, obstacle or vae.obstacle(verb, values)
 
@@ -194,6 +195,10 @@ def described(vae: Any) -> Report:
         _, obstacle = routed(vae, verb, None)
         if obstacle and obstacle not in obstacles:
             obstacles.append(obstacle)
+    if len(obstacles) == 1 and (chunked := ChunkedVAE.of(vae, obstacles[0])):
+        return Report(
+            [f"{chunked.latent_format.family}, which runs in its own chunks. Of the limits, only host_gib applies."]
+        )
     if obstacles:
         return Report(warnings=[obstacle.warning for obstacle in obstacles])
     layout = vae.layout

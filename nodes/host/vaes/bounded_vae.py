@@ -13,6 +13,7 @@ import einops
 import torch
 from torch import Tensor, nn
 
+from ....media.latent_files.facts import ClipFacts
 from ....pixel_range import to_unit_range_
 from ....tiling.settings import Tiling
 from ....vae.jobs.job import Job
@@ -26,8 +27,9 @@ from ..reporting.progress import Bar
 from ..reporting.report import Report
 from ..values.latents import in_stock_shape, video_part
 from ..values.rescue import Rescue
-from . import handover, network_calls
-from .engine_vae import EngineVAE
+from . import chunked_decoding, chunked_encoding, handover, network_calls
+from .chunked_vae import ChunkedVAE
+from .engine_vae import EngineVAE, as_clips
 from .memory import FreeMemoryOnly, MemoryForEstimates
 from .model_view import model_behind, view_of
 
@@ -107,7 +109,10 @@ class BoundedVAE(_HoldsView, EngineVAE):
         with Rescue(running_job.node_run().whole_of({"samples": samples_in})) as rescue:
             latent = video_part(samples_in)
             handover.note_call("decode", latent)
-            if obstacle := self.obstacle("decode", latent):
+            obstacle = self.obstacle("decode", latent)
+            if not vae_options and (chunked := ChunkedVAE.of(self, obstacle)):
+                return self._decode_in_chunks(chunked, latent)
+            if obstacle:
                 return self._by_stock(obstacle, "decode", latent, vae_options or {})
             if vae_options:
                 return self._by_stock(Obstacle("it was given vae_options"), "decode", latent, vae_options)
@@ -126,13 +131,19 @@ class BoundedVAE(_HoldsView, EngineVAE):
         with Rescue(running_job.node_run().whole_of({"samples": samples})) as rescue:
             latent = video_part(samples)
             handover.note_call("decode", latent)
-            if obstacle := self.obstacle("decode", latent):
+            obstacle = self.obstacle("decode", latent)
+            if chunked := ChunkedVAE.of(self, obstacle):
+                return self._decode_in_chunks(chunked, latent)
+            if obstacle:
                 return self._by_stock(obstacle, "decode_tiled", latent, tile_x, tile_y, overlap, tile_t, overlap_t)
             sides = [side * self.layout.space_ratio for side in (tile_x, tile_y) if side]
             return self._decode(latent, tile_t, sides, rescue)
 
     def encode(self, pixel_samples: Tensor) -> Tensor:
-        if obstacle := self.obstacle("encode", pixel_samples):
+        obstacle = self.obstacle("encode", pixel_samples)
+        if chunked := ChunkedVAE.of(self, obstacle):
+            return self._encode_in_chunks(chunked, pixel_samples)
+        if obstacle:
             return self._by_stock(obstacle, "encode", pixel_samples)
         return self._encode(pixel_samples, None, [])
 
@@ -146,7 +157,10 @@ class BoundedVAE(_HoldsView, EngineVAE):
         overlap_t: int | None = None,
     ) -> Tensor:
         """Encode in tiles of at most these sizes, which are in pixels and frames. The overlaps are ignored."""
-        if obstacle := self.obstacle("encode", pixel_samples):
+        obstacle = self.obstacle("encode", pixel_samples)
+        if chunked := ChunkedVAE.of(self, obstacle):
+            return self._encode_in_chunks(chunked, pixel_samples)
+        if obstacle:
             return self._by_stock(obstacle, "encode_tiled", pixel_samples, tile_x, tile_y, overlap, tile_t, overlap_t)
         latent_frames = max(1, tile_t // self.layout.time_ratio) if tile_t else None
         sides = [side for side in (tile_x, tile_y) if side]
@@ -200,6 +214,20 @@ class BoundedVAE(_HoldsView, EngineVAE):
     def _encode(self, pixels: Tensor, tile_frames: int | None, tile_sides: list[int]) -> Tensor:
         job = self._job_for_a_stock_node(self.pixels(pixels), tile_frames, tile_sides)
         return in_stock_shape(network_calls.run_and_report(job, Bar()).movedim(4, 1), job.source.layout)
+
+    def _decode_in_chunks(self, chunked: ChunkedVAE, latent: Tensor) -> Tensor:
+        latent = chunked_decoding.checked(chunked, latent, ClipFacts())
+        clips, report = chunked_decoding.decode(chunked, latent, self.settings.host_gib)
+        showing.show_on_running_node(report)
+        return clips
+
+    @showing.errors_for_the_editor()
+    def _encode_in_chunks(self, chunked: ChunkedVAE, pixels: Tensor) -> Tensor:
+        clips = as_clips(pixels, frames_are_stills=getattr(self, "not_video", False))
+        latent, _, notices = chunked_encoding.encode(chunked, clips)
+        showing.show_warnings_on_running_node(notices)
+        showing.show_on_running_node(chunked.report("encode"))
+        return latent
 
     def _unshuffled_if_adopted(self, pixels: Tensor) -> Tensor:
         """Undo the pixel shuffle of an adopted VAE with a 2x head, in pixels [B, F, H, W, C].

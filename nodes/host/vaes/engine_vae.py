@@ -143,7 +143,7 @@ class EngineVAE(comfy.sd.VAE):
             return Pixels(layout, clip, **options).with_file_facts(clip.facts, clip.notices)
 
         pixels = as_image(clip)
-        clips = _as_clips(pixels, frames_are_stills)
+        clips = as_clips(pixels, frames_are_stills)
         if is_customised or pixels.shape[-1] < min(3, layout.input_channels):
             clips = self.vae_encode_crop_pixels(clips.flatten(0, 1)).unflatten(0, (len(clips), -1))
         if custom_input:
@@ -207,7 +207,7 @@ class EngineVAE(comfy.sd.VAE):
             source.notices.append(warning(NO_LAYERS))
 
 
-def _as_clips(pixels: Tensor, frames_are_stills: bool) -> Tensor:
+def as_clips(pixels: Tensor, frames_are_stills: bool) -> Tensor:
     """View pixels as [B, F, H, W, C]. An IMAGE is one clip, or with `frames_are_stills` a batch of one-frame clips."""
     if pixels.ndim not in (4, 5):
         raise InputError(f"The pixels have the shape {list(pixels.shape)}. Give [frames, height, width, channels].")

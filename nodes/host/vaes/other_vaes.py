@@ -21,6 +21,11 @@ class OtherVAE(NamedTuple):
         return Obstacle(f"it is {self.name}, {self.reason}")
 
 
+MINIMAX_H3 = OtherVAE(
+    "MiniMax H3's VAE",
+    "which cuts its own tiles of 256 pixels, and whose decoder attends across the whole of each",
+    "comfy.ldm.minimax.vae",
+)
 _OTHER_VAES = (
     OtherVAE("CogVideoX's VAE", _GROUP_NORM, "comfy.ldm.cogvideo.vae"),
     OtherVAE("the Cosmos tokenizer", _GROUP_NORM, "comfy.ldm.cosmos.cosmos_tokenizer.layers3d"),
@@ -38,11 +43,7 @@ _OTHER_VAES = (
         "conv_in.weight",
         is_for_video=False,
     ),
-    OtherVAE(
-        "MiniMax H3's VAE",
-        "which cuts its own tiles of 256 pixels, and whose decoder attends across the whole of each",
-        "comfy.ldm.minimax.vae",
-    ),
+    MINIMAX_H3,
 )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import pkgutil
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import comfy.sd
@@ -98,13 +98,19 @@ def narrowed(constructor, overrides):
     return functools.wraps(constructor)(lambda *arguments, **options: constructor(*arguments, **options | overrides))
 
 
-def narrow_vae(name):
-    shapes, classes = WITH_A_TIME_AXIS[name]
+@contextmanager
+def narrow_classes(name):
+    _, classes = WITH_A_TIME_AXIS[name]
     with ExitStack() as stack:
         for class_name, overrides in classes.items():
             kind = pkgutil.resolve_name(f"comfy.ldm.{class_name}")
             stack.enter_context(mock.patch.object(kind, "__init__", narrowed(kind.__init__, overrides)))
-        vae = built(shapes)
+        yield
+
+
+def narrow_vae(name):
+    with narrow_classes(name):
+        vae = built(WITH_A_TIME_AXIS[name][0])
     generator = torch.Generator().manual_seed(0)
     for weight in vae.first_stage_model.parameters():
         values = torch.randn(weight.shape, generator=generator)

@@ -7,6 +7,7 @@ import warnings
 
 import diffusers
 import numpy as np
+import peft
 import pytest
 import torch
 from accelerate import cpu_offload, cpu_offload_with_hook
@@ -251,6 +252,42 @@ def test_torch_compile_changes_nothing():
     ours.decoder = torch.compile(ours.decoder, backend="eager")
     ours.decode = torch.compile(ours.decode, backend="eager")
     assert distance(decoded(ours), decoded(theirs)) < 1e-4
+
+
+def test_a_whole_graph_is_refused_with_the_remedy():
+    theirs, ours = pair("wan")
+    z = latent(theirs)
+    with torch.no_grad():
+        assert distance(torch.compile(ours, backend="eager", fullgraph=True).decode(z)[0], decoded(theirs, z)) < 1e-4
+        for call, values in (ours.decode, z), (ours, clip(5, 32, 32)):
+            torch.compiler.reset()
+            with pytest.raises(Exception, match="needs torch.compile's fullgraph=False"):
+                torch.compile(call, backend="eager", fullgraph=True)(values)
+
+
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_a_peft_lora_is_tiled_when_it_is_merged_or_off_and_else_the_remedy_is_named(wrapped):
+    plain = decoded(small("wan")).detach()
+    adapted = small("wan")
+    targets = [name for name, layer in adapted.named_modules() if name.endswith(("to_qkv", "proj", "resample.1"))]
+    model = peft.get_peft_model(adapted, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+    model.requires_grad_(False)
+    with_lora = decoded(adapted).detach()
+    assert distance(with_lora, plain) > 0.01
+
+    def tiled():
+        ours = tvv.for_diffusers(model if wrapped else adapted, TILES)
+        assert type(ours) is type(adapted)
+        return ours
+
+    with pytest.warns(tvv.TiledVAEWarning, match="LoRA that is not merged .merge_adapter"):
+        assert distance(decoded(tiled()), with_lora) < 1e-4
+    with model.disable_adapter(), on_the_engine(ours := tiled()):
+        assert distance(decoded(ours), plain) < 1e-4
+    model.merge_adapter()
+    model.requires_grad_(False)
+    with on_the_engine(ours := tiled()):
+        assert distance(decoded(ours), with_lora) < 1e-4
 
 
 # Gradients
