@@ -18,14 +18,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))  # an isolated or porta
 import common
 import tiled_video_vae as tvv
 from support.models import distance, latent
-from support.references import reference
 from tiled_video_vae.measuring.measure import allocator_peak
 from tiled_video_vae.tiling.device.memory import synchronize
 
 BLOCK_FRAMES = 3
 BLOCKS = 3
 ROUNDS = 2
-CELLS = {"wan2.1": (12, 16), "wan2.2": (6, 8)}  # 96 x 128 pixels
 LENGTHS = 1_000, 10_000  # frames of video
 MOST_GROWTH = 1.15
 
@@ -63,14 +61,17 @@ def timed_pushes(opened, blocks):
 
 
 @torch.inference_mode()
-def speed(device, dtype):
+def speed(device, dtype, size_pixels):
+    from support.references import reference  # only this benchmark needs diffusers
+
     columns = "First frame, first stream", "First frame, later streams", "Each later block"
     common.print_header("Ours / diffusers', in seconds", *columns, "Largest difference")
     holds = True
-    for family, cells in CELLS.items():
+    for family in "wan2.1", "wan2.2":
         theirs = reference(family, 1)
         vae = theirs.ours(dtype, device)
         model = theirs.model.to(device, dtype)
+        cells = [side // vae.space_ratio for side in size_pixels]
         blocks = latent(vae, BLOCK_FRAMES * BLOCKS, *cells).to(device).split(BLOCK_FRAMES, 2)
         contestants = vae.live_decoder, lambda model=model: CachedDiffusers(model)
         rounds = [[timed_pushes(opened, blocks) for opened in contestants] for _ in range(ROUNDS)]
@@ -112,7 +113,9 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=["speed", "length"])
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--size", nargs=2, type=int, default=[128, 192], metavar=("HEIGHT", "WIDTH"), help="for speed")
     args = parser.parse_args()
     print(common.machine(args.device))
-    benchmark = speed if args.what == "speed" else length
-    sys.exit(0 if benchmark(args.device, getattr(torch, args.precision)) else "A limit was missed.")
+    dtype = getattr(torch, args.precision)
+    holds = speed(args.device, dtype, args.size) if args.what == "speed" else length(args.device, dtype)
+    sys.exit(0 if holds else "A limit was missed.")

@@ -99,8 +99,13 @@ def h3_streams_to_a_file_and_resumes():
 
     with mock.patch.object(progress.Bar, "__call__", fail_late), raises(RuntimeError, "a crash"):
         TiledDecodeToVideo.execute(samples, vae, format="ffv1")
-    next(vae.first_stage_model.decoder.parameters()).data[0] += 1
+    weight = next(vae.first_stage_model.decoder.parameters()).data
+    original = weight.clone()
+    weight[0] += 1
     assert "Resumed" not in TiledDecodeToVideo.execute(samples, vae, format="ffv1").args[2]
+    weight.copy_(original)
+    assert "Resumed" in TiledDecodeToVideo.execute(samples, vae, format="ffv1").args[2]
+    assert not any(Path(folder_paths.get_output_directory()).glob(".*"))
 
 
 def h3_encodes_equal_the_hosts():
