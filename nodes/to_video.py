@@ -8,12 +8,15 @@ from ..conversions.recording import Listeners
 from ..conversions.to_video import VideoConversion
 from ..errors import InputError
 from ..media.formats import Encoding
-from ..notices import Notice
+from ..notices import Notice, note
 from . import inputs
 from .host.calls.decoding import decoding
 from .host.jobs import saved_files
 from .host.reporting import showing
+from .host.values.latents import has_sound
 from .host.values.video_output import Destination, video_is_unused
+
+_UNUSED_SOUND = note("The latent's sound was left out. Decode it with the audio VAE, and connect that to audio.")
 
 
 class TiledDecodeToVideo(inputs.ChecksOverlap):
@@ -105,5 +108,7 @@ class TiledDecodeToVideo(inputs.ChecksOverlap):
                 notices = conversion.run(Listeners(on_notice=on_notice))
             written = destination.finish(conversion.encoding)
             last_images = decode.last_images()
+        if audio is None and has_sound(samples):
+            notices.append(_UNUSED_SOUND)
         report = decode.report().with_notices(discarded + notices + written.notices)
         return showing.with_text(report, written.video, last_images, **written.files)

@@ -8,6 +8,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from ..errors import InputError, check_choice, warn_the_caller
+from ..notices import Notice
 from ..tiling.graph.graph import demand
 from ..tiling.graph.live import LIVE_UNITS
 from ..tiling.graph.span import whole
@@ -38,6 +39,7 @@ class _LiveCall(ABC):
         self._on_plan = on_plan
         self._job: LiveJob | None = None
         self._shape: list[int] = []  # of every block, without its frames
+        self._warnings: list[Notice] = []  # of the block that has had the most
         self._why_closed = ""
 
     @abstractmethod
@@ -71,9 +73,12 @@ class _LiveCall(ABC):
             sample = self._source_of(placeholder((batch, channels, 1, height, width)), 0)
             return block.new_empty(batch, 0, *sample.output_shape[2:]).movedim(4, 1)
         source = self._source_of(block, self._job.source.arrived_frames if self._job else 0)
+        warnings = [notice for notice in source.notices if notice.is_warning]
+        if len(warnings) > len(self._warnings):  # their figures differ from block to block, so they are counted
+            warn_the_caller(notice for notice in warnings if notice not in self._warnings)
+            self._warnings = warnings
         if self._job is None:
             live_source = LiveSource(source, frames, self._source_of, self._compute.dtype)
-            warn_the_caller(live_source.notices)
             self._job = LiveJob(self._compute, live_source, self._tiling, self._on_plan)
             self._shape = [batch, channels, height, width]
         with self._closing_on_failure():
@@ -108,6 +113,11 @@ class _LiveCall(ABC):
                 f"The block is {list(block.shape)}, but the earlier ones were [{batch}, {channels}, frames, {height}, "
                 f"{width}].",
                 "Only the frames may differ. For another size, open another stream.",
+            )
+        if self._job and block.device != self._job.source.device:
+            raise InputError(
+                f"The block is on {block.device}, but the earlier ones were on {self._job.source.device}.",
+                "Move it there.",
             )
 
     def _check_that_it_is_open(self) -> None:
@@ -154,9 +164,14 @@ class LiveDecoder(_LiveCall):
         self.look_ahead = self._look_ahead(sample, _FAR_FROM_THE_START, layout.pixel_frames(_FAR_FROM_THE_START))
 
     def _source_of(self, block: Tensor, first_frame: int) -> Source:
-        source = Latents(self._layout, block, self._conditioning, crop=self._crop, latent_values=self._latent_values)
-        source.first_latent_frame = first_frame
-        return source
+        return Latents(
+            self._layout,
+            block,
+            self._conditioning,
+            crop=self._crop,
+            latent_values=self._latent_values,
+            first_frame=first_frame,
+        )
 
     def _graph_frames(self, frames: int) -> int:
         return self._layout.decoder_frames(frames)
@@ -186,7 +201,9 @@ class LiveEncoder(_LiveCall):
 
     def _source_of(self, block: Tensor, first_frame: int) -> Source:
         # A block may have any length. Only the whole clip's has to keep to `extra_frames`.
-        return Pixels(self._layout, block.movedim(1, 4), "pad", self._extra_pixels, self._latent_values)
+        return Pixels(
+            self._layout, block.movedim(1, 4), "pad", self._extra_pixels, self._latent_values, first_frame=first_frame
+        )
 
     def _graph_frames(self, frames: int) -> int:
         layout = self._layout

@@ -43,6 +43,7 @@ def h3(server):
         "h3_encodes_equal_the_hosts",
         "h3_under_the_switch_and_through_video_vae_tiling",
         "h3_makes_room_when_the_gpu_is_full",
+        "h3_does_not_pass_on_its_own_nan",
         "h3_in_int8",
     ],
 )
@@ -110,6 +111,13 @@ def test_each_still_is_encoded_alone_and_comes_back_as_itself(server, request, n
     expected = torch.cat([single["samples"] for single in singles])
     assert images.shape == pictures.shape and "Dropped" not in text and expected.std() > 0.01
     assert distance(latent["samples"], expected) < 1e-4
+
+
+def test_a_still_with_nan_is_named(server):
+    vae = node("TiledVideoVAELoader", vae_name="wan2.1.safetensors")
+    pictures = torch.rand(4, 8, 8, 3).index_fill(0, torch.tensor([2]), float("nan"))
+    with pytest.raises(Failed, match="of batch item 2"):
+        server.values(node("TiledSpatialEncode", pixels=server.given(pictures), vae=vae, images_are="stills"))
 
 
 def test_a_batch_that_is_mostly_dropped_is_told_of_stills(server):

@@ -42,5 +42,5 @@ def test_outside_the_commands_a_flag_stands_only_in_the_command_lines_wording():
             if getattr(each, "arg", None) == "command_line" and isinstance(each, ast.keyword)
         }
         texts = [each.value for each in ast.walk(tree) if isinstance(each, ast.Constant) and each not in allowed]
-        flags = {flag for text in texts for flag in re.findall(r"--[a-z][a-z-]+", str(text))}
-        assert flags <= {"--cpu-vae", "--preview-method"}, file  # those are ComfyUI's own
+        flags = {flag for text in texts for flag in re.findall(r"--[a-z][a-z0-9-]+", str(text))}
+        assert flags <= {"--cpu-vae", "--fp32-vae", "--preview-method"}, file  # those are ComfyUI's own

@@ -168,6 +168,23 @@ def test_several_are_open_at_once_and_a_bad_block_changes_nothing():
             first.push(z)
 
 
+def test_later_blocks_are_checked_like_the_first_and_errors_count_from_the_clips_start():
+    vae = small_vae("wan2.1")
+    x, z = clip(vae, 2, 1, 1), latent(vae, 2, 2, 2)
+    with vae.live_encoder() as encoder, vae.live_decoder() as decoder:
+        for stream, block in (encoder, x), (decoder, z):
+            stream.push(block)
+            spoilt = block.index_fill(2, torch.tensor([1]), float("nan"))
+            with pytest.raises(InputError, match=f"frame {block.shape[2] + 1} "):
+                stream.push(spoilt)
+            with pytest.raises(InputError, match="is on meta, but the earlier ones were on cpu"):
+                stream.push(block.to("meta"))
+        with pytest.warns(TiledVAEWarning, match="For 0 to 255") as told:
+            encoder.push(x * 255)
+            encoder.push(x * 200)
+        assert len(told) == 1 and told[0].filename == __file__
+
+
 def test_what_cannot_run_live_is_refused_at_the_start():
     for opened in small_vae("hunyuan1.5").live_decoder, small_vae("hunyuan1.5").live_encoder:
         with pytest.raises(InputError, match="attention spans the whole clip"):

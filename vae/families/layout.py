@@ -99,7 +99,10 @@ class Layout(ABC):
         return family == self.family
 
     def mismatch_warning(self, family: str | None, latent_frames: int) -> str | None:
-        """Return a warning if a latent of so many frames, which may record a family, seems meant for another VAE."""
+        """Return a warning if a latent, which may record a family, seems meant for another VAE.
+
+        `latent_frames` is for the image VAEs among the subclasses, to which a clip is such a sign too.
+        """
         if not family or self.takes_latents_of(family):
             return None
         return (

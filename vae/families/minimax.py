@@ -4,6 +4,8 @@ from fractions import Fraction
 
 from .latent_format import LatentFormat
 
+CHUNK_FRAMES = 17  # a clip is padded in steps of so many frames
+
 MINIMAX_H3 = LatentFormat(
     family="MiniMax H3",
     channels=24,

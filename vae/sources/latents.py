@@ -46,10 +46,12 @@ class Latents(Source):
         crop: Crop | None = None,
         facts: ClipFacts | None = None,
         latent_values: str = "raw",
+        first_frame: int = 0,
     ) -> None:
         """Check the arguments and build the graph.
 
         `noise` [B, C, F, H, W] replaces the seeded noise. What the `facts` show to be padding is cut off.
+        `first_frame` is the latent's place in a longer clip, by which each frame's noise is drawn.
         """
         check_choice("latent_values", latent_values, LATENT_VALUES)
         _check_conditioning(conditioning)
@@ -58,13 +60,13 @@ class Latents(Source):
         batch, channels, length, height, width = checked.shape
         ratio = layout.space_ratio
         check_size(layout.pixel_frames(length), height * ratio, width * ratio, layout.time_ratio - 1, batch)
-        check_finite_latent(checked)
+        check_finite_latent(checked, first_frame)
         self._given_shape = latent.shape
         self._is_rescaled = latent_values == "normalised" and layout.latent_format.normalises
         self.latent = layout.latent_format.rescaled(checked, "raw") if self._is_rescaled else checked
         self.layout = layout
         super().__init__(layout, self.graph_for(layout.decoder_frames(length)), batch, checked.device, checked.dtype)
-        self.first_latent_frame = 0  # of the whole clip, by which each frame's noise is drawn
+        self._first_frame = first_frame
         self.conditioning = conditioning
         self.notices += _possible_mistakes(layout, latent, self.facts, latent_values)
 
@@ -108,7 +110,10 @@ class Latents(Source):
             self.notices.append(IGNORED_CONDITIONING)
 
     def with_its_noise_mixed_in(self) -> "Latents":
-        """Return a source that draws no further noise, so that it can be compared with code that draws other noise."""
+        """Return a source of the whole clip that can be compared with code that draws other noise.
+
+        Its latent holds the seeded noise already, and its layers add none. A diffusion decoder still starts from noise.
+        """
         latent = self.latent
         if self._mixes_in_noise:
             everything = whole((latent.shape[2], latent.shape[3], latent.shape[4]))
@@ -127,7 +132,7 @@ class Latents(Source):
             scale = self.conditioning.noise_scale
             seed = self.conditioning.seed
             clip = clip.to("cpu", copy=True, dtype=torch.promote_types(clip.dtype, torch.float32))
-            for number, frame in enumerate(clip, self.first_latent_frame):
+            for number, frame in enumerate(clip, self._first_frame):
                 frame.mul_(1 - scale).add_(latent_noise(seed, item, number, *frame.shape), alpha=scale)
 
         def read(box: Box) -> Tensor:
@@ -195,11 +200,11 @@ def checked_latent(vae_name: str, channels: int, latent: Tensor, facts: ClipFact
     return latent
 
 
-def check_finite_latent(latent: Tensor) -> None:
+def check_finite_latent(latent: Tensor, first_frame: int = 0) -> None:
     if (bad := first_bad_frame(latent, 2)) is not None:
         raise InputError(
-            f"The input latent holds NaN or infinity, first in latent frame {bad} (counting from 0). The VAE is not "
-            "the cause: check the sampler, and the precision and attention mode of the diffusion model."
+            f"The input latent holds NaN or infinity, first in latent frame {first_frame + bad} (counting from 0). "
+            "The VAE is not the cause: check the sampler, and the precision and attention mode of the diffusion model."
         )
 
 

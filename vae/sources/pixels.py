@@ -62,10 +62,12 @@ class Pixels(Source):
         extra_pixels: str = "crop",
         latent_values: str = "raw",
         unit_range: bool = False,
+        first_frame: int = 0,
     ) -> None:
         """Check the arguments and build the graph.
 
         `clips` is [B, F, H, W, C], in [0, 1] if `unit_range` and else in [-1, 1], or a reader of one clip.
+        `first_frame` is a tensor's place in a longer clip.
         """
         check_choice("extra_frames", extra_frames, EXTRA_FRAMES)
         check_choice("extra_pixels", extra_pixels, EXTRA_PIXELS)
@@ -99,7 +101,7 @@ class Pixels(Source):
         if isinstance(clips, Tensor) and needs_gradient(clips):
             self.notices.append(NO_GRADIENT)
         if isinstance(self.clips, Tensor):
-            self.notices += range_warnings(check_pixels(self.clips, 1, 0), unit_range)
+            self.notices += range_warnings(check_pixels(self.clips, 1, first_frame), unit_range)
         else:
             self.frame_bytes = height * width * channels * 4
             self.too_long_remedy = Wording("Encode fewer frames at a time, or free memory.")
@@ -328,8 +330,11 @@ def range_warnings(pixels: Tensor, unit_range: bool) -> list[Notice]:
 def check_pixels(pixels: Tensor, time_axis: int, first_frame: int) -> Tensor:
     """Return the pixels, or raise if they hold NaN or infinity. `first_frame` is their place in the clip."""
     if (bad := first_bad_frame(pixels, time_axis)) is not None:
+        place = f"frame {first_frame + bad}"
+        if time_axis == 1 and len(pixels) > 1:
+            place += f" of batch item {first_bad_frame(pixels[:, bad], 0)}"
         raise InputError(
-            f"The input pixels hold NaN or infinity, first in frame {first_frame + bad} (counting from 0). "
+            f"The input pixels hold NaN or infinity, first in {place} (counting from 0). "
             "The VAE is not the cause: check what made them."
         )
     return pixels

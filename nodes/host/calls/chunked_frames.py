@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Generator
-from dataclasses import replace
 
 from torch import Tensor
 
@@ -25,7 +24,7 @@ class ChunkedFrames(StreamedFrames):
         self.first_frame = box[0].start
         self.clip_frames = clip_frames
         self.latent_format = vae.latent_format
-        self.facts = replace(facts, frame_rate=facts.frame_rate or vae.latent_format.frame_rate)  # it makes no other
+        self.facts = facts
         self.notices: list[Notice] = []
         self._vae = vae
         self._latent = latent

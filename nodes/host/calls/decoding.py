@@ -34,7 +34,15 @@ from ..vaes.chunked_vae import ChunkedVAE
 from ..vaes.engine_vae import EngineVAE, as_images_
 from ..vaes.model_view import model_behind
 from ..values import wan_wrapper_latents
-from ..values.latents import facts_of, for_a_vae, in_stock_shape, padding_warnings, video_part, without_padding
+from ..values.latents import (
+    facts_of,
+    for_a_vae,
+    has_sound,
+    in_stock_shape,
+    padding_warnings,
+    video_part,
+    without_padding,
+)
 from ..values.rescue import Rescue
 from . import stock_decoders
 from .chunked_frames import ChunkedFrames
@@ -216,6 +224,8 @@ class _ChunkedDecode(Decode):
         self._vae = vae
         self._whole = whole
         self._facts = facts_of(samples)
+        if has_sound(samples) and not self._facts.frame_rate:  # so its own model made it, which knows only one rate
+            self._facts = replace(self._facts, frame_rate=vae.latent_format.frame_rate)
         self._latent = chunked_decoding.checked(vae, video_part(samples["samples"]), self._facts)
         own_tiling = vae.vae.settings if isinstance(vae.vae, EngineVAE) else running_job.switch().tiling
         self._host_gib = settings.tiling.host_gib or own_tiling.host_gib

@@ -112,7 +112,7 @@ def reporting_progress(vae: Any, latent: Tensor, progress: Progress) -> Iterator
 
 
 def _summed_tile_lengths(length: int, tile: int | None, overlap: int | None) -> int:
-    """Return the total length of the overlapping stock tiles along one axis, in latent cells."""
+    """Return the total length in latent cells of the tiles that ComfyUI's `tiled_scale_multidim` lays along an axis."""
     if not tile or length <= tile:
         return length
     overlap = overlap or 0

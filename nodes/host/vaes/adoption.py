@@ -197,7 +197,7 @@ def described(vae: Any) -> Report:
             obstacles.append(obstacle)
     if len(obstacles) == 1 and (chunked := ChunkedVAE.of(vae, obstacles[0])):
         return Report(
-            [f"{chunked.latent_format.family}, which runs in its own chunks. Of the limits, only host_gib applies."]
+            [f"{chunked.latent_format.family}, which runs in its own chunks. host_gib limits only its result."]
         )
     if obstacles:
         return Report(warnings=[obstacle.warning for obstacle in obstacles])

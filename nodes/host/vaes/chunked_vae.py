@@ -16,10 +16,11 @@ import comfy.model_management as management
 import torch
 from torch import Tensor
 
+from ....errors import PrecisionError
 from ....tiling.device.shortage import DeviceFullError, Shortage, shortage_in
 from ....tiling.graph.span import Size
 from ....vae.families.minimax import MINIMAX_H3
-from ....vae.sources.source import pad_by_repeating
+from ....vae.sources.source import first_bad_frame, pad_by_repeating
 from ....vae.weights import checksum
 from .. import changes
 from ..attributes import overridden
@@ -126,7 +127,7 @@ class ChunkedVAE:
                     if is_retry:
                         self._make_room()
                     management.load_models_gpu([vae.patcher], estimated_bytes, force_full_load=vae.disable_offload)
-                    return call()
+                    return self._checked(call())
             except Exception as error:
                 if shortage_in(error) is not Shortage.DEVICE:
                     raise
@@ -135,6 +136,14 @@ class ChunkedVAE:
             f"{vae.device} ran out of memory in one chunk of this {verb}, with all other models unloaded ({reason}).",
             "Close other programs, or use a smaller picture.",
         )
+
+    def _checked(self, result: Tensor) -> Tensor:
+        """Return a chunk's result [B, C, T, H, W], or raise if it is not finite."""
+        if first_bad_frame(result, 2) is None:
+            return result
+        dtype = self.vae.vae_dtype
+        remedy = "The weights may be damaged." if dtype == torch.float32 else "Start ComfyUI with --fp32-vae."
+        raise PrecisionError(f"The input is finite, but the VAE made NaN or infinity in {dtype}.", remedy)
 
     def _make_room(self) -> None:
         """Unload every other model. ComfyUI would not do so under dynamic VRAM, where it counts them as free."""

@@ -44,7 +44,7 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def ltx_config(model: nn.Module) -> dict[str, Any] | None:
-    """Return the config of a stock LTX model, without what ComfyUI ignores in it, or None for any other model."""
+    """Return a model's config without the keys that ComfyUI ignores, or None. Of the stock VAEs, LTX's keep one."""
     config = getattr(model, "config", None)
     ignored = "encoder_spatial_padding_mode", "decoder_spatial_padding_mode"
     return {key: value for key, value in config.items() if key not in ignored} if isinstance(config, dict) else None

@@ -17,6 +17,7 @@ from ....errors import FileError, InputError
 from ....media.latent_files.facts import ClipFacts
 from ....media.latent_files.latent_file import TENSOR, read_header, write_slabs
 from ....notices import Notice, warning
+from ....vae.families import minimax
 from ....vae.families.layout import Layout
 from ....vae.sources.wanted_box import unpadded
 
@@ -33,6 +34,10 @@ def parts(samples: Any) -> list[Tensor]:
 def video_part(samples: Any) -> Tensor:
     """Return a latent's video tensor. An audio and video latent holds the video first."""
     return parts(samples)[0]
+
+
+def has_sound(latent: dict[str, Any]) -> bool:
+    return len(parts(latent.get("samples"))) > 1
 
 
 def in_stock_shape(samples: Tensor, layout: Layout) -> Tensor:
@@ -143,7 +148,10 @@ def without_padding(clips: Tensor, latent: dict[str, Any], scale: int = 1) -> Te
     facts = facts_of(latent)
     _, frames, height, width, _ = clips.shape
     *_, latent_frames, latent_height, _ = video_part(latent["samples"]).shape
-    cell_frames = (frames - 1) // max(1, latent_frames - 1)
+    if facts.family == minimax.MINIMAX_H3.family:
+        cell_frames = minimax.CHUNK_FRAMES
+    else:
+        cell_frames = (frames - 1) // max(1, latent_frames - 1)
     cell_pixels = height // scale // latent_height
     frames, height, width = unpadded((frames, height, width), facts, cell_frames, cell_pixels, scale)
     return clips[:, :frames, :height, :width]

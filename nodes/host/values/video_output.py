@@ -63,8 +63,8 @@ class Destination:
         """Return the written file as ComfyUI wants it. A browser plays only H.264, so others get a viewing copy."""
         notices = []
         # Stock nodes get the file itself only if it is an MP4, and else the viewing copy.
-        given = encoding if self._path.suffix == ".mp4" else encoding.with_the_assumed_matrix(*self._size)
-        if given.needs_its_tags(*self._size) and _video_may_be_encoded_again():
+        for_stock_nodes = encoding if self._path.suffix == ".mp4" else encoding.with_the_assumed_matrix(*self._size)
+        if for_stock_nodes.needs_its_tags(*self._size) and _video_may_be_encoded_again():
             notices.append(_TAGS_AT_RISK)
         pictures = PictureSequence.of(self._path) if FORMATS[self._format].is_sequence else None
         paths = [pictures.path(number) for number in pictures.present()] if pictures else [self._path]

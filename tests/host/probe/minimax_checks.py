@@ -1,5 +1,6 @@
 """Checks of MiniMax H3 against ComfyUI's own class, made narrow, with seeded weights."""
 
+import copy
 import json
 import random
 from contextlib import contextmanager
@@ -11,9 +12,10 @@ import comfy.sd
 import folder_paths
 import torch
 from comfy.model_patcher import ModelPatcher
+from comfy.nested_tensor import NestedTensor
 
 from support.models import distance
-from tiled_video_vae import InputError, Tiling
+from tiled_video_vae import InputError, PrecisionError, Tiling
 from tiled_video_vae.media.reading.video_reader import VideoReader
 from tiled_video_vae.nodes.decode import TiledTemporalDecode
 from tiled_video_vae.nodes.encode import TiledEncodeVideo, TiledSpatialEncode
@@ -76,8 +78,9 @@ def h3_decodes_and_ranges_equal_the_hosts():
 
 def h3_streams_to_a_file_and_resumes():
     vae = narrow_vae(NAME)
-    samples = {"samples": h3_latent(48)}
-    whole = vae.decode(samples["samples"])[0]
+    z = h3_latent(48)
+    samples = {"samples": NestedTensor([z, torch.zeros(1, 32, 2, 270)])}
+    whole = vae.decode(z)[0]
 
     def fail_late(bar, done, total):
         if done > 0.75 * total:
@@ -89,6 +92,7 @@ def h3_streams_to_a_file_and_resumes():
     with mock.patch.object(type(vae.first_stage_model), "_adaptive_decode", side_effect=decode) as chunks:
         video, last, text = TiledDecodeToVideo.execute(samples, vae, format="ffv1", frame_rate=0, last_frames=3).args
     assert "Resumed" in text and "Warning" not in text and chunks.call_count <= 5
+    assert "The latent's sound was left out" in text
     assert distance(saved_frames(video), whole) <= 1 / 65535 and torch.equal(last, whole[-3:])
     assert video.encoding.rate == 24 and not any(Path(folder_paths.get_output_directory()).glob(".*"))
 
@@ -124,6 +128,13 @@ def h3_encodes_equal_the_hosts():
         assert TiledTemporalDecode.execute(latent, vae).args[0].shape == pixels.shape
     with raises(InputError, r"takes 17n \+ 5. Give it 22 or 39"):
         TiledSpatialEncode.execute(torch.rand(30, 32, 32, 3), vae, extra_frames="error")
+
+    padded, _ = TiledSpatialEncode.execute(torch.rand(7, 32, 32, 3), vae, extra_frames="pad").args
+    assert "Warning" not in TiledDecodeToVideo.execute(padded, vae, frame_rate=30).args[2]
+    assert "24 is assumed" in TiledDecodeToVideo.execute(padded, vae, frame_rate=0).args[2]
+    handed_over = copy.copy(vae)
+    handed_over.decode = lambda latent: vae.decode(latent)  # as another pack may
+    assert len(TiledTemporalDecode.execute(padded, handed_over).args[0]) == 7
 
     video, *_ = TiledDecodeToVideo.execute({"samples": h3_latent(13, 2, 2)}, vae, format="ffv1").args
     frames = saved_frames(video)
@@ -182,6 +193,16 @@ def h3_makes_room_when_the_gpu_is_full():
     full_while(lambda: True)
     with raises(torch.OutOfMemoryError, "(?s)latent is saved.*with all other models unloaded"):
         TiledTemporalDecode.execute({"samples": z}, vae)
+
+
+def h3_does_not_pass_on_its_own_nan():
+    vae = narrow_vae(NAME)
+    for network in vae.first_stage_model.encoder, vae.first_stage_model.decoder:
+        network.register_forward_hook(lambda _, inputs, output: output * float("nan"))
+    with raises(PrecisionError, "(?s)latent is saved.*made NaN"):
+        TiledTemporalDecode.execute({"samples": h3_latent(2)}, vae)
+    with raises(PrecisionError, "made NaN"):
+        TiledSpatialEncode.execute(torch.rand(1, 32, 32, 3), vae)
 
 
 def h3_in_int8():

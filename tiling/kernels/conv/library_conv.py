@@ -92,6 +92,7 @@ def transposes_results(machine: Machine) -> bool:
 
 def padded_flops(op: Conv, machine: Machine) -> int:
     """Return the FLOPs for one cell, with the channels rounded up: a few take as long as a register or tensor core."""
+    # These widths are assumed: an AVX2 register's floats, or a tensor core's tile. Inputs are read in smaller groups.
     vector_width = 8 if machine.is_cpu else 32
     outputs = rounded_up(op.channels, vector_width)
     inputs = rounded_up(op.in_channels, vector_width // 4)

@@ -78,6 +78,7 @@ class Passes:
             scale = self._scale_for(gradient.tensor)
             total_scale *= scale
             target = kept.pop(start) if start > 0 else Slab(input_gradient[self.boxes[0]], self.boxes[0])
+            # The gradient overwrites the kept value, but `sums` gives out only cells that no later tile reads.
             read = target.part if start > 0 else reader
             layers = SegmentLayers(self.plan, values, self.lookup, backward=True)
             sums = OverlapAdd(tiles.input_ranges, self.copier, self._waiting_device)

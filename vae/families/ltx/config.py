@@ -105,7 +105,7 @@ def _apply_config(layout: LTXLayout, config: Mapping[str, Any]) -> LTXLayout:
             _read_fraction(config, "decode_timestep", layout.conditioning.timestep),
             _read_fraction(config, "decode_noise_scale", layout.conditioning.noise_scale),
         ),
-        assumptions=(),
+        assumptions=(),  # the config has settled all that was guessed from the shapes
     )
 
 
