@@ -38,6 +38,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("host"))
 
 
+def pytest_runtest_setup(item):
+    """The tests that need ComfyUI run one after another and often wait, so the other workers take what they leave."""
+    if "PYTEST_XDIST_WORKER" in os.environ and "server" not in item.fixturenames and hasattr(os, "setpriority"):
+        os.setpriority(os.PRIO_PROCESS, 0, max(5, os.getpriority(os.PRIO_PROCESS, 0)))
+
+
 @pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])
 def device(request, monkeypatch):
     """The engine's tests run on a GPU too, where there is one."""

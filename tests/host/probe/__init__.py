@@ -1,6 +1,7 @@
 """Nodes for the tests alone: they carry values into and out of a running ComfyUI, and run checks inside it."""
 
 import asyncio
+import gc
 import importlib
 import inspect
 import json
@@ -20,6 +21,8 @@ from comfy_execution.graph_utils import GraphBuilder
 
 TESTS = Path(__file__).resolve().parents[2]
 _RANGES = {"seed": {"min": 0, "max": 2**48}}
+
+gc.freeze()  # ComfyUI collects garbage after its jobs, and need not visit the libraries' objects each time
 
 
 class Anything(str):

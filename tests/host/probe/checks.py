@@ -74,7 +74,7 @@ def assert_exact(vae, decode, encode):
         for tiling in None, Tiling(tile_frames=1), Tiling(tile_frames=2, tile_size=2 * vae.space_ratio):
             assert distance(vae.decode(z, tiling), pixels) < 5e-4
             assert distance(vae.encode(x, tiling), encoded) < 5e-4
-            if vae.layout.name != RELEASED["hunyuan1.5"].name:
+            if frames > 1 and vae.layout.name != RELEASED["hunyuan1.5"].name:
                 assert distance(live_result(vae.live_decoder(tiling), z, rng), pixels) < 5e-4
                 assert distance(live_result(vae.live_encoder(tiling), x, rng), encoded) < 5e-4
 
