@@ -1,31 +1,16 @@
 """MiniMax H3, which ComfyUI's own model runs in chunks, and batches of stills."""
 
-import json
 import re
 import uuid
 
 import pytest
 import torch
 
-from support.editor import open_prompt
 from support.ffmpeg import needs_ffmpeg, probe
 from support.models import distance
 from support.server import Failed, node, prompt_for
 
 H3 = "MiniMax H3's VAE"
-EXPORT_H3_TEMPLATES = """async () => {
-    const index = await (await fetch("/templates/index.json")).json();
-    const prompts = {};
-    const names = index.flatMap(group => group.templates).map(each => each.name);
-    for (const name of names.filter(each => each.startsWith("video_minimax_h3"))) {
-        await app.loadGraphData(await (await fetch(`/templates/${name}.json`)).json());
-        app.graph.add(LiteGraph.createNode("TileEveryVideoVAE"));
-        prompts[name] = (await app.graphToPrompt()).output;
-    }
-    app.graph.clear();
-    return prompts;
-}"""
-MODEL_FOLDERS = {"vae_name": "vae", "unet_name": "diffusion_models", "clip_name": "text_encoders", "lora_name": "loras"}
 
 
 @pytest.fixture
@@ -70,28 +55,6 @@ def test_its_own_latent_is_streamed_with_sound(server, h3):
     found = probe(*server.files(outputs))
     assert (found["video"][0]["nb_frames"], found["video"][0]["r_frame_rate"], len(found["audio"])) == ("39", "24/1", 1)
     assert "Warning" not in outputs[decode.key]["text"][0]
-
-
-def test_each_official_template_is_accepted_with_the_switch(server, h3, page):
-    open_prompt(page, {})
-    prompts = page.evaluate(EXPORT_H3_TEMPLATES)
-    assert len(prompts) >= 3
-    for name, prompt in prompts.items():
-        (switch,) = (key for key, entry in prompt.items() if entry["class_type"] == "TileEveryVideoVAE")
-        for entry in prompt.values():
-            for key, value in entry["inputs"].items():
-                if key in MODEL_FOLDERS:
-                    (server.base / "models" / MODEL_FOLDERS[key]).mkdir(exist_ok=True)
-                    (server.base / "models" / MODEL_FOLDERS[key] / value).touch()
-                elif entry["class_type"].startswith("Load") and key in ("image", "file", "audio"):
-                    (server.base / "input" / value).touch()
-        job = server.queue(prompt)
-        with pytest.raises(Failed) as failure:  # on the empty files
-            server.wait(job)
-        assert "TiledVideoVAE" not in str(failure.value).partition("\n")[0], name
-        del prompt[switch]
-    (server.base / "h3.json").write_text(json.dumps(prompts))
-    server.check("the_switch_changes_no_samplers_key_and_every_decodes", "h3.json", len(prompts))
 
 
 @pytest.mark.parametrize("name", ["wan2.1", "ltx2.3", "qwen-image-2d", "handed over", H3])

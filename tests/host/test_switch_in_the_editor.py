@@ -19,6 +19,7 @@ from support.editor import (
     wait_for_end,
 )
 from support.models import distance
+from support.server import Failed
 
 ADD_THE_SWITCH = """() => {
     const node = Object.assign(LiteGraph.createNode("TileEveryVideoVAE"), {pos: [20, 420]});
@@ -30,6 +31,19 @@ NEST = """ids => {
     const inner = app.graph.convertToSubgraph(new Set(ids.map(id => app.graph.getNodeById(id)))).node;
     return app.graph.convertToSubgraph(new Set([inner])).node.id;
 }"""
+EXPORT_H3_TEMPLATES = """async () => {
+    const index = await (await fetch("/templates/index.json")).json();
+    const prompts = {};
+    const names = index.flatMap(group => group.templates).map(each => each.name);
+    for (const name of names.filter(each => each.startsWith("video_minimax_h3"))) {
+        await app.loadGraphData(await (await fetch(`/templates/${name}.json`)).json());
+        app.graph.add(LiteGraph.createNode("TileEveryVideoVAE"));
+        prompts[name] = (await app.graphToPrompt()).output;
+    }
+    app.graph.clear();
+    return prompts;
+}"""
+MODEL_FOLDERS = {"vae_name": "vae", "unet_name": "diffusion_models", "clip_name": "text_encoders", "lora_name": "loras"}
 EXPORT_TEMPLATES = """async () => {
     const index = await (await fetch("/templates/index.json")).json();
     const names = index.flatMap(group => group.templates).map(each => each.name);
@@ -98,6 +112,30 @@ def test_in_every_official_template_the_switch_leaves_each_sampler_cached(server
     (server.base / "templates.json").write_text(json.dumps(prompts))
     server.run({"switch": {"class_type": "TileEveryVideoVAE", "inputs": {}}})
     server.check("the_switch_changes_no_samplers_key_and_every_decodes", "templates.json", 0.9 * len(prompts))
+
+
+def test_each_official_template_of_minimax_h3_is_accepted_with_the_switch(server, page):
+    if server.version < (0, 32):
+        pytest.skip("this ComfyUI has no MiniMax H3")
+    open_prompt(page, {})
+    prompts = page.evaluate(EXPORT_H3_TEMPLATES)
+    assert len(prompts) >= 3
+    for name, prompt in prompts.items():
+        (switch,) = (key for key, entry in prompt.items() if entry["class_type"] == "TileEveryVideoVAE")
+        for entry in prompt.values():
+            for key, value in entry["inputs"].items():
+                if key in MODEL_FOLDERS:
+                    (server.base / "models" / MODEL_FOLDERS[key]).mkdir(exist_ok=True)
+                    (server.base / "models" / MODEL_FOLDERS[key] / value).touch()
+                elif entry["class_type"].startswith("Load") and key in ("image", "file", "audio"):
+                    (server.base / "input" / value).touch()
+        job = server.queue(prompt)
+        with pytest.raises(Failed) as failure:  # on the empty files
+            server.wait(job)
+        assert "TiledVideoVAE" not in str(failure.value).partition("\n")[0], name
+        del prompt[switch]
+    (server.base / "h3.json").write_text(json.dumps(prompts))
+    server.check("the_switch_changes_no_samplers_key_and_every_decodes", "h3.json", len(prompts))
 
 
 def image_to_video(name):

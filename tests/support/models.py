@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 from support import CONFIGS
+from tiled_video_vae import Tiling
 from tiled_video_vae.tiling.device.seconds import Seconds
 from tiled_video_vae.tiling.kernels.conv.filters import ConvKernel
 from tiled_video_vae.tiling.planning import policy
@@ -68,6 +69,12 @@ def clip(vae, frames, height, width, batch=1, seed=0, dtype=None):
     size = vae.layout.pixel_frames(frames), height * vae.space_ratio, width * vae.space_ratio
     values = torch.rand(batch, vae.layout.input_channels, *size, generator=torch.Generator().manual_seed(seed))
     return (values * 2 - 1).to(dtype or vae.dtype)
+
+
+def usual_tilings(vae, frames):
+    """No settings, tiles in space, and tiles in time if there is more than one latent frame to cut."""
+    in_time = [Tiling(tile_frames=1)] if frames > 1 else []
+    return [None, Tiling(tile_frames=2, tile_size=2 * vae.space_ratio), *in_time]
 
 
 def job_for(vae, kind, size, tiling=None, dtype=None):

@@ -64,4 +64,7 @@ def _written_in_the_class(owner: type, name: str) -> FunctionType | None:
 
     present = getattr(owner, name)
     function: Any = getattr(present, "__func__", present)  # a class method comes bound
-    return function if is_it(function) else next(filter(is_it, gc.get_referrers(namespace)), None)
+    if is_it(function):
+        return function
+    gc.unfreeze()  # the search would miss what another pack has frozen
+    return next(filter(is_it, gc.get_referrers(namespace)), None)

@@ -22,7 +22,8 @@ from comfy_execution.graph_utils import GraphBuilder
 TESTS = Path(__file__).resolve().parents[2]
 _RANGES = {"seed": {"min": 0, "max": 2**48}}
 
-gc.freeze()  # ComfyUI collects garbage after its jobs, and need not visit the libraries' objects each time
+# Other packs may do this, which hides objects from a search. It also speeds up ComfyUI's collections after its jobs.
+gc.freeze()
 
 
 class Anything(str):

@@ -22,7 +22,7 @@ from comfy.ldm.wan import vae as wan21
 from comfy.ldm.wan import vae2_2 as wan22
 from comfy.model_patcher import ModelPatcher
 
-from support.models import clip, distance, latent, our_block_noise, small_vae, with_latent_noise
+from support.models import clip, distance, latent, our_block_noise, small_vae, usual_tilings, with_latent_noise
 from tiled_video_vae import BudgetError, FileError, InputError, Tiling, load
 from tiled_video_vae.nodes.decode import _to_images
 from tiled_video_vae.nodes.host.jobs import running_job, saved_files
@@ -71,7 +71,7 @@ def assert_exact(vae, decode, encode):
         z, x = latent(vae, frames, 2, 3), clip(vae, frames, 3, 2)
         pixels, encoded = decode(z), encode(x)
         assert min(pixels.std(), encoded.std()) > 0.02
-        for tiling in None, Tiling(tile_frames=1), Tiling(tile_frames=2, tile_size=2 * vae.space_ratio):
+        for tiling in usual_tilings(vae, frames):
             assert distance(vae.decode(z, tiling), pixels) < 5e-4
             assert distance(vae.encode(x, tiling), encoded) < 5e-4
             if frames > 1 and vae.layout.name != RELEASED["hunyuan1.5"].name:

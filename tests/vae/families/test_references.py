@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from support import CONFIGS
-from support.models import clip, distance, latent
+from support.models import clip, distance, latent, usual_tilings
 from support.plans import pretend, with_half_convolutions
 from support.references import REFERENCES, diffusers_model, from_tensors, reference
 from tiled_video_vae import Tiling
@@ -20,10 +20,6 @@ from tiled_video_vae.vae.jobs.job import ONE_TILE
 
 pytestmark = pytest.mark.xdist_group("references")  # so that each reference is computed once
 EXACT = 5e-4
-
-
-def tilings(vae):
-    return [None, Tiling(tile_frames=1), Tiling(tile_frames=2, tile_size=2 * vae.space_ratio)]
 
 
 def decoded(vae, *args, **kwargs):
@@ -39,7 +35,7 @@ def test_decode_and_encode(device, family, frames):
     z, x = latent(vae, frames, 2, 3), clip(vae, frames, 3, 2)
     pixels, encoded = theirs.decode(z, 0.08, 0.1, seed=7), theirs.encode(x)
     assert min(pixels.std(), encoded.std()) > 0.1
-    for tiling in tilings(vae):
+    for tiling in usual_tilings(vae, frames):
         assert distance(decoded(vae, z, tiling, timestep=0.08, noise_scale=0.1, seed=7), pixels) < EXACT
         assert distance(vae.encode(x, tiling), encoded) < EXACT
 
