@@ -139,7 +139,7 @@ def error_shown(page, words):
     in_a_panel = details.count() > 0
     if in_a_panel:
         details.click()
-    text = page.get_by_text(words).first.inner_text()
+    text = page.get_by_text(words).filter(has_not_text="Warning:").first.inner_text()  # a node may show them sooner
     (page.get_by_role("button", name="Toggle properties panel") if in_a_panel else dismiss).first.click()
     return text
 
