@@ -1,6 +1,6 @@
 """Looking into networks that ComfyUI or diffusers built."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -13,12 +13,18 @@ def uncompiled(layer: Any) -> Any:
     return layer
 
 
-def layers(layer: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Yield a layer and all layers within it, under the dotted names that they would have without torch.compile."""
+def layers(
+    layer: nn.Module, name: str = "", in_its_place: Callable[[nn.Module], nn.Module] = lambda layer: layer
+) -> Iterator[tuple[str, nn.Module]]:
+    """Yield a layer and all layers within it, under the dotted names that they would have without torch.compile.
+
+    `in_its_place` may give another layer for each, which is then yielded and searched instead.
+    """
+    layer = in_its_place(layer)
     yield name, layer
     for key, child in uncompiled(layer)._modules.items():
         if child is not None:
-            yield from layers(child, f"{name}.{key}".lstrip("."))
+            yield from layers(child, f"{name}.{key}".lstrip("."), in_its_place)
 
 
 def defining_module(code: Any) -> str:

@@ -19,7 +19,11 @@ from .encoded_track import EncodedTrack
 def stated_seconds(path: Path) -> Fraction:
     """Return the length of a sound or video file, or 0 where it is unknown."""
     with demuxer(path, "a sound or video file") as container:
-        return Fraction(container.duration or 0, av.time_base)
+        return _seconds_of(container)
+
+
+def _seconds_of(container: av.container.InputContainer) -> Fraction:
+    return Fraction(container.duration or 0, av.time_base)
 
 
 class SoundFile:
@@ -41,7 +45,7 @@ class SoundFile:
             timecode = timecode_of(container)
             if not (tracks or timecode):
                 raise FileError(f"{path} has no sound that FFmpeg reads, and no timecode. Leave it out.")
-            file_seconds = stated_seconds(path)
+            file_seconds = _seconds_of(container)
             first_frame_seconds, last_frame_seconds = in_source
             could_be_the_source = video is not None and not 0 < file_seconds < last_frame_seconds
             self.start = first_frame_seconds if could_be_the_source else start

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..modules import defining_module, uncompiled
+from ..modules import defining_module, layers, uncompiled
 
 
 def without_peft_model(vae: Any) -> Any:
@@ -13,14 +13,15 @@ def without_peft_model(vae: Any) -> Any:
     return vae.get_base_model() if hasattr(type(vae), "get_base_model") else vae
 
 
-def layers_in_use(layer: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Do as `modules.layers` does, but with the original layer in the place of each LoRA that only calls it."""
+def layers_in_use(network: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield a network's `layers`, with the original layer in the place of each LoRA that only calls it."""
+    return layers(network, in_its_place=_without_idle_loras)
+
+
+def _without_idle_loras(layer: nn.Module) -> nn.Module:
     while _is_idle(uncompiled(layer)):
         layer = uncompiled(layer).base_layer
-    yield name, layer
-    for key, child in uncompiled(layer)._modules.items():
-        if child is not None:
-            yield from layers_in_use(child, f"{name}.{key}".lstrip("."))
+    return layer
 
 
 def _is_idle(layer: Any) -> bool:

@@ -138,7 +138,7 @@ class Pixels(Source):
             yield dropped_frames(f"{layout.time_ratio}n + 1", self.length, kept_frames)
         yield from changes_of_size(layout.space_ratio, (height, width), (self.height, self.width))
         if (added := layout.pixel_frames(latent_frames) - self.length) > 0:
-            yield note(f"The last frame was repeated {added} times; decoding gives {self.length} frames back.")
+            yield added_frames(added, self.length)
 
     def _find_repeated_frames(self, item: int) -> frozenset[int]:
         """Find the frames of one item's padded clip that equal the one before."""
@@ -271,6 +271,10 @@ def dropped_frames(rule: str, frames: int, kept_frames: int) -> Notice:
         f"Dropped the last {frames - kept_frames} of {frames} frames: this VAE takes {rule}.",
         _pad_remedy("extra_frames"),
     )
+
+
+def added_frames(added: int, frames: int) -> Notice:
+    return note(f"The last frame was repeated {added} times; decoding gives {frames} frames back.")
 
 
 def _pad_remedy(setting: str) -> Wording:

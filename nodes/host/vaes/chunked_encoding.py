@@ -11,7 +11,7 @@ from torch import Tensor
 from ....errors import InputError, check_choice
 from ....media.latent_files.facts import ClipFacts
 from ....media.reading.footage import Footage
-from ....notices import Notice, note
+from ....notices import Notice
 from ....pixel_range import to_unit_range_
 from ....tiling.kernels.base import rounded_up
 from ....vae.sources import pixels
@@ -77,9 +77,7 @@ def _lengths(vae: ChunkedVAE, frames: int, extra_frames: str, notices: list[Noti
     # ComfyUI fills up the last chunk that the clip reaches into, and keeps only the start of that chunk.
     stock_keeps_all = math.ceil(frames / vae.chunk_frames) == math.ceil(longer / vae.chunk_frames)
     if extra_frames == "pad" or stock_keeps_all:
-        notices.append(
-            note(f"The last frame was repeated {longer - frames} times; decoding gives {frames} frames back.")
-        )
+        notices.append(pixels.added_frames(longer - frames, frames))
         return longer, frames
     notices.append(pixels.dropped_frames(rule, frames, shorter))
     return frames, shorter
